@@ -1,0 +1,1 @@
+"""Fast tensor joins, and ONNX vision networks whose joins copy nothing."""

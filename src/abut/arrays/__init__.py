@@ -1,0 +1,1 @@
+"""NumPy, PyTorch, DLPack and device arrays as views, and the memory of results."""

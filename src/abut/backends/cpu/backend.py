@@ -1,0 +1,116 @@
+"""The CPU behind the back-end interface: steps become records that the pool walks."""
+
+from __future__ import annotations
+
+import array
+import itertools
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from abut.backends.cpu import compiler, machine
+from abut.backends.cpu.pool import shared_pool
+from abut.backends.cpu.scheduler import MOST_TASKS, RECORD_WORDS
+from abut.backends.interface import Place
+from abut.core.spec import Array, ceil_divide, round_up
+from abut.core.step import Step
+from abut.core.target import Target
+from abut.core.view import Buffer, aligned_bytes
+
+# Rough rates of one core. They decide only how many threads a step repays and when to look up.
+_FLOPS, _BYTES_PER_SECOND = 100e9, 40e9
+_SECONDS_PER_THREAD = 1.5e-6
+_SECONDS_PER_CALL = 0.1  # Python handles Ctrl-C between native calls
+
+
+class CpuBackend:
+    def __init__(self, threads: int | None = None) -> None:
+        processor = compiler.host_processor()
+        self.target = Target(
+            "cpu",
+            processor.vector_bytes,
+            machine.thread_count(threads),
+            processor.registers,
+            core_cache=machine.cache_bytes(2, typical=512 << 10),
+            shared_cache=machine.cache_bytes(3, typical=8 << 20),
+            features=processor.features,
+        )
+
+    def allocate(self, nbytes: int) -> Array:
+        return aligned_bytes(nbytes)
+
+    def prepare(self, steps: Sequence[Step], places: Mapping[Buffer, Place]) -> CpuProgram:
+        return CpuProgram(steps, places, self.target.threads)
+
+
+class CpuProgram:
+    def __init__(self, steps: Sequence[Step], places: Mapping[Buffer, Place], threads: int) -> None:
+        self._places = places
+        self._constants: dict[Buffer, int] = {}
+        self._words = [self._encode(step) for step in steps]
+        self._records = array.array("q")
+        self._threads = 1
+        self._scratch = round_up(max((step.scratch for step in steps), default=0), 128)
+        # Where, among the records, each step and each native call begins.
+        self._step_starts, self._call_starts = [0], [0]
+        elapsed = 0.0
+        for step, words in zip(steps, self._words, strict=True):
+            tasks = math.prod(step.grid)
+            seconds = step.flops / _FLOPS + step.traffic / _BYTES_PER_SECOND
+            team = max(1, min(threads, tasks, int(seconds / _SECONDS_PER_THREAD)))
+            self._threads = max(self._threads, team)
+            parts = 1 + int(seconds / team / _SECONDS_PER_CALL)
+            share = min(max(ceil_divide(tasks, parts), team), MOST_TASKS)
+            code = (compiler.load(step.kernel).address, words.buffer_info()[0])
+            for first in range(0, tasks, share):
+                if elapsed > _SECONDS_PER_CALL / 2:
+                    self._call_starts.append(self._count)
+                    elapsed = 0.0
+                self._records.extend((*code, first, min(first + share, tasks), team))
+                elapsed += seconds / team / parts
+            self._step_starts.append(self._count)
+        self._call_starts.append(self._count)
+
+    @property
+    def _count(self) -> int:
+        return len(self._records) // RECORD_WORDS
+
+    def _encode(self, step: Step) -> array.array[int]:
+        words = array.array("q")
+        for parameter in compiler.load(step.kernel).parameters:
+            if parameter.field != "pointer":
+                words.append(parameter.word(step))
+                continue
+            view: Any = step.arguments[parameter.name]
+            buffer = view.buffer
+            # Base 0 is null, so that a constant's offset is its address.
+            if buffer.constant is None:
+                slot, offset = self._places[buffer]
+                words.extend((slot + 1, offset + view.offset))
+            else:
+                self._constants[buffer] = buffer.constant.ctypes.data
+                words.extend((0, self._constants[buffer] + view.offset))
+        return words
+
+    def run(self, memories: Sequence[Array | int]) -> None:
+        """Each memory is an array or an address."""
+        self._walk(memories, self._call_starts)
+
+    def time(self, memories: Sequence[Array | int]) -> list[float]:
+        times = self._walk(memories, self._step_starts)
+        return [end - start for start, end in itertools.pairwise(times)]
+
+    def _walk(self, memories: Sequence[Array | int], starts: Sequence[int]) -> list[float]:
+        pool = shared_pool()
+        pool.grow(self._threads)
+        addresses = [m if isinstance(m, int) else m.ctypes.data for m in memories]
+        bases = array.array("q", [0, *addresses])
+        block = aligned_bytes(self._scratch * self._threads) if self._scratch else None
+        shared = (bases.buffer_info()[0], 0 if block is None else block.ctypes.data, self._scratch)
+        records = self._records.buffer_info()[0]
+        times = [time.perf_counter()]
+        for first, stop in itertools.pairwise(starts):
+            pool.launch(pool.state, records + first * RECORD_WORDS * 8, stop - first, *shared)
+            times.append(time.perf_counter())
+        return times

@@ -1,0 +1,141 @@
+"""The native side of the thread pool, written in the kernel language.
+
+For each step the caller hands every thread an equal run of tasks. A thread takes tasks from the
+front of its own run, then from the back of the others'. The step ends when its tasks are done, not
+when its threads arrive, so a worker that is asleep or off its core holds nobody up.
+"""
+
+from __future__ import annotations
+
+from abut.lang import INDEX, Builder, Host, Pointer, Value, kernel, maximum, minimum, select
+
+# Words of a record, which describes a step or a part of one.
+FUNCTION, WORDS, FIRST, STOP, THREADS = range(5)
+RECORD_WORDS = 5
+
+# Words of the pool's state. Those that different threads write lie 128 bytes apart.
+BUSY, WORKERS, NAP_LOCK = 0, 1, 2
+_RECORD, _BASES, _SCRATCH, _SCRATCH_STRIDE, _SERIAL, _TEAM = range(16, 22)
+_DONE = 32
+SEATS = 48
+
+# Words of a thread's seat. Its run is one word of three fields, from the lowest: the next task,
+# the last task plus one, and the size of the team, which keeps out a thread that is not in it.
+_RUN, _ASLEEP, LOCK, STATE, NUMBER = 0, 16, 17, 18, 19
+SEAT_WORDS = 32
+_FIELD_BITS = 26
+MOST_TASKS = (1 << _FIELD_BITS) - 1
+
+_SPINS = 12_000  # a few hundred microseconds: longer than the gap between calls in a loop
+_NAP_MICROSECONDS = 50
+
+
+@kernel
+def launch(k: Builder) -> None:
+    """launch(state, records, count, bases, scratch, scratch_stride) runs `count` records."""
+    host = Host(k)
+    address, records, count, bases, scratch, scratch_stride = host.arguments(6)
+    state, memo = host.pointer(address), k.local(INDEX, 2)
+    memo[1] = -1
+    owns_pool = k.variable(0)
+    for index in k.range(count):
+        record = host.pointer(records) + index * RECORD_WORDS
+        team = minimum(record[THREADS], state[WORKERS] + 1)
+        with k.when((team > 1) & owns_pool.value.equals(0)):
+            owns_pool.value = host.swap_if(state + BUSY, 0, 1).cast(INDEX)
+        for together in k.either((team > 1) & owns_pool.value.equals(1)):
+            if together:
+                state[_RECORD], state[_BASES], state[_TEAM] = host.address(record), bases, team
+                state[_SCRATCH], state[_SCRATCH_STRIDE] = scratch, scratch_stride
+                state[_SERIAL] = state[_SERIAL] + 1
+                _lead(k, state, team, record[STOP] - record[FIRST], memo)
+            else:
+                memo[0] = -1
+                span = (record[FIRST], record[STOP])
+                host.call(
+                    record[FUNCTION], record[WORDS], bases, *span, scratch, host.address(memo)
+                )
+    with k.when(owns_pool.value.equals(1)):
+        host.release(state + BUSY, 0)
+
+
+@kernel
+def work(k: Builder) -> None:
+    """work(seat) is the whole life of a worker: it spins for tasks, then sleeps until woken."""
+    host = Host(k)
+    seat, memo = host.pointer(host.arguments(1)[0]), k.local(INDEX, 2)
+    memo[1] = -1
+    with k.loop():
+        idle = k.variable(0)
+        with k.loop():
+            for has_tasks in k.either(_remaining(host.acquire(seat + _RUN)) > 0):
+                if has_tasks:
+                    _drain(k, host.pointer(seat[STATE]), seat[NUMBER], memo)
+                    idle.value = 0
+                else:
+                    host.pause()
+                    idle.value += 1
+            k.leave(idle.value > _SPINS)
+        # A wake-up missed here costs only time: the other threads take this one's tasks.
+        host.release(seat + _ASLEEP, 1)
+        host.call("PyThread_acquire_lock", seat[LOCK], 1)
+
+
+def _lead(k: Builder, state: Pointer, team: Value, tasks: Value, memo: Pointer) -> None:
+    host = Host(k)
+    host.release(state + _DONE, 0)
+    for number in k.range(team):
+        first, stop = tasks * number // team, tasks * (number + 1) // team
+        run = first | (stop << _FIELD_BITS) | (team << 2 * _FIELD_BITS)
+        host.release(_seat(state, number) + _RUN, run)
+    for number in k.range(1, team):
+        seat = _seat(state, number)
+        with k.when(host.acquire(seat + _ASLEEP).equals(1)):
+            host.release(seat + _ASLEEP, 0)
+            host.call("PyThread_release_lock", seat[LOCK])
+    _drain(k, state, k.constant(0, INDEX), memo)
+    waited = k.variable(0)
+    with k.loop():
+        k.leave(host.acquire(state + _DONE).equals(tasks))
+        host.pause()
+        waited.value += 1
+        # The worker that holds the last task may be waiting for this very core.
+        with k.when(waited.value > _SPINS):
+            host.call("PyThread_acquire_lock_timed", state[NAP_LOCK], _NAP_MICROSECONDS, 0)
+
+
+def _drain(k: Builder, state: Pointer, number: Value, memo: Pointer) -> None:
+    """Runs tasks until none is left to claim. `memo` is the kernels' word, then its step."""
+    host = Host(k)
+    team, done = host.acquire(state + _TEAM), k.variable(0)
+    for turn in k.range(team):
+        cursor = _seat(state, (number + turn) % team) + _RUN
+        with k.loop():
+            run = host.acquire(cursor)
+            k.leave((_remaining(run) <= 0) | (number >= _field(run, 2)))
+            count, is_own = maximum(_remaining(run) // 3, 1), turn.equals(0)
+            rest = select(is_own, run + count, run - (count << _FIELD_BITS))
+            with k.when(host.swap_if(cursor, run, rest)):
+                # Only now is the step certain: it cannot end before the claimed tasks do.
+                record = host.pointer(state[_RECORD])
+                with k.when(memo[1].differs(state[_SERIAL])):
+                    memo[0], memo[1] = -1, state[_SERIAL]
+                first = record[FIRST] + select(is_own, _field(run, 0), _field(run, 1) - count)
+                scratch = state[_SCRATCH] + number * state[_SCRATCH_STRIDE]
+                words = (record[WORDS], state[_BASES], first, first + count, scratch)
+                host.call(record[FUNCTION], *words, host.address(memo))
+                done.value += count
+    with k.when(done.value > 0):
+        host.atomic_add(state + _DONE, done.value)
+
+
+def _seat(state: Pointer, number: Value) -> Pointer:
+    return state + (number * SEAT_WORDS + SEATS)
+
+
+def _field(run: Value, position: int) -> Value:
+    return (run >> position * _FIELD_BITS) & MOST_TASKS
+
+
+def _remaining(run: Value) -> Value:
+    return _field(run, 1) - _field(run, 0)

@@ -1,0 +1,40 @@
+"""What the layers above ask of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from abut.core.step import Step
+from abut.core.target import Target
+from abut.core.view import Buffer
+
+Memory: TypeAlias = Any  # a device's own handle; on the CPU, a NumPy array
+
+
+class Place(NamedTuple):
+    """Where a buffer lies: `offset` bytes into one of the memories that a run is given."""
+
+    slot: int
+    offset: int = 0
+
+
+class Program(Protocol):
+    """Compiled steps. It holds no state of a run, so threads may share it."""
+
+    def run(self, memories: Sequence[Memory]) -> None: ...
+
+    def time(self, memories: Sequence[Memory]) -> list[float]:
+        """Runs the program and gives the seconds that each step took."""
+        ...
+
+
+class Backend(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    def prepare(self, steps: Sequence[Step], places: Mapping[Buffer, Place]) -> Program:
+        """Compiles `steps`. Every buffer that they use has a place or holds a constant."""
+        ...

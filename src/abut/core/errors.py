@@ -1,0 +1,25 @@
+"""The exceptions that abut raises. Each is also the built-in that a caller would catch."""
+
+
+class Error(Exception):
+    """The base of every abut error."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes, axes or origins that do not fit together."""
+
+
+class DTypeError(Error, TypeError):
+    """An element type that is not the one expected."""
+
+
+class ModelError(Error, ValueError):
+    """A model that is malformed or contradicts itself."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """A valid request that abut cannot serve, or one past a stated limit."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device that is missing, or cannot hold or run the work."""

@@ -1,0 +1,1 @@
+"""Networks: import, operator rules, and one module per pass."""

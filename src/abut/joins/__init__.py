@@ -1,0 +1,1 @@
+"""The eager join functions, their plans, and the rules that graphs share with them."""

@@ -1,0 +1,1 @@
+"""Each algorithm once, in the kernel language."""

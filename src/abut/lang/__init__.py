@@ -1,0 +1,48 @@
+"""The kernel language: typed values, vectors, loops, loads and stores.
+
+A kernel is a Python function that runs once, while a `Builder` records what it does. Python's own
+`for` and `if` therefore act at compile time; `k.range` and `k.when` act at run time.
+"""
+
+from abut.lang.builder import Builder, Function, Parameter, Tensor, kernel, trace
+from abut.lang.host import Host
+from abut.lang.types import BOOL, F32, I32, I64, INDEX, U8, U32, Type, type_of
+from abut.lang.values import (
+    Instruction,
+    Operand,
+    Pointer,
+    Value,
+    Variable,
+    fma,
+    maximum,
+    minimum,
+    select,
+)
+
+__all__ = [
+    "BOOL",
+    "F32",
+    "I32",
+    "I64",
+    "INDEX",
+    "U8",
+    "U32",
+    "Builder",
+    "Function",
+    "Host",
+    "Instruction",
+    "Operand",
+    "Parameter",
+    "Pointer",
+    "Tensor",
+    "Type",
+    "Value",
+    "Variable",
+    "fma",
+    "kernel",
+    "maximum",
+    "minimum",
+    "select",
+    "trace",
+    "type_of",
+]

@@ -1,0 +1,40 @@
+"""The types of the kernel language: scalars, and vectors of them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from abut.core.spec import DType
+
+
+class Type(NamedTuple):
+    kind: str  # "float", "int", "uint", "bool" or "index"
+    bits: int
+    lanes: int = 1
+
+    def vector(self, lanes: int) -> Type:
+        return Type(self.kind, self.bits, lanes)
+
+    @property
+    def scalar(self) -> Type:
+        return self.vector(1)
+
+    @property
+    def itemsize(self) -> int:
+        return self.bits // 8
+
+
+BOOL = Type("bool", 1)
+F32 = Type("float", 32)
+I32 = Type("int", 32)
+I64 = Type("int", 64)
+U8 = Type("uint", 8)
+U32 = Type("uint", 32)
+# Sizes, offsets and host addresses. Signed; a GPU renderer may make it 32 bits wide.
+INDEX = Type("index", 64)
+
+
+def type_of(dtype: DType) -> Type:
+    """How an element of a NumPy integer, float or boolean type lies in memory."""
+    kind = {"f": "float", "i": "int", "u": "uint", "b": "uint"}[dtype.kind]
+    return Type(kind, dtype.itemsize * 8)

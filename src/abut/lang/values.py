@@ -1,0 +1,234 @@
+"""Values, pointers and variables. Each operation on one records an instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from abut.lang.types import BOOL, INDEX, Type
+
+Operand: TypeAlias = "Value | int | float"
+_Kind = TypeVar("_Kind", bound="Instruction")
+
+
+class Recorder:
+    """Collects instructions in the order in which a kernel function makes them."""
+
+    def __init__(self) -> None:
+        self.block: list[Instruction] = []
+
+    def record(
+        self, kind: type[_Kind], op: str, type: Type, *operands: Instruction, detail: Any = None
+    ) -> _Kind:
+        instruction = kind(self, op, type, operands, detail)
+        self.block.append(instruction)
+        return instruction
+
+    def constant(self, value: float | Sequence[float], type: Type) -> Value:
+        """One number in every lane, or a number for each. Renderers write constants in place."""
+        detail = tuple(value) if isinstance(value, Sequence) else value
+        return Value(self, "constant", type, (), detail)
+
+    def convert(self, operand: Operand, type: Type) -> Value:
+        """`operand` as a value of `type`: numbers become constants and scalars fill vectors."""
+        if not isinstance(operand, Value):
+            return self.constant(operand, type)
+        if operand.type.scalar != type.scalar or operand.type.lanes not in (1, type.lanes):
+            raise TypeError(f"expected {type}, found {operand.type}")
+        return operand.splat(type.lanes)
+
+
+class Instruction:
+    """What renderers read. Loops and branches hold further instructions in `body`."""
+
+    __slots__ = ("body", "detail", "op", "operands", "recorder", "type")
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        op: str,
+        type: Type,
+        operands: tuple[Instruction, ...],
+        detail: Any,
+    ) -> None:
+        self.recorder = recorder
+        self.op = op
+        self.type = type
+        self.operands = operands
+        self.detail = detail
+        self.body: Sequence[Instruction] = ()
+
+
+def _operator(op: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+    def apply(self: Value, other: Operand) -> Value:
+        return _binary(op, other, self) if swapped else _binary(op, self, other)
+
+    return apply
+
+
+class Value(Instruction):
+    """A scalar or vector. Integer `//` and `%` truncate, as in C; `>>` keeps a signed sign."""
+
+    __slots__ = ()
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("divide"), _operator("divide", swapped=True)
+    __mod__ = _operator("remainder")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right")
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+    equals, differs = _operator("equal"), _operator("not_equal")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel value is not known yet: use k.when() or select()")
+
+    def __neg__(self) -> Value:
+        return self.apply("negate") if self.type.kind == "float" else 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ (1 if self.type.kind == "bool" else -1)
+
+    def apply(self, function: str) -> Value:
+        """Of floats: "negate", "abs", "sqrt", "floor", "ceil" or "round" (half to even)."""
+        return self.recorder.record(Value, function, self.type, self)
+
+    def cast(self, type: Type) -> Value:
+        """Converts each lane as C does. A float that the integer type cannot hold is undefined."""
+        type = type.vector(self.type.lanes)
+        return self if type == self.type else self.recorder.record(Value, "cast", type, self)
+
+    def bitcast(self, type: Type) -> Value:
+        """The same bits, as however many lanes of `type` they make."""
+        type = type.vector(self.type.bits * self.type.lanes // type.bits)
+        return self if type == self.type else self.recorder.record(Value, "bitcast", type, self)
+
+    def splat(self, lanes: int) -> Value:
+        if lanes == self.type.lanes:
+            return self
+        if self.op == "constant":
+            return self.recorder.constant(self.detail, self.type.vector(lanes))
+        return self.recorder.record(Value, "splat", self.type.vector(lanes), self)
+
+    def shuffle(self, lanes: Sequence[int], second: Value | None = None) -> Value:
+        """Picks `lanes` from this vector followed by `second`. One lane gives a scalar."""
+        type = self.type.vector(len(lanes))
+        other = self if second is None else second
+        return self.recorder.record(Value, "shuffle", type, self, other, detail=tuple(lanes))
+
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combines a power-of-two number of lanes into one scalar, by halves."""
+        value = self
+        while (half := value.type.lanes // 2) > 0:
+            value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+        return value
+
+
+class Pointer(Instruction):
+    """An address of elements of `type`. Offsets count elements and need no alignment."""
+
+    __slots__ = ()
+
+    def __add__(self, offset: Value | int) -> Pointer:
+        index = self.recorder.convert(offset, INDEX)
+        if _is_constant(index, 0):
+            return self
+        return self.recorder.record(Pointer, "advance", self.type, self, index)
+
+    def __getitem__(self, offset: Value | int) -> Value:
+        return self.load(offset)
+
+    def __setitem__(self, offset: Value | int, value: Operand) -> None:
+        self.store(offset, self.recorder.convert(value, self.type))
+
+    def load(self, offset: Value | int, lanes: int = 1, mask: Value | None = None) -> Value:
+        """Neighbouring elements. Lanes that `mask` turns off touch no memory and read as zero."""
+        masks = () if mask is None else (mask,)
+        return self.recorder.record(Value, "load", self.type.vector(lanes), self + offset, *masks)
+
+    def store(self, offset: Value | int, value: Value, mask: Value | None = None) -> None:
+        masks = () if mask is None else (mask,)
+        value = self.recorder.convert(value, self.type.vector(value.type.lanes))
+        self.recorder.record(Instruction, "store", value.type, self + offset, value, *masks)
+
+    def gather(self, offsets: Value, mask: Value | None = None) -> Value:
+        """One element for each lane of `offsets`."""
+        masks = () if mask is None else (mask,)
+        type = self.type.vector(offsets.type.lanes)
+        return self.recorder.record(Value, "gather", type, self, offsets, *masks)
+
+    def reinterpret(self, type: Type) -> Pointer:
+        """The same address with another element type, which WGSL cannot express."""
+        return self.recorder.record(Pointer, "reinterpret", type, self)
+
+
+class Variable(Instruction):
+    """A value that changes, such as a sum that a loop adds to."""
+
+    __slots__ = ()
+
+    @property
+    def value(self) -> Value:
+        return self.recorder.record(Value, "read", self.type, self)
+
+    @value.setter
+    def value(self, value: Operand) -> None:
+        converted = self.recorder.convert(value, self.type)
+        self.recorder.record(Instruction, "assign", self.type, self, converted)
+
+
+def fma(left: Operand, right: Operand, addend: Operand) -> Value:
+    """`left * right + addend`, rounded once where the device can do so."""
+    operands = _unify(left, right, addend)
+    return operands[0].recorder.record(Value, "fma", operands[0].type, *operands)
+
+
+def select(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+    """Chooses lane by lane. Two plain numbers are taken as indices."""
+    if not isinstance(chosen, Value) and not isinstance(otherwise, Value):
+        chosen = condition.recorder.constant(chosen, INDEX)
+    left, right = _unify(chosen, otherwise)
+    lanes = max(condition.type.lanes, left.type.lanes)
+    operands = (condition.splat(lanes), left.splat(lanes), right.splat(lanes))
+    return condition.recorder.record(Value, "select", left.type.vector(lanes), *operands)
+
+
+def maximum(first: Operand, second: Operand) -> Value:
+    """The larger one. A NaN in `first` is kept; one in `second` is not."""
+    first, second = _unify(first, second)
+    return select(first < second, second, first)
+
+
+def minimum(first: Operand, second: Operand) -> Value:
+    """The smaller one. A NaN in `first` is kept; one in `second` is not."""
+    first, second = _unify(first, second)
+    return select(second < first, second, first)
+
+
+_COMPARISONS = frozenset({"less", "less_equal", "equal", "not_equal"})
+
+
+def _unify(*operands: Operand) -> list[Value]:
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    widest = max(values, key=lambda value: value.type.lanes)
+    return [widest.recorder.convert(operand, widest.type) for operand in operands]
+
+
+def _is_constant(value: Value, number: int) -> bool:
+    return value.op == "constant" and value.detail == number
+
+
+def _binary(op: str, first: Operand, second: Operand) -> Value:
+    left, right = _unify(first, second)
+    # Unrolled loops are full of `+ 0` and `* 1`. Floats are left alone, for the sake of -0 and NaN.
+    if left.type.kind != "float" and op in ("add", "multiply"):
+        for one, other in ((left, right), (right, left)):
+            if _is_constant(one, 0):
+                return other if op == "add" else one
+            if op == "multiply" and _is_constant(one, 1):
+                return other
+    type = BOOL.vector(left.type.lanes) if op in _COMPARISONS else left.type
+    return left.recorder.record(Value, op, type, left, right)

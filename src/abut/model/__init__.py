@@ -1,0 +1,1 @@
+"""Loading, planning, running and explaining a network."""
