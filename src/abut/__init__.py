@@ -1,1 +1,50 @@
 """Fast tensor joins, and ONNX vision networks whose joins copy nothing."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from abut.arrays.pool import release_memory
+from abut.core.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    Error,
+    ModelError,
+    ShapeError,
+    UnsupportedError,
+)
+from abut.core.spec import Quant, Spec
+
+if TYPE_CHECKING:
+    from abut.graph.builder import Graph
+    from abut.model.model import Model, load
+
+__all__ = [
+    "ArgumentError",
+    "DTypeError",
+    "DeviceError",
+    "Error",
+    "Graph",
+    "Model",
+    "ModelError",
+    "Quant",
+    "ShapeError",
+    "Spec",
+    "UnsupportedError",
+    "load",
+    "release_memory",
+]
+
+# These need ONNX and LLVM, which take far longer to import than a join takes to run.
+_LAZY = {"Graph": "abut.graph.builder", "Model": "abut.model.model", "load": "abut.model.model"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'abut' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(_LAZY[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

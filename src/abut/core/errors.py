@@ -9,6 +9,10 @@ class ShapeError(Error, ValueError):
     """Shapes, axes or origins that do not fit together."""
 
 
+class ArgumentError(Error, ValueError):
+    """An option whose value is not one that the function takes."""
+
+
 class DTypeError(Error, TypeError):
     """An element type that is not the one expected."""
 

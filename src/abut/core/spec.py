@@ -11,13 +11,17 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from abut.core.errors import ShapeError
+from abut.core.errors import ArgumentError, ShapeError, UnsupportedError
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 FLOAT32: DType = np.dtype(np.float32)
+
+# Requantisation works in float32, which must hold every scale and `stored - zero_point` exactly.
+_SCALES = (2.0**-126, 2.0**127)
+_LARGEST_ZERO_POINT = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,17 @@ class Quant:
 
     scale: float
     zero_point: int = 0
+
+    def __post_init__(self) -> None:
+        if np.size(self.scale) != 1 or np.size(self.zero_point) != 1:
+            raise UnsupportedError("quantisation is per axis; expected one scale and zero point")
+        scale, zero_point = np.asarray(self.scale).item(), np.asarray(self.zero_point).item()
+        if not _SCALES[0] <= scale <= _SCALES[1]:
+            raise ArgumentError(f"scale is {scale}; expected a positive, finite float32")
+        if not abs(zero_point) <= _LARGEST_ZERO_POINT or zero_point % 1:
+            raise ArgumentError(f"zero point is {zero_point}; expected an integer within ±2**23")
+        object.__setattr__(self, "scale", float(scale))
+        object.__setattr__(self, "zero_point", int(zero_point))
 
 
 @dataclass(frozen=True, init=False)

@@ -20,6 +20,7 @@ class Buffer:
 
     nbytes: int
     constant: Array | None = None
+    is_lasting: bool = False  # a constant of the model, not of one plan
 
 
 class View(NamedTuple):
@@ -41,9 +42,26 @@ class View(NamedTuple):
     def of_constant(values: Array) -> View:
         """A C-ordered, aligned copy of `values`, in a buffer of its own."""
         view = View.dense(values.shape, values.dtype)
-        view.buffer.constant = aligned_bytes(values.nbytes)
-        view.buffer.constant.view(values.dtype).reshape(values.shape)[...] = values
+        view.allocate_constant()[...] = values
         return view
+
+    def allocate_constant(self) -> Array:
+        """Makes the buffer of a dense view a constant, and gives its elements to be filled in."""
+        self.buffer.constant = aligned_bytes(self.buffer.nbytes)
+        return np.ndarray(self.shape, self.dtype, self.buffer.constant, 0, self.strides)
+
+    @staticmethod
+    def over(values: Array, *, is_lasting: bool = False) -> View:
+        """A constant view of `values`, which are copied only if they are not C-ordered."""
+        flat = np.require(values, requirements="CA").reshape(-1).view(np.uint8)
+        strides = dense_strides(values.shape, values.itemsize)
+        return View(Buffer(flat.size, flat, is_lasting), 0, values.shape, strides, values.dtype)
+
+    def values(self) -> Array:
+        """The elements of a view of a constant."""
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        return np.ndarray(self.shape, self.dtype, self.buffer.constant, self.offset, self.strides)
 
     @property
     def size(self) -> int:
@@ -52,6 +70,17 @@ class View(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def distinct_bytes(self) -> int:
+        """`nbytes`, with each element of a broadcast counted once."""
+        extents = (n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return math.prod(extents) * self.dtype.itemsize
+
+    def order(self) -> list[int]:
+        """The axes from slowest to fastest. Broadcast ones come first."""
+        keys = [abs(stride) or math.inf for stride in self.strides]
+        return sorted(range(len(keys)), key=lambda axis: (-keys[axis], self.shape[axis] == 1))
 
     def is_inside_buffer(self) -> bool:
         low = high = self.offset

@@ -10,6 +10,7 @@ from pathlib import Path
 from abut.core.errors import DeviceError
 
 MOST_THREADS = 256
+_LEGACY_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def thread_count(requested: int | None = None) -> int:
@@ -33,6 +34,14 @@ def allowed_cores() -> int:
         if quota.isdecimal():
             limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)
+
+
+def available_bytes() -> int:
+    """The memory that this process could still take, within its control group's limit."""
+    import psutil  # slow to import, and a small join never asks
+
+    limits = [*control_group_settings("memory.max"), _read(_LEGACY_MEMORY_LIMIT)]
+    return min([psutil.virtual_memory().available, *map(int, filter(str.isdecimal, limits))])
 
 
 def control_group_settings(name: str) -> list[str]:

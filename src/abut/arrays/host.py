@@ -1,0 +1,80 @@
+"""NumPy arrays, PyTorch tensors and DLPack arrays in host memory, seen as one another."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from abut.core.errors import DTypeError
+from abut.core.spec import Array, DType
+
+# The types that NumPy and PyTorch both have and convert between, and the one that they do not.
+_SHARED_TYPES = "?BHIQbhiqefdFD"
+_BFLOAT16 = "bfloat16"
+
+
+def loaded_torch() -> Any:
+    """PyTorch if the program has imported it, and otherwise None: no tensor can exist then."""
+    return sys.modules.get("torch")
+
+
+def is_tensor(value: object) -> bool:
+    torch = loaded_torch()
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def as_numpy(value: Any) -> Array:
+    """The same memory for an array, a CPU tensor or a DLPack array; else what NumPy makes of it."""
+    if isinstance(value, np.ndarray):
+        return value
+    if is_tensor(value):
+        tensor = value.detach().resolve_conj().resolve_neg()
+        if tensor.dtype is loaded_torch().bfloat16:
+            value = tensor.view(loaded_torch().int16).numpy().view(numpy_dtype(tensor.dtype))
+            return np.asarray(value)
+        return np.asarray(tensor.numpy())
+    return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asanyarray(value)
+
+
+def as_tensor(array: Array) -> Any:
+    torch = loaded_torch()
+    if array.dtype.char in _SHARED_TYPES + "lL":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(array.dtype))
+
+
+def like(result: Array, example: object) -> Any:
+    """`result` as a tensor on the same memory if `example` is a tensor, and otherwise as it is."""
+    return as_tensor(result) if is_tensor(example) else result
+
+
+def numpy_dtype(dtype: Any) -> DType:
+    """From PyTorch's type, or anything that `np.dtype` takes."""
+    torch = loaded_torch()
+    if torch is not None and isinstance(dtype, torch.dtype):
+        if dtype not in tensor_types():
+            raise DTypeError(f"{dtype} has no counterpart in NumPy")
+        return tensor_types()[dtype]
+    if isinstance(dtype, str) and dtype == _BFLOAT16:
+        import ml_dtypes
+
+        dtype = ml_dtypes.bfloat16
+    found: DType = np.dtype(dtype)
+    return found
+
+
+def torch_dtype(dtype: DType) -> Any:
+    found = getattr(loaded_torch(), dtype.name, None)
+    if found not in tensor_types():
+        raise DTypeError(f"{dtype} has no counterpart in PyTorch")
+    return found
+
+
+@functools.cache
+def tensor_types() -> dict[Any, DType]:
+    """NumPy's type for each of PyTorch's that has one."""
+    names = [_BFLOAT16, *(np.dtype(code).name for code in _SHARED_TYPES)]
+    return {getattr(loaded_torch(), name): numpy_dtype(name) for name in names}

@@ -1,0 +1,120 @@
+"""Memory for large results. Fresh pages cost more than filling them, so freed blocks are kept.
+
+A block returns when the last array on it dies. That can happen in any thread and in the middle of
+any function here, so there are no locks: each change is one operation on a list or a dictionary.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+
+from abut.backends.cpu.machine import available_bytes
+from abut.core.spec import Array, DType, Shape, round_up
+
+LEAST_BYTES = 128 << 10  # below this, malloc keeps memory too
+IDLE_SHARE = 16  # idle blocks hold at most this fraction of the memory available
+
+_HUGE_PAGE = 2 << 20
+_Block = tuple[mmap.mmap, int]  # a mapping, and the address in it at which results start
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.idle: dict[int, list[_Block]] = {}  # by capacity, the longest unused first
+        self.idle_bytes = 0
+
+    @functools.cached_property
+    def limit(self) -> int:
+        return available_bytes() // IDLE_SHARE
+
+    def take(self, capacity: int) -> _Block | None:
+        try:
+            block = self.idle[capacity].pop()
+        except LookupError:
+            return None
+        self.idle_bytes -= capacity
+        return block
+
+    def give(self, capacity: int, block: _Block) -> None:
+        if capacity > self.limit:
+            return
+        blocks = self.idle.pop(capacity, [])
+        blocks.append(block)
+        self.idle.setdefault(capacity, blocks)
+        self.idle_bytes += capacity
+        if self.idle_bytes > self.limit:
+            self.shrink(self.limit)
+
+    def shrink(self, limit: int) -> None:
+        idle = self.idle.copy()
+        self.idle_bytes = sum(capacity * len(blocks) for capacity, blocks in idle.items())
+        for capacity in idle:
+            while self.idle_bytes > limit and self.take(capacity):
+                pass
+
+
+def empty(shape: Shape, dtype: DType) -> Array:
+    """An uninitialised C-ordered array."""
+    return allocate(shape, dtype, None, math.prod(shape) * dtype.itemsize)
+
+
+def allocate(shape: Shape, dtype: DType, strides: Shape | None, nbytes: int) -> Array:
+    """An uninitialised array whose `strides` are dense, so that it takes `nbytes`."""
+    if nbytes < LEAST_BYTES or dtype.hasobject:
+        return np.ndarray(shape, dtype, None, 0, strides)
+    # Four sizes to each doubling: a block is at most 1.25 times its result.
+    step = 1 << (nbytes.bit_length() - 3)
+    capacity = (nbytes + step - 1) & -step
+    block = _pool.take(capacity) or _map(capacity)
+    lease = _lease_type(capacity).from_address(block[1])
+    lease.block = block
+    return np.ndarray(shape, dtype, lease, 0, strides)
+
+
+def release_memory() -> None:
+    """Gives the idle blocks of the result pool back to the system."""
+    _pool.shrink(0)
+
+
+@functools.cache
+def _lease_type(capacity: int) -> Any:
+    """The base of a result. Each view of the result keeps it alive, and its end frees the block."""
+    give = _pool.give  # bound now, since globals may be gone when the last result dies
+    _pool.limit  # noqa: B018 (so may the means to work this out)
+
+    class Lease(ctypes.c_char * capacity):  # type: ignore[misc]
+        __slots__ = ("block",)
+
+        def __del__(self) -> None:
+            give(capacity, self.block)
+
+    return Lease
+
+
+def _map(capacity: int) -> _Block:
+    """Private pages, huge where they fit whole: those are several times faster to get."""
+    slack = _HUGE_PAGE if capacity >= _HUGE_PAGE else 0
+    try:
+        mapping = mmap.mmap(-1, capacity + slack, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {capacity:,} bytes for a result") from error
+    base = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    address = round_up(base, slack or 1)
+    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE, address - base, capacity)
+    return mapping, address
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    # A child would have to copy every page of an inherited block before writing over it.
+    os.register_at_fork(after_in_child=release_memory)

@@ -1,0 +1,1 @@
+"""The kernels that carry out moves on a CPU."""

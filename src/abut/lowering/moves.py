@@ -1,0 +1,117 @@
+"""Moves to steps: picks the kernel for a batch of moves, and cuts the work into even tasks."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from abut.core.errors import UnsupportedError
+from abut.core.move import Move
+from abut.core.spec import Array, DType, Quant, ceil_divide
+from abut.core.step import Argument, Step
+from abut.core.target import Target
+from abut.core.view import View
+from abut.kernels.moves.convert import Conversion
+from abut.kernels.moves.table import MOST_PARTS
+from abut.lowering.move_batch import Axis, Batch, Column, Pair, entry, is_uniform, largest
+from abut.lowering.move_choice import Choice, choose
+
+_NO_ADDRESSES = View.of_constant(np.zeros(1, np.int64))
+_TASK_BYTES = 16 << 10  # with its sources, a task's output fits in the first level of cache
+_LEAST_PIECE_BYTES = 1024  # of one move in one task, on average
+
+
+def can_cast(source: DType, target: DType, device: Target) -> bool:
+    """Whether a move from `source` to `target` elements has a kernel."""
+    if source == target:
+        return not source.hasobject
+    has_halves = not device.features.isdisjoint({"f16c", "neon"})
+    return all(
+        dtype.isnative
+        and (dtype.char in "?bBhHiIlLqQfd" + "e" * has_halves or dtype.name == "bfloat16")
+        for dtype in (source, target)
+    )
+
+
+def conversion_of(
+    source: DType, target: DType, source_quant: Quant | None, target_quant: Quant | None
+) -> Conversion:
+    if (source, source_quant) == (target, target_quant):
+        return Conversion(source, target)
+    return Conversion(source, target, source_quant is not None, target_quant is not None)
+
+
+def quant_words(quant: Quant | None) -> tuple[int, ...]:
+    """The scale and the zero point, as the bits of two float32."""
+    numbers = (1, 0) if quant is None else (quant.scale, quant.zero_point)
+    return struct.unpack("II", struct.pack("ff", *numbers))
+
+
+def lower_moves(moves: Sequence[Move], target: Target) -> list[Step]:
+    steps = []
+    for source, destination, *quants in moves:
+        if 0 in source.shape:
+            continue
+        conversion = conversion_of(source.dtype, destination.dtype, *quants)
+        axes = list(map(Axis, source.strides, destination.strides, source.shape))
+        words = [word for quant in quants for word in quant_words(quant)] if any(quants) else []
+        batch = Batch(conversion, 1, Pair(0, 0), Pair(0, 0), axes, words)
+        views = {"source": source, "target": destination, "addresses": _NO_ADDRESSES}
+        steps += lower_batch(batch, views, target)
+    return steps
+
+
+def lower_batch(batch: Batch, views: dict[str, View], target: Target) -> list[Step]:
+    """`views` are the "source", the "target" and the "addresses" that the batch refers to."""
+    source_type, target_type = batch.conversion[:2]
+    if not can_cast(source_type, target_type, target):
+        raise UnsupportedError(f"the {target.kind} cannot cast {source_type} to {target_type}")
+    return [_step(choice, views) for choice in choose(batch, target)]
+
+
+def _step(choice: Choice, views: dict[str, View]) -> Step:
+    batch = choice.batch
+    source_size, target_size = (dtype.itemsize for dtype in batch.conversion[:2])
+    rows = math.prod(axis.extent for axis in batch.axes[1:])
+    words = [*batch.slots, *batch.offsets, rows, *sum(batch.axes, ()), *batch.quants]
+    moves = View.dense((batch.size, len(words)), _NO_ADDRESSES.dtype)
+    table = moves.allocate_constant()
+    table[:] = [word if is_uniform(word) else 0 for word in words]
+    for position, word in enumerate(words):
+        if not is_uniform(word):
+            table[:, position] = word
+
+    sizes = rows * batch.axes[0].extent * target_size
+    total = sizes * batch.size if is_uniform(sizes) else int(sizes.sum())
+    rows_first = _interleaves(batch)
+    parts = (total if rows_first else largest(sizes)) // _TASK_BYTES
+    parts = max(1, min(parts, total // (batch.size * _LEAST_PIECE_BYTES), MOST_PARTS))
+    row_parts, column_parts = choice.cut(parts, largest(rows))
+    runs = min(ceil_divide(total, row_parts * column_parts * _TASK_BYTES), batch.size)
+    bounds = _even_runs(sizes, batch.size // choice.group, runs, choice.group)
+    runs = len(bounds) - 1
+
+    grid = (row_parts, runs, column_parts) if rows_first else (runs, row_parts, column_parts)
+    arguments: dict[str, Argument] = {"moves": moves, "bounds": View.of_constant(bounds), **views}
+    arguments |= {"rank": len(batch.axes), "rows_first": int(rows_first)}
+    return Step(choice.kernel, grid, arguments, traffic=total + total // target_size * source_size)
+
+
+def _interleaves(batch: Batch) -> bool:
+    """Whether the second move starts among the rows of the first, in the source or the target."""
+    return batch.size > 1 and any(
+        is_uniform(slots) and abs(entry(offsets, 1) - entry(offsets, 0)) < abs(entry(strides, 0))
+        for slots, offsets, strides in zip(batch.slots, batch.offsets, batch.axes[-1], strict=False)
+    )
+
+
+def _even_runs(sizes: Column, groups: int, runs: int, group: int) -> Array:
+    """Where each of at most `runs` runs of whole groups starts, so that they hold equal bytes."""
+    runs = min(runs, groups)
+    if is_uniform(sizes) or runs == 1:
+        return np.arange(runs + 1) * groups // runs * group
+    ends = sizes.cumsum()[group - 1 :: group]
+    return np.searchsorted(ends, np.linspace(0, ends[-1], runs + 1), "right") * group

@@ -1,0 +1,35 @@
+"""Settings and fixtures that every test shares."""
+
+import getpass
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+DEVICES = ["cpu"]
+
+# Kernels survive from one run to the next, but stay out of the user's own cache.
+os.environ.setdefault(
+    "ABUT_CACHE_DIR", str(Path(tempfile.gettempdir(), f"abut-tests-{getpass.getuser()}"))
+)
+
+# An example that compiles a kernel is slow, so there is no deadline.
+settings.register_profile(
+    "quick",
+    max_examples=100,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "thorough", settings.get_profile("quick"), max_examples=2000, derandomize=False
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
