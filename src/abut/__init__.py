@@ -14,6 +14,11 @@ from abut.core.errors import (
     UnsupportedError,
 )
 from abut.core.spec import Quant, Spec
+from abut.joins.collation import collate
+from abut.joins.functions import assemble, column_stack, concatenate, dstack, hstack, stack, vstack
+from abut.joins.plans import Plan, plan
+from abut.joins.quantized import Quantized
+from abut.joins.splits import split, unstack
 
 if TYPE_CHECKING:
     from abut.graph.builder import Graph
@@ -27,13 +32,29 @@ __all__ = [
     "Graph",
     "Model",
     "ModelError",
+    "Plan",
     "Quant",
+    "Quantized",
     "ShapeError",
     "Spec",
     "UnsupportedError",
+    "assemble",
+    "collate",
+    "column_stack",
+    "concat",
+    "concatenate",
+    "dstack",
+    "hstack",
     "load",
+    "plan",
     "release_memory",
+    "split",
+    "stack",
+    "unstack",
+    "vstack",
 ]
+
+concat = concatenate
 
 # These need ONNX and LLVM, which take far longer to import than a join takes to run.
 _LAZY = {"Graph": "abut.graph.builder", "Model": "abut.model.model", "load": "abut.model.model"}

@@ -9,11 +9,19 @@ from typing import Any
 import numpy as np
 
 from abut.core.errors import DTypeError
-from abut.core.spec import Array, DType
+from abut.core.spec import Array, DType, Shape
 
 # The types that NumPy and PyTorch both have and convert between, and the one that they do not.
 _SHARED_TYPES = "?BHIQbhiqefdFD"
 _BFLOAT16 = "bfloat16"
+
+
+def is_real(dtype: DType) -> bool:
+    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == _BFLOAT16)
+
+
+def is_number(dtype: DType) -> bool:
+    return dtype.kind in "biuc" or is_real(dtype)
 
 
 def loaded_torch() -> Any:
@@ -24,6 +32,40 @@ def loaded_torch() -> Any:
 def is_tensor(value: object) -> bool:
     torch = loaded_torch()
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_plain_tensor(tensor: Any) -> bool:
+    """Whether a tensor is no more than its elements in host memory, so that NumPy may stand in."""
+    torch = loaded_torch()
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.dtype in tensor_types()
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested)
+        and not is_torch_recording()
+    )
+
+
+def is_torch_recording() -> bool:
+    """Whether PyTorch must see each operation: to trace, transform or differentiate it forwards."""
+    torch = loaded_torch()
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def byte_strides(array: Any) -> Shape:
+    """Of an array or a tensor. A sparse tensor counts as having none."""
+    if isinstance(array, np.ndarray):
+        return array.strides
+    if array.layout is not loaded_torch().strided:
+        return (0,) * int(array.ndim)
+    return tuple(stride * array.itemsize for stride in array.stride())
 
 
 def as_numpy(value: Any) -> Array:

@@ -48,7 +48,14 @@ class Batch(NamedTuple):
         return Batch(self.conversion, size, slots, offsets, axes, changed(self.quants))
 
     def only(self, chosen: Array) -> Batch:
-        return self.map(int(np.count_nonzero(chosen)), lambda values: column(values[chosen]))
+        size = int(np.count_nonzero(chosen))
+        return self if size == self.size else self.map(size, lambda values: column(values[chosen]))
+
+    def reversed(self) -> Batch:
+        """Plain copies, the other way."""
+        axes = [Axis(target, source, extent) for source, target, extent in self.axes]
+        slots, offsets = Pair(*self.slots[::-1]), Pair(*self.offsets[::-1])
+        return self._replace(slots=slots, offsets=offsets, axes=axes)
 
     def unrolled(self, position: int) -> Batch:
         """A move for each index along one axis, in the order in which their sources lie."""

@@ -64,12 +64,17 @@ def lower_moves(moves: Sequence[Move], target: Target) -> list[Step]:
     return steps
 
 
-def lower_batch(batch: Batch, views: dict[str, View], target: Target) -> list[Step]:
-    """`views` are the "source", the "target" and the "addresses" that the batch refers to."""
+def lower_batch(
+    batch: Batch, views: dict[str, View], target: Target, streams: bool = False
+) -> list[Step]:
+    """`views` are the "source", the "target" and the "addresses" that the batch refers to.
+
+    With `streams`, long rows are stored past the caches.
+    """
     source_type, target_type = batch.conversion[:2]
     if not can_cast(source_type, target_type, target):
         raise UnsupportedError(f"the {target.kind} cannot cast {source_type} to {target_type}")
-    return [_step(choice, views) for choice in choose(batch, target)]
+    return [_step(choice, views) for choice in choose(batch, target, streams)]
 
 
 def _step(choice: Choice, views: dict[str, View]) -> Step:

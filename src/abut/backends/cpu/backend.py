@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import itertools
 import math
 import time
@@ -14,7 +15,7 @@ from abut.backends.cpu.pool import shared_pool
 from abut.backends.cpu.scheduler import MOST_TASKS, RECORD_WORDS
 from abut.backends.interface import Place
 from abut.core.spec import Array, ceil_divide, round_up
-from abut.core.step import Step
+from abut.core.step import Kernel, Step
 from abut.core.target import Target
 from abut.core.view import Buffer, aligned_bytes
 
@@ -39,6 +40,9 @@ class CpuBackend:
 
     def allocate(self, nbytes: int) -> Array:
         return aligned_bytes(nbytes)
+
+    def is_compiled(self, kernel: Kernel) -> bool:
+        return compiler.is_loaded(kernel)
 
     def prepare(self, steps: Sequence[Step], places: Mapping[Buffer, Place]) -> CpuProgram:
         return CpuProgram(steps, places, self.target.threads)
@@ -96,6 +100,21 @@ class CpuProgram:
     def run(self, memories: Sequence[Array | int]) -> None:
         """Each memory is an array or an address."""
         self._walk(memories, self._call_starts)
+
+    def launch(self, bases: int) -> None:
+        """`run` with the least overhead, for steps without scratch.
+
+        `bases` is the address of a zero word that the memories' addresses follow.
+        """
+        pool = shared_pool()
+        pool.grow(self._threads)
+        for records, count in self._calls:
+            pool.launch(pool.state, records, count, bases, 0, 0)
+
+    @functools.cached_property
+    def _calls(self) -> list[tuple[int, int]]:
+        records, spans = self._records.buffer_info()[0], itertools.pairwise(self._call_starts)
+        return [(records + first * RECORD_WORDS * 8, stop - first) for first, stop in spans]
 
     def time(self, memories: Sequence[Array | int]) -> list[float]:
         times = self._walk(memories, self._step_starts)

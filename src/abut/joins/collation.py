@@ -1,0 +1,112 @@
+"""Batches from samples, for PyTorch's DataLoader."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import ctypes
+import sys
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
+from typing import Any
+
+import numpy as np
+
+from abut.arrays.host import (
+    as_numpy,
+    as_tensor,
+    is_plain_tensor,
+    is_tensor,
+    loaded_torch,
+    torch_dtype,
+)
+from abut.core.errors import DTypeError, ShapeError
+from abut.core.spec import Spec
+from abut.joins import direct, functions
+from abut.joins.dispatch import as_inputs, join
+from abut.joins.request import Request
+
+_MADV_POPULATE_WRITE = 23  # Linux's
+
+
+def collate(
+    samples: Sequence[Any], *, pad: str | None = None, fill: Any = 0, dtype: Any = None
+) -> Any:
+    """Does what PyTorch's default `collate_fn` does, and pads and casts arrays on the way.
+
+    `pad`, `fill` and `dtype` are as in `stack`. Numbers, such as labels, keep their types. In a
+    program that has not imported PyTorch, the batches are NumPy arrays.
+    """
+    return _collate(samples, functions.axis_request("stack", 0, dtype, "unsafe", "C", pad, fill))
+
+
+def _collate(samples: Sequence[Any], request: Request) -> Any:
+    inputs = as_inputs(samples)
+    first, torch = inputs[0], loaded_torch()
+    if is_tensor(first) or isinstance(first, np.ndarray):
+        return _stack(
+            inputs, request if first.ndim else request._replace(dtype=None, pad=None, fill=None)
+        )
+    if isinstance(first, str | bytes):
+        return samples
+    if isinstance(first, np.bool_ | np.number | int | float):
+        if torch is None:
+            return np.array(inputs)
+        return torch.tensor(inputs, dtype=torch.float64 if isinstance(first, float) else None)
+
+    if isinstance(first, Mapping):
+        fields = {key: _collate([one[key] for one in inputs], request) for key in first}
+        return _rebuilt(first, fields, fields)
+    if not isinstance(first, Sequence):
+        raise DTypeError(
+            f"sample 0 holds a {type(first).__name__}; "
+            "expected arrays, tensors, numbers or strings, in sequences or mappings"
+        )
+    for index, one in enumerate(inputs):
+        if len(one) != len(first):
+            raise ShapeError(f"sample {index} has {len(one)} items; expected {len(first)}")
+    items = [_collate(column, request) for column in zip(*inputs, strict=True)]
+    if isinstance(first, tuple):
+        return type(first)(*items) if hasattr(first, "_fields") else items
+    return _rebuilt(first, items, dict(enumerate(items)))
+
+
+def _rebuilt(example: Any, plain: Any, entries: dict[Any, Any]) -> Any:
+    """A container like `example` that holds `entries`, or `plain` if its type cannot make one."""
+    with contextlib.suppress(TypeError):
+        if not isinstance(example, MutableMapping | MutableSequence):
+            return type(example)(plain)
+        container = copy.copy(example)
+        for key, value in entries.items():
+            container[key] = value
+        return container
+    return plain
+
+
+def _stack(inputs: tuple[Any, ...], request: Request) -> Any:
+    torch, first = loaded_torch(), inputs[0]
+    if torch is None:
+        return join(request, inputs, None)
+    tensors = is_tensor(first)
+    if not tensors and len({getattr(one, "dtype", None) for one in inputs}) > 1:
+        return _stack(tuple(map(torch.as_tensor, inputs)), request)  # to promote as PyTorch does
+    if not tensors:
+        torch_dtype(first.dtype)  # refuses strings and objects before any work is done
+    if torch.utils.data.get_worker_info() is None or (tensors and not is_plain_tensor(first)):
+        batch = join(request, inputs, None)
+        return batch if tensors else as_tensor(np.asarray(batch))
+
+    # A worker has one core, and its batch reaches the main process through shared memory.
+    batch = _shared_tensor(direct.resolve_arrays(request, inputs, None).output)
+    request = request._replace(dtype=None, threads=1)
+    join(request, inputs, batch if tensors else as_numpy(batch))
+    return batch
+
+
+def _shared_tensor(spec: Spec) -> Any:
+    torch = loaded_torch()
+    storage = torch.UntypedStorage._new_shared(spec.nbytes)
+    if sys.platform == "linux":
+        # One call for all the pages is faster than a fault for each. An old kernel ignores it.
+        start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(spec.nbytes)
+        ctypes.CDLL(None).madvise(start, size, _MADV_POPULATE_WRITE)
+    return torch.empty(0, dtype=torch_dtype(spec.dtype)).set_(storage, 0, spec.shape)

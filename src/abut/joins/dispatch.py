@@ -1,0 +1,113 @@
+"""Takes a join's inputs as callers have them, and sends it the way that suits them."""
+
+from __future__ import annotations
+
+from itertools import compress
+from operator import not_
+from typing import Any
+
+import numpy as np
+
+from abut.arrays.host import as_numpy, byte_strides, is_tensor, loaded_torch
+from abut.core.errors import ArgumentError, DTypeError, ShapeError
+from abut.joins import compiled, direct
+from abut.joins.quantized import Quantized
+from abut.joins.request import Request
+from abut.joins.rules import normalize_axis
+
+
+def as_inputs(arrays: Any) -> tuple[Any, ...]:
+    """A tuple keeps each input alive and in place, whatever another thread does to the list."""
+    if not hasattr(arrays, "__getitem__") or isinstance(arrays, dict):
+        raise DTypeError(f"the inputs are a {type(arrays).__name__}; expected a sequence")
+    if not (inputs := tuple(arrays)):
+        raise ShapeError("there are no inputs; expected at least one")
+    return inputs
+
+
+def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+    if out is None:
+        result = compiled.join(request, inputs, None)
+        return _join_any(request, inputs, None) if result is None else result
+
+    if isinstance(out, Quantized):
+        if request.quant not in (None, out.quant):
+            raise DTypeError(f"out has {out.quant}; expected {request.quant}")
+        join(request._replace(quant=out.quant), inputs, out.values)
+        return out
+    _check_writable(out)
+    result = compiled.join(request, inputs, out)
+    if result is None:
+        result = _join_any(request, inputs, out)
+    if type(out) is not np.ndarray and is_tensor(out):
+        # Autograd relies on the version to notice that a tensor it saved has been overwritten.
+        loaded_torch().autograd.graph.increment_version(out)
+    return result
+
+
+def _check_writable(out: Any) -> None:
+    if isinstance(out, np.ndarray):
+        if not out.flags.writeable:
+            raise ArgumentError("out is read-only; expected a writable array")
+    elif not is_tensor(out):
+        raise DTypeError(f"out is a {type(out).__name__}; expected an array or a tensor")
+    elif out.is_contiguous():
+        return
+    strides = byte_strides(out)
+    if 0 in strides and 0 not in out.shape and max(compress(out.shape, map(not_, strides))) > 1:
+        raise ShapeError(f"out has strides {strides}; expected no broadcast axis")
+
+
+def _join_any(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+    """A join that the kernels have declined, at least with the inputs as they are."""
+    kinds = set(map(type, inputs))
+    if Quantized in kinds:
+        quants = tuple([one.quant if type(one) is Quantized else None for one in inputs])
+        values = tuple([one.values if type(one) is Quantized else one for one in inputs])
+        return join(request._replace(quants=quants), values, out)
+
+    if kinds != {np.ndarray} or is_tensor(out):
+        _check_one_library(inputs, out, kinds)
+        adapt = _without_placeholders if is_tensor(inputs[0]) else _from_dlpack
+        if adapted := adapt(request, inputs):
+            return join(request, adapted, out)
+    is_native = kinds == {np.ndarray} or kinds == {getattr(loaded_torch(), "Tensor", None)}
+    if is_native and compiled.wake(request, inputs):
+        return join(request, inputs, out)
+    return direct.join(request, inputs, out)
+
+
+def _check_one_library(inputs: tuple[Any, ...], out: Any, kinds: set[type]) -> None:
+    tensors = is_tensor(inputs[0])
+    named = {} if out is None else {"out": out}
+    if len(kinds) > 1:
+        named |= {f"input {index}": one for index, one in enumerate(inputs)}
+    for name, one in named.items():
+        if is_tensor(one) != tensors:
+            raise DTypeError(
+                f"{name} is a {type(one).__name__} and input 0 a {type(inputs[0]).__name__}; "
+                "expected all to be tensors, or none"
+            )
+
+
+def _from_dlpack(_: Request, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """With other libraries' arrays as NumPy's, unless they take over NumPy's functions."""
+    alien = [hasattr(x, "__dlpack__") and not hasattr(x, "__array_function__") for x in inputs]
+    if not any(alien):
+        return None
+    return tuple(as_numpy(x) if flag else x for x, flag in zip(inputs, alien, strict=True))
+
+
+def _without_placeholders(request: Request, tensors: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """`torch.cat` lets a tensor of shape (0,) stand for an empty one of any rank."""
+    if request.kind != "concatenate" or len({tensor.ndim for tensor in tensors}) == 1:
+        return None
+    placeholders = [tensor.shape == (0,) for tensor in tensors]
+    if not any(placeholders) or not (shape := list(tensors[placeholders.index(False)].shape)):
+        return None
+    if len(shape) == 1:
+        return None
+    shape[normalize_axis(request.axis, len(shape))] = 0
+    return tuple(
+        x.reshape(shape) if flag else x for x, flag in zip(tensors, placeholders, strict=True)
+    )

@@ -1,0 +1,246 @@
+"""The public functions that join arrays."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from abut.arrays.host import as_numpy, is_tensor, loaded_torch, numpy_dtype
+from abut.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from abut.core.spec import Quant
+from abut.joins.dispatch import as_inputs, join
+from abut.joins.quantized import Quantized
+from abut.joins.request import Casting, Fill, Request
+
+# Up to here, the few microseconds that a launch takes are more than a kernel could save.
+TINY_BYTES = 64 << 10
+TINY_COUNT = 16
+# NumPy and PyTorch copy row by row, so along an inner axis they are worth beating sooner.
+_TINY_INNER_SHARE = 16
+
+
+def concatenate(
+    arrays: Sequence[Any],
+    axis: int | None = 0,
+    out: Any = None,
+    *,
+    dtype: Any = None,
+    casting: Casting = "same_kind",
+    order: str = "K",
+    pad: str | None = None,
+    fill: Any = 0,
+    quant: Quant | None = None,
+    device: str | None = None,
+) -> Any:
+    """Joins arrays or tensors along an existing axis, as `numpy.concatenate` does.
+
+    `order="K"` keeps the memory order that the inputs share, and `order="C"` forces C order.
+    `pad="center"` or `pad="end"` admits inputs whose other extents differ, with `fill` around
+    them. `quant` sets the parameters of a quantised result.
+    """
+    if (
+        quant is out is dtype is pad is device is None
+        and casting == "same_kind"
+        and order == "K"
+        and type(axis) is int
+    ):
+        result = _join_tiny(arrays, axis, False)
+        if result is not None:
+            return result
+        return join(_plain_request("concatenate", axis), as_inputs(arrays), None)
+    inputs = as_inputs(arrays)
+    if axis is None:
+        inputs, axis = flattened(inputs), 0
+    request = axis_request("concatenate", axis, dtype, casting, order, pad, fill, quant, device)
+    return join(request, inputs, out)
+
+
+def stack(
+    arrays: Sequence[Any],
+    axis: int = 0,
+    out: Any = None,
+    *,
+    dtype: Any = None,
+    casting: Casting = "same_kind",
+    order: str = "K",
+    pad: str | None = None,
+    fill: Any = 0,
+    quant: Quant | None = None,
+    device: str | None = None,
+) -> Any:
+    """Joins arrays or tensors along a new axis, as `numpy.stack` does. See `concatenate`."""
+    if (
+        quant is out is dtype is pad is device is None
+        and casting == "same_kind"
+        and order == "K"
+        and type(axis) is int
+    ):
+        result = _join_tiny(arrays, axis, True)
+        if result is not None:
+            return result
+        return join(_plain_request("stack", axis), as_inputs(arrays), None)
+    request = axis_request("stack", axis, dtype, casting, order, pad, fill, quant, device)
+    return join(request, as_inputs(arrays), out)
+
+
+def assemble(
+    arrays: Sequence[Any],
+    origins: Sequence[Sequence[int]],
+    out: Any = None,
+    *,
+    shape: Sequence[int] | None = None,
+    fill: Any = None,
+    dtype: Any = None,
+    quant: Quant | None = None,
+    device: str | None = None,
+) -> Any:
+    """Places each input with its first element at its origin.
+
+    The result has `shape`, or that of `out`, or else the smallest that holds every input. Overlaps
+    are errors, and so are gaps unless `fill` is given.
+    """
+    shape = getattr(out, "shape", None) if shape is None else shape
+    request = assembly_request(origins, shape, fill, dtype, quant, device)
+    return join(request, as_inputs(arrays), out)
+
+
+def hstack(tup: Sequence[Any], **options: Any) -> Any:
+    """Joins along the second axis, or the first of vectors. Takes `concatenate`'s keywords."""
+    inputs = _with_axes(tup, {0: (None,)})
+    return concatenate(inputs, 0 if len(inputs[0].shape) == 1 else 1, **options)
+
+
+def vstack(tup: Sequence[Any], **options: Any) -> Any:
+    """Joins along the first axis, with vectors as rows. Takes `concatenate`'s keywords."""
+    return _join_lifted(tup, 0, {0: (None, None), 1: (None, ...)}, options)
+
+
+def dstack(tup: Sequence[Any], **options: Any) -> Any:
+    """Joins along the third axis, with matrices as planes. Takes `concatenate`'s keywords."""
+    lifts = {0: (None, None, None), 1: (None, ..., None), 2: (..., None)}
+    return _join_lifted(tup, 2, lifts, options)
+
+
+def column_stack(tup: Sequence[Any], **options: Any) -> Any:
+    """Joins along the second axis, with vectors as columns. Takes `concatenate`'s keywords."""
+    return _join_lifted(tup, 1, {0: (None, None), 1: (..., None)}, options)
+
+
+def axis_request(
+    kind: str,
+    axis: int = 0,
+    dtype: Any = None,
+    casting: Casting = "same_kind",
+    order: str = "K",
+    pad: str | None = None,
+    fill: Any = 0,
+    quant: Quant | None = None,
+    device: str | None = None,
+) -> Request:
+    """The options of `concatenate` or `stack`, checked as far as they can be without inputs."""
+    if order not in ("K", "C"):
+        raise ArgumentError(f"order is {order!r}; expected 'K' or 'C'")
+    if device is not None and device != "cpu":
+        raise DeviceError(f"device is {device!r}; expected 'cpu'")
+    if quant is not None and not isinstance(quant, Quant):
+        raise DTypeError(f"quant is {quant!r}; expected an abut.Quant")
+    dtype = None if dtype is None else numpy_dtype(dtype)
+    border = None if pad is None else Fill.of(fill)
+    return Request(kind, operator.index(axis), dtype, casting, order, pad, border, quant)
+
+
+def assembly_request(
+    origins: Sequence[Sequence[int]],
+    shape: Sequence[int] | None = None,
+    fill: Any = None,
+    dtype: Any = None,
+    quant: Quant | None = None,
+    device: str | None = None,
+) -> Request:
+    try:
+        rows = origins.tolist() if hasattr(origins, "tolist") else origins
+        corners = tuple(map(tuple, rows))
+    except TypeError:
+        raise ShapeError("an origin is not a sequence; expected a number for each axis") from None
+    return axis_request("assemble", dtype=dtype, quant=quant, device=device)._replace(
+        origins=corners,
+        shape=None if shape is None else tuple(map(operator.index, shape)),
+        fill=None if fill is None else Fill.of(fill),
+    )
+
+
+def flattened(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not all(type(one) is np.ndarray for one in inputs):
+        # Here alone NumPy takes Python numbers, which adopt the type of the arrays beside them.
+        dtypes = [one.dtype for one in inputs if isinstance(one, np.ndarray | np.generic)]
+        inputs = tuple(
+            np.asarray(one, np.result_type(one, *dtypes)) if type(one) in (int, float) else one
+            for one in inputs
+        )
+    return tuple(_apply(lambda array: array.reshape(-1), one) for one in inputs)
+
+
+def _apply(function: Callable[[Any], Any], array: Any) -> Any:
+    """`function` of an input as an array or a tensor, quantised as the input is."""
+    if isinstance(array, Quantized):
+        return Quantized(function(array.values), array.quant)
+    return function(array if is_tensor(array) else as_numpy(array))
+
+
+_plain_request = functools.lru_cache(maxsize=256)(Request)
+
+
+def _join_tiny(arrays: Any, axis: int, stacks: bool) -> Any:
+    """The library's result if the join is tiny and that result is right; otherwise None.
+
+    This has to cost less than the library's call does, so it is written for speed. If the call
+    fails, the general path is left to say why.
+    """
+    try:
+        if len(arrays) > TINY_COUNT:
+            return None
+        kind, room = type(arrays[0]), TINY_BYTES // _TINY_INNER_SHARE if axis else TINY_BYTES
+        if kind is np.ndarray:
+            for array in arrays:
+                if type(array) is not kind:
+                    return None
+                room -= array.nbytes
+            if room < 0:
+                return None
+            result = np.stack(arrays, axis) if stacks else np.concatenate(arrays, axis)
+            return result if result.flags.forc else None
+        torch = loaded_torch()
+        if torch is None or kind is not torch.Tensor:
+            return None
+        for tensor in arrays:
+            room -= tensor.nbytes
+            if room < 0 or not tensor.is_contiguous():
+                return None
+        return torch.stack(arrays, axis) if stacks else torch.cat(arrays, axis)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return None
+
+
+def _with_axes(arrays: Any, lifts: dict[int, tuple[Any, ...]]) -> tuple[Any, ...]:
+    """The inputs, those whose rank is in `lifts` indexed so as to gain axes."""
+
+    def lifted(array: Any) -> Any:
+        return array[lifts[array.ndim]] if array.ndim in lifts else array
+
+    return tuple([
+        lifted(one) if type(one) is np.ndarray else _apply(lifted, one) for one in as_inputs(arrays)
+    ])  # fmt: skip
+
+
+def _join_lifted(
+    arrays: Any, axis: int, lifts: dict[int, tuple[Any, ...]], options: dict[str, Any]
+) -> Any:
+    inputs = as_inputs(arrays)
+    # If each input lacks only `axis`, stacking spares a view of each.
+    if len(inputs) > TINY_COUNT and {getattr(one, "ndim", None) for one in inputs} == {max(lifts)}:
+        return stack(inputs, axis, **options)
+    return concatenate(_with_axes(inputs, lifts), axis, **options)

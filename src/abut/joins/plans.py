@@ -1,0 +1,100 @@
+"""Joins that are checked once, from descriptions alone, and then run many times."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from abut.arrays import pool
+from abut.arrays.headers import Headers
+from abut.core.errors import ArgumentError, DTypeError, ShapeError
+from abut.core.spec import Spec
+from abut.joins import direct, functions, rules
+from abut.joins.dispatch import as_inputs, join
+from abut.joins.quantized import Quantized
+from abut.joins.request import Expected, Request, resolve
+
+
+class Plan:
+    """A join of inputs with fixed shapes and types. `output` describes its result."""
+
+    def __init__(
+        self, request: Request, inputs: Sequence[Spec], out: Spec | None, flattens: bool = False
+    ) -> None:
+        self.inputs, self._flattens = tuple(inputs), flattens
+        shapes = [(math.prod(one.shape),) if flattens else one.shape for one in inputs]
+        table = rules.shape_table(shapes)
+        headers = Headers.of(table, np.zeros_like(table), [one.dtype for one in inputs])
+        quants = tuple(one.quant for one in inputs) if any(one.quant for one in inputs) else ()
+        if out is not None and out.quant is not None:
+            if request.quant not in (None, out.quant):
+                raise DTypeError(f"out has {out.quant}; expected {request.quant}")
+            request = request._replace(quant=out.quant)
+        self._join = resolve(request._replace(quants=quants), headers, out)
+        self.output = output = self._join.output
+        # The type is settled now, so tensors get it too, although PyTorch may promote otherwise.
+        self._request = request._replace(
+            dtype=output.dtype, quant=output.quant, expected=Expected(headers, quants, output)
+        )
+
+    def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
+        """Joins inputs that match the plan's, with any strides."""
+        inputs = as_inputs(arrays)
+        if self._flattens:
+            for index, (one, spec) in enumerate(zip(inputs, self.inputs, strict=False)):
+                if np.shape(one) != spec.shape:
+                    found = tuple(np.shape(one))
+                    raise ShapeError(f"input {index} has shape {found}; expected {spec.shape}")
+            inputs = functions.flattened(inputs)
+        return join(self._request, inputs, out)
+
+    def allocate(self) -> tuple[Any, list[Any]]:
+        """A C-ordered result with its border filled, and the view of it that each input takes."""
+        output = self.output
+        for index, spec in enumerate(self.inputs):
+            if (spec.dtype, spec.quant) != (output.dtype, output.quant):
+                raise DTypeError(
+                    f"input {index} is {spec} and the output {output}; "
+                    "expected the same type and quant, since nothing would convert a part"
+                )
+        whole = pool.empty(output.shape, output.dtype)
+        for origin, shape in self._join.layout.gaps():
+            whole[tuple(map(slice, origin, np.add(origin, shape)))] = self._join.fill
+        regions = zip(direct.regions(self._join, self._request), self.inputs, strict=True)
+        parts = [whole[index].reshape(spec.shape) for index, spec in regions]
+        if output.quant is None:
+            return whole, parts
+        return Quantized(whole, output.quant), [Quantized(part, output.quant) for part in parts]
+
+
+def plan(
+    function: Callable[..., Any],
+    inputs: Sequence[Spec],
+    where: Any = 0,
+    /,
+    *,
+    out: Spec | None = None,
+    **options: Any,
+) -> Plan:
+    """Checks `concatenate`, `stack` or `assemble` for described inputs, with its own keywords.
+
+    Its second argument, the axis or the origins, may be given by position too.
+    """
+    named = {f"input {index}": one for index, one in enumerate(inputs)}
+    for name, spec in (named if out is None else {**named, "out": out}).items():
+        if not isinstance(spec, Spec):
+            raise DTypeError(f"{name} is a {type(spec).__name__}; expected an abut.Spec")
+    if function is functions.assemble:
+        if out is not None and options.get("shape") is None:
+            options["shape"] = out.shape
+        origins = options.pop("origins", where)
+        return Plan(functions.assembly_request(origins, **options), inputs, out)
+    if function not in (functions.concatenate, functions.stack):
+        raise ArgumentError(f"function is {function!r}; expected concatenate, stack or assemble")
+    axis = options.pop("axis", where)
+    flattens = axis is None and function is functions.concatenate
+    request = functions.axis_request(function.__name__, 0 if flattens else axis, **options)
+    return Plan(request, inputs, out, flattens)

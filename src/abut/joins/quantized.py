@@ -1,0 +1,84 @@
+"""Arrays of quantised values, and the rules for joining them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from abut.arrays.host import as_numpy, is_real, is_tensor, numpy_dtype
+from abut.core.errors import DTypeError
+from abut.core.spec import Array, DType, Quant, Shape
+from abut.joins.rules import covering_quant
+
+_STORAGE_TYPES = tuple(map(np.dtype, ("uint8", "int8", "uint16", "int16")))
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """An array or tensor of stored integers, and what they mean."""
+
+    values: Any
+    quant: Quant
+
+    def __post_init__(self) -> None:
+        if not is_tensor(self.values):
+            object.__setattr__(self, "values", as_numpy(self.values))
+        if not isinstance(self.quant, Quant):
+            raise DTypeError(f"quant is {self.quant!r}; expected an abut.Quant")
+        _check_storage(numpy_dtype(self.values.dtype), "a Quantized array")
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.values.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+
+def quantised_output(
+    inputs: Sequence[tuple[DType, Quant | None]], dtype: DType | None, quant: Quant | None
+) -> tuple[DType, Quant | None]:
+    """The type and parameters of a join in which an input or the output is quantised."""
+    dequantises = dtype is not None and quant is None and is_real(dtype)
+    for index, (one, parameters) in enumerate(inputs):
+        if parameters is not None:
+            _check_storage(one, f"input {index}")
+        elif not is_real(one):
+            raise DTypeError(f"input {index} is plain {one}; expected Quantized or floats")
+        elif quant is None and not dequantises:
+            raise DTypeError(f"input {index} is {one} among quantised ones; expected quant=")
+    stored = [(one, parameters) for one, parameters in inputs if parameters is not None]
+    if dtype is None:
+        storage = {one for one, _ in stored}
+        if len(storage) != 1:
+            found = " and ".join(sorted(map(str, storage))) or "floats"
+            raise DTypeError(f"the inputs are stored as {found}; expected dtype= for the output")
+        dtype = storage.pop()
+    if dequantises:
+        return dtype, None
+    _check_storage(dtype, "the quantised output")
+    return dtype, quant or covering_quant([q for _, q in stored], dtype, [one for one, _ in stored])
+
+
+def _check_storage(dtype: DType, name: str) -> None:
+    if dtype not in _STORAGE_TYPES:
+        raise DTypeError(f"{name} is stored as {dtype}; expected an 8- or 16-bit integer type")
+
+
+def requantise(values: Array, source: Quant | None, target: Quant | None, dtype: DType) -> Array:
+    """The kernels' conversion in NumPy, up to a final cast to `dtype`."""
+    if source == target and (source is None or values.dtype == dtype):
+        return values
+    with np.errstate(over="ignore"):
+        real = values.astype(np.float32)
+        if source is not None:
+            real = (real - source.zero_point) * source.scale
+        if target is None:
+            return real
+        stored = np.rint(np.where(np.isnan(real), 0, real) / target.scale) + target.zero_point
+    limits = np.iinfo(dtype)
+    return np.asarray(stored.clip(limits.min, limits.max))

@@ -1,0 +1,201 @@
+"""What a caller asks for, and the join that it comes to for given inputs. No data is touched."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import operator
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from abut.arrays.headers import Headers
+from abut.arrays.host import is_number, is_real, loaded_torch, numpy_dtype, torch_dtype
+from abut.core.errors import ArgumentError, DTypeError, Error, ShapeError
+from abut.core.spec import Array, DType, Quant, Shape, Spec
+from abut.joins import rules
+from abut.joins.quantized import quantised_output
+
+Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A border's value. It compares by its text, so that -0.0 is not 0 and NaN is NaN."""
+
+    value: Any = field(compare=False)
+    text: str
+
+    @staticmethod
+    def of(value: Any) -> Fill:
+        if not isinstance(value, int | float):
+            if np.ndim(value):
+                raise ArgumentError(f"fill has shape {np.shape(value)}; expected one number")
+            value = value.item() if hasattr(value, "item") else value
+        return Fill(value, repr(value))
+
+
+@dataclass(frozen=True, eq=False)
+class Expected:
+    """The only inputs and output that a plan takes."""
+
+    headers: Headers
+    quants: tuple[Quant | None, ...]
+    output: Spec
+
+
+class Request(NamedTuple):
+    """The options of a join. With the inputs' headers, it is the key to a compiled program."""
+
+    kind: str  # "concatenate", "stack" or "assemble"
+    axis: int = 0
+    dtype: DType | None = None
+    casting: Casting = "same_kind"
+    order: str = "K"
+    pad: str | None = None
+    fill: Fill | None = None
+    quant: Quant | None = None
+    origins: tuple[Shape, ...] = ()
+    shape: Shape | None = None
+    quants: tuple[Quant | None, ...] = ()  # of the inputs, if any is quantised
+    expected: Expected | None = None
+    splits: bool = False  # the data flows backwards, from the whole to the parts
+    threads: int | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether NumPy has a function for it."""
+        special = self.pad is not None or self.quant or self.quants or self.expected
+        return self.kind != "assemble" and not special
+
+
+class Join(NamedTuple):
+    output: Spec
+    layout: rules.Layout
+    headers: Headers  # of the inputs, with the output's rank
+    order: Sequence[int] | None  # of the output's axes in memory, slowest first; None for C
+    fill: Array | None  # as the output stores it
+
+
+def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool = False) -> Join:
+    """Checks the request, the inputs and `out` against one another, and describes the output."""
+    if request.expected is not None:
+        _check_expected(request.expected, headers, request.quants, out)
+    elif out is not None and request.dtype is not None:
+        raise DTypeError("both out and dtype are given; expected at most one of them")
+
+    layout = _layout(request, headers.shapes)
+    if request.kind == "stack":
+        strides = rules.with_column(headers.strides, request.axis % len(layout.shape), 0)
+        headers = headers._replace(shapes=layout.inputs.shapes, strides=strides)
+    if out is not None and out.shape != layout.shape:
+        raise ShapeError(f"out has shape {out.shape}; expected {layout.shape}")
+
+    dtype, quant = request.dtype if out is None else out.dtype, request.quant
+    if request.quants or quant is not None:
+        dtypes = [headers.dtypes[number] for number in headers.types.tolist()]
+        inputs = list(zip(dtypes, request.quants or [None] * len(dtypes), strict=True))
+        dtype, quant = quantised_output(inputs, dtype, quant)
+    else:
+        dtype = _promoted(headers.dtypes, tensors) if dtype is None else dtype
+        _check_casts(headers, dtype, request.casting, tensors)
+    fill = None if request.fill is None else _stored_fill(request.fill.value, dtype, quant)
+    order = shared_order(headers.shapes, headers.strides) if request.order == "K" else None
+    return Join(Spec(layout.shape, dtype, quant), layout, headers, order, fill)
+
+
+def _layout(request: Request, shapes: Array) -> rules.Layout:
+    if request.kind == "assemble":
+        gaps = request.fill is not None
+        return rules.assembly(shapes, request.origins, request.shape, allow_gaps=gaps)
+    rule = rules.stacking if request.kind == "stack" else rules.concatenation
+    return rule(shapes, request.axis, request.pad)
+
+
+def _check_expected(
+    expected: Expected, headers: Headers, quants: tuple[Quant | None, ...], out: Spec | None
+) -> None:
+    planned, count = expected.headers, len(headers.shapes)
+    if count != len(planned.shapes):
+        raise ShapeError(f"there are {count} inputs; the plan expects {len(planned.shapes)}")
+    dtypes = [np.array(one.dtypes, object)[one.types].tolist() for one in (headers, planned)]
+    _compare(ShapeError, "shape", headers.shapes.tolist(), planned.shapes.tolist())
+    _compare(DTypeError, "type", *dtypes)
+    _compare(DTypeError, "quant", quants or (None,) * count, expected.quants or (None,) * count)
+    if out is not None and out.dtype != expected.output.dtype:
+        raise DTypeError(f"out has type {out.dtype}; the plan expects {expected.output.dtype}")
+
+
+def _compare(error: type[Error], noun: str, found: Sequence[Any], wanted: Sequence[Any]) -> None:
+    if found != wanted:
+        index = list(map(operator.ne, found, wanted)).index(True)
+        raise error(f"input {index} has {noun} {found[index]}; the plan expects {wanted[index]}")
+
+
+def _promoted(dtypes: Sequence[DType], tensors: bool) -> DType:
+    try:
+        if tensors and len(dtypes) > 1:
+            return numpy_dtype(
+                functools.reduce(loaded_torch().promote_types, map(torch_dtype, dtypes))
+            )
+        return np.result_type(*dtypes)
+    except (TypeError, RuntimeError) as error:
+        found = " and ".join(map(str, dtypes))
+        raise DTypeError(f"the inputs' types {found} have no common type") from error
+
+
+def _check_casts(headers: Headers, dtype: DType, casting: Casting, tensors: bool) -> None:
+    for number, source in enumerate(headers.dtypes):
+        allowed = np.can_cast(source, dtype, casting)
+        if not allowed and tensors and casting == "same_kind":
+            allowed = loaded_torch().can_cast(torch_dtype(source), torch_dtype(dtype))
+        if not allowed:
+            raise DTypeError(
+                f"input {(headers.types == number).argmax()} has type {source}, which the rule "
+                f"{casting!r} does not cast to {dtype}"
+            )
+
+
+def _stored_fill(value: Any, dtype: DType, quant: Quant | None) -> Array:
+    """A float may be rounded, as any value of the output is, but not overflow."""
+    refusal = f"fill is {value!r}; expected a value that {dtype} can hold"
+    if is_number(dtype) and not isinstance(value, numbers.Number):
+        raise ArgumentError(refusal)
+    try:
+        with warnings.catch_warnings(action="error"):
+            if quant is not None:
+                refusal += f" under {quant}"
+                value = round(np.float32(value) / np.float32(quant.scale)) + quant.zero_point
+            stored = np.array(value, dtype)
+    except (ArithmeticError, TypeError, ValueError, Warning) as error:
+        raise ArgumentError(refusal) from error
+    changed = dtype.kind in "biu" and stored.item() != value
+    if changed or (is_real(dtype) and np.isinf(stored) and abs(value) != np.inf):
+        raise ArgumentError(refusal)
+    return stored
+
+
+def shared_order(shapes: Array, strides: Array) -> list[int] | None:
+    """The order in memory that all inputs' axes have, slowest first. None for C, or for none."""
+    if shapes.shape[1] < 2:
+        return None
+    sizes = np.abs(strides) * (shapes > 1)  # a unit or a broadcast axis fits into any order
+    if _descend(sizes):
+        return None
+    # The input with the most telling axes proposes. Those without a stride keep their places.
+    model = np.count_nonzero(sizes, axis=1).argmax()
+    steps, extents = np.abs(strides[model]).tolist(), shapes[model].tolist()
+    moving = [axis for axis, step in enumerate(steps) if step]
+    ranked = iter(sorted(moving, key=lambda axis: (-steps[axis], extents[axis] == 1)))
+    order = [next(ranked) if step else axis for axis, step in enumerate(steps)]
+    return order if _descend(sizes[:, order]) else None
+
+
+def _descend(sizes: Array) -> bool:
+    """Whether no row rises anywhere, zeros aside."""
+    fastest_first = sizes.T[::-1]
+    rises = fastest_first < np.maximum.accumulate(fastest_first)
+    return not np.count_nonzero(fastest_first[rises])

@@ -1,0 +1,168 @@
+"""Joins in a long-lived process: the pool, memory, threads, forks and the compiler."""
+
+import multiprocessing
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import assert_same, random_array, run_python
+
+import abut
+from abut.arrays import pool
+from abut.backends.cpu import compiler
+
+BYTE = np.dtype("u1")
+MEBIBYTE = 1 << 20
+
+
+def test_a_block_returns_only_when_its_last_view_is_gone():
+    result = pool.empty((MEBIBYTE,), BYTE)
+    address, view = result.ctypes.data, memoryview(result[10:].reshape(2, -1).T)
+    del result
+    other = pool.empty((MEBIBYTE,), BYTE)
+    assert other.ctypes.data != address
+    del view
+    assert pool.empty((MEBIBYTE,), BYTE).ctypes.data == address
+
+
+def test_a_block_is_at_most_a_quarter_larger_than_its_result():
+    for nbytes in np.geomspace(pool.LEAST_BYTES, 64 * MEBIBYTE, 200).astype(int).tolist():
+        assert nbytes <= len(pool.empty((nbytes,), BYTE).base) <= 1.25 * nbytes
+
+
+def test_idle_memory_is_capped_and_can_be_released(monkeypatch):
+    abut.release_memory()
+    monkeypatch.setattr(pool._pool, "limit", 5 * MEBIBYTE)
+    for size in (1, 2, 3, 6):
+        pool.empty((size * MEBIBYTE,), BYTE)
+    held = [capacity // MEBIBYTE for capacity, blocks in pool._pool.idle.items() for _ in blocks]
+    assert sorted(held) == [2, 3]
+    abut.release_memory()
+    assert not any(pool._pool.idle.values())
+
+
+def test_an_impossible_result_is_a_memory_error(kernels):
+    with pytest.raises(MemoryError):
+        abut.concatenate([np.broadcast_to(np.uint8(1), 2**58)] * 2)
+
+
+def test_a_small_join_loads_no_heavy_module():
+    printed = run_python("""
+        import sys, numpy as np, abut
+        arrays = [np.ones((256, 512), "f4"), np.ones((256, 3), "f4")]
+        abut.concatenate(arrays, 1)
+        abut.stack(arrays, pad="end")
+        abut.split(arrays[0], 2, copy=True)
+        print(*sorted({"llvmlite", "onnx", "torch"} & set(sys.modules)))
+    """)
+    assert printed.strip() == ""
+
+
+def test_large_and_repeated_joins_reach_the_kernels(launches):
+    abut.concatenate([np.zeros(64 * MEBIBYTE, BYTE)] * 2)
+    assert len(launches) == 1
+    for _ in range(3):
+        abut.concatenate([np.zeros(123_457, BYTE)] * 2)
+    assert len(launches) == 3
+
+
+def test_changing_shapes_compile_nothing_more(kernels):
+    def join(size):
+        inputs = [np.ones((size, size + 40), "f4")] * (size % 7 + 1)
+        abut.concatenate(inputs, size % 2)
+        abut.stack(inputs, size % 2)
+
+    join(20)
+    compiled = len(compiler._loaded)
+    for size in range(21, 200):
+        join(size)
+    assert len(compiler._loaded) == compiled
+
+
+@pytest.mark.parametrize("count", [8000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_resident_memory_is_flat(count):
+    printed = run_python(f"""
+        import numpy as np, psutil, abut
+        source, generator = np.ones((2000, 100), "f4"), np.random.default_rng(0)
+        for quarter in range(4):
+            for first, second in generator.integers(1, 2000, ({count} // 12, 2)):
+                for _ in range(3):  # by NumPy, then planned, then from the cache
+                    abut.concatenate([source[:first], source[:second]])
+            print(psutil.Process().memory_info().rss)
+    """)
+    sizes = list(map(int, printed.split()))
+    assert sizes[-1] - sizes[0] < 4 * MEBIBYTE
+
+
+def test_the_inputs_are_not_leaked(kernels):
+    array = np.ones(5)
+    before = sys.getrefcount(array)
+    for _ in range(10):
+        abut.stack([array, array])
+        abut.stack([array, [1] * 5])
+    assert sys.getrefcount(array) == before
+
+
+@pytest.mark.parametrize("count", [10_000, 100_000])
+def test_python_does_no_work_for_each_input(kernels, count):
+    """So the time is that of a few array operations and the walk, which are linear."""
+    inputs, events = [np.full((i % 3, 4), i) for i in range(count)], []
+    abut.concatenate(inputs[:9])
+
+    def trace(frame, event, argument):
+        events.append(event)
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        joined = abut.concatenate(inputs)
+    finally:
+        sys.settrace(previous)
+    assert_same(joined, np.concatenate(inputs))
+    assert len(events) < 5000
+
+
+def join_and_check(seed):
+    kept = []
+    for rows in [1000, 1001, 1000, 1000] * 10:
+        inputs = [np.full((rows, 50), seed + part, "i4") for part in range(3)]
+        kept.append((abut.concatenate(inputs, 1), np.concatenate(inputs, 1)))
+        assert all(np.array_equal(*pair) for pair in kept)
+        del kept[:-2]
+    return seed
+
+
+def test_many_threads(kernels):
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(join_and_check, range(16))) == list(range(16))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_forked_workers_never_share_a_block(kernels):
+    join_and_check(0)  # leaves idle blocks and spinning threads behind
+    inherited = abut.stack([random_array((500, 500))] * 2)
+    with multiprocessing.get_context("fork").Pool(2) as workers:
+        assert workers.map_async(join_and_check, range(6), 1).get(60) == list(range(6))
+    assert_same(inherited[1], random_array((500, 500)))
+
+
+def test_another_thread_may_change_the_list(kernels):
+    inputs, stop = [np.full(50_000, 7) for _ in range(20)], threading.Event()
+
+    def churn():
+        while not stop.is_set():
+            inputs.append(np.full(50_000 + len(inputs) % 2, 7))
+            inputs.pop(0).sum()
+            np.zeros(50_000).fill(1)  # takes over the memory that was just freed
+
+    thread = threading.Thread(target=churn)
+    thread.start()
+    try:
+        for _ in range(100):
+            assert (abut.concatenate(inputs) == 7).all()
+    finally:
+        stop.set()
+        thread.join()
