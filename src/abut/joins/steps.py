@@ -43,17 +43,15 @@ def lower_join(
     memory = operands.memory
     views = {"source": memory, "target": memory, "addresses": operands.addresses}
     # Beyond this size, what is written would leave the cache before anything could read it.
-    streams = join.output.nbytes > target.shared_cache // 2
+    large = join.output.nbytes > target.shared_cache // 2
     steps = []
     for batch in _input_moves(join, request.quants, strides, operands):
-        steps += lower_batch(batch.reversed() if request.splits else batch, views, target, streams)
+        steps += lower_batch(batch.reversed() if request.splits else batch, views, target, large)
     if join.layout.unfilled is not None and join.fill is not None:
         copy, repeated = Conversion(join.fill.dtype, join.fill.dtype), [0] * len(strides)
         slots = Pair(operands.null_slot, operands.whole_slot)
         batch = _moves_into(join.layout.unfilled, strides, copy, slots, repeated)
-        steps += lower_batch(
-            batch, {**views, "source": View.of_constant(join.fill)}, target, streams
-        )
+        steps += lower_batch(batch, {**views, "source": View.of_constant(join.fill)}, target, large)
     return steps
 
 

@@ -114,5 +114,9 @@ def largest(values: Column) -> int:
     return values if isinstance(values, int) else int(values.max())
 
 
+def smallest(values: Column) -> int:
+    return values if isinstance(values, int) else int(values.min())
+
+
 def entry(values: Column, index: int) -> int:
     return values if isinstance(values, int) else int(values[index])

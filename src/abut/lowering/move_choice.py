@@ -15,14 +15,14 @@ from abut.kernels.moves.rows import move_rows
 from abut.kernels.moves.table import SOURCE, TARGET
 from abut.kernels.moves.transpose import move_transposed
 from abut.kernels.moves.weave import move_woven
-from abut.lowering.move_batch import Axis, Batch, Pair, entry, every, is_uniform, largest
+from abut.lowering.move_batch import Axis, Batch, Pair, entry, every, is_uniform, largest, smallest
 
 _ONE_ROW = Axis(0, 0, 1)
 _WORD_SIZES = (1, 2, 4, 8)
 # Each set of widths is a kernel of its own, so these limits bound how many can be compiled.
 _MOST_WOVEN_WORDS = 8
 _MOST_UNEQUAL_STRANDS = 4
-_LARGEST_TILE = 16
+_WIDEST_TILE = 16
 
 
 class Choice(NamedTuple):
@@ -40,25 +40,25 @@ class Choice(NamedTuple):
         return row_parts, min(parts // row_parts, ceil_divide(columns, self.tile[1]))
 
 
-def choose(batch: Batch, target: Target, streams: bool = False) -> list[Choice]:
+def choose(batch: Batch, target: Target, large: bool = False) -> list[Choice]:
     """One choice, or more where the moves differ too much for one kernel."""
     simple = batch.simplified()
-    if choice := _woven(simple, simple.size, target) or _by_element(simple, target, streams):
+    if choice := _woven(simple, simple.size, target) or _by_element(simple, target, large):
         return [choice]
     if len(simple.axes) > 1 and is_uniform(simple.axes[0].extent):
         row, following = simple.axes[:2]
         contiguous = following.source == row.source * row.extent
         if not is_uniform(contiguous) and 0 < np.count_nonzero(contiguous) < batch.size:
             halves = (batch.only(contiguous), batch.only(~contiguous))
-            return [choice for half in halves for choice in choose(half, target, streams)]
+            return [choice for half in halves for choice in choose(half, target, large)]
     # The kernel's loop over axis 1 is the fast one, so a very short axis must not take its place.
     while len(simple.axes) > 2 and _is_short(simple.axes[1], 4) and _is_narrow(simple):
         simple = simple.unrolled(1)
-    return [_rows(simple, target, False, streams)]
+    return [_rows(simple, target, False, large)]
 
 
-def _rows(batch: Batch, target: Target, repeats: bool, streams: bool) -> Choice:
-    kernel = move_rows(batch.conversion, target.vector_bytes, repeats, streams)
+def _rows(batch: Batch, target: Target, repeats: bool, large: bool) -> Choice:
+    kernel = move_rows(batch.conversion, target.vector_bytes, repeats, large)
     return Choice(kernel, batch._replace(axes=[*batch.axes, _ONE_ROW][: max(2, len(batch.axes))]))
 
 
@@ -72,7 +72,7 @@ def _is_narrow(batch: Batch) -> bool:
     return largest(batch.axes[0].extent) <= 256 and repeats >= 64
 
 
-def _by_element(batch: Batch, target: Target, streams: bool) -> Choice | None:
+def _by_element(batch: Batch, target: Target, large: bool) -> Choice | None:
     """A fill or a transposition: moves whose rows are one word, which vectors must gather."""
     word, *axes = batch.axes
     if batch.conversion.is_copy and is_uniform(word.extent) and word.extent in _WORD_SIZES:
@@ -83,7 +83,7 @@ def _by_element(batch: Batch, target: Target, streams: bool) -> Choice | None:
     if not axes:
         return None
     if every((axes[0].source == 0) & (axes[0].target == sizes.target)):
-        return _rows(batch._replace(axes=axes), target, True, streams)
+        return _rows(batch._replace(axes=axes), target, True, large)
 
     in_words = batch._replace(axes=[Axis(*sizes, 1), *axes])
     # Each side's contiguous axis. If it is the moves themselves that are neighbours, it is None.
@@ -111,14 +111,16 @@ def _by_element(batch: Batch, target: Target, streams: bool) -> Choice | None:
             if choice := _woven(strands, short.extent, target):
                 return choice
 
-    most = min(batch.conversion.lanes(target.vector_bytes), _LARGEST_TILE)
     height, width = (
-        min(most, 1 << (-largest(-axis.extent)).bit_length() - 1) for axis in (rows, columns)
+        min(
+            batch.conversion.lanes(target.vector_bytes), 1 << smallest(axis.extent).bit_length() - 1
+        )
+        for axis in (rows, columns)
     )
-    width = min(width, height)
+    width = min(width, height, _WIDEST_TILE)
     if width < 4 or not every((rows.source > 0) & (columns.target > 0)):
         return None
-    kernel = move_transposed(batch.conversion, height, width, listed)
+    kernel = move_transposed(batch.conversion, height, width, listed, large)
     return Choice(kernel, batch._replace(axes=[columns, rows, *others]), tile=(64, 64))
 
 

@@ -20,7 +20,9 @@ from abut.lowering.move_batch import Axis, Batch, Column, Pair, entry, is_unifor
 from abut.lowering.move_choice import Choice, choose
 
 _NO_ADDRESSES = View.of_constant(np.zeros(1, np.int64))
-_TASK_BYTES = 16 << 10  # with its sources, a task's output fits in the first level of cache
+_TASK_BYTES = 64 << 10
+# Moves that share cache lines must find them still in the first level of cache.
+_NARROW_TASK_BYTES, _NARROW_ROW_BYTES = 16 << 10, 32
 _LEAST_PIECE_BYTES = 1024  # of one move in one task, on average
 
 
@@ -65,16 +67,16 @@ def lower_moves(moves: Sequence[Move], target: Target) -> list[Step]:
 
 
 def lower_batch(
-    batch: Batch, views: dict[str, View], target: Target, streams: bool = False
+    batch: Batch, views: dict[str, View], target: Target, large: bool = False
 ) -> list[Step]:
     """`views` are the "source", the "target" and the "addresses" that the batch refers to.
 
-    With `streams`, long rows are stored past the caches.
+    A `large` batch is part of a job whose data does not fit in the caches.
     """
     source_type, target_type = batch.conversion[:2]
     if not can_cast(source_type, target_type, target):
         raise UnsupportedError(f"the {target.kind} cannot cast {source_type} to {target_type}")
-    return [_step(choice, views) for choice in choose(batch, target, streams)]
+    return [_step(choice, views) for choice in choose(batch, target, large)]
 
 
 def _step(choice: Choice, views: dict[str, View]) -> Step:
@@ -92,10 +94,12 @@ def _step(choice: Choice, views: dict[str, View]) -> Step:
     sizes = rows * batch.axes[0].extent * target_size
     total = sizes * batch.size if is_uniform(sizes) else int(sizes.sum())
     rows_first = _interleaves(batch)
-    parts = (total if rows_first else largest(sizes)) // _TASK_BYTES
+    is_narrow = rows_first and total < largest(rows) * batch.size * _NARROW_ROW_BYTES
+    task_bytes = _NARROW_TASK_BYTES if is_narrow else _TASK_BYTES
+    parts = (total if rows_first else largest(sizes)) // task_bytes
     parts = max(1, min(parts, total // (batch.size * _LEAST_PIECE_BYTES), MOST_PARTS))
     row_parts, column_parts = choice.cut(parts, largest(rows))
-    runs = min(ceil_divide(total, row_parts * column_parts * _TASK_BYTES), batch.size)
+    runs = min(ceil_divide(total, row_parts * column_parts * task_bytes), batch.size)
     bounds = _even_runs(sizes, batch.size // choice.group, runs, choice.group)
     runs = len(bounds) - 1
 

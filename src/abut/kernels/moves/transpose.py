@@ -6,45 +6,69 @@ from collections.abc import Sequence
 
 from abut.kernels.moves.convert import Conversion
 from abut.kernels.moves.table import SOURCE, TARGET, Table
-from abut.lang import Builder, Pointer, Value, kernel, minimum
+from abut.lang import Builder, Host, Pointer, Value, kernel, minimum
+
+_CHEAP_SHUFFLE_BYTES = 16  # shuffles within such a part of a vector are fast on every processor
+_PREFETCH_BYTES = 128
 
 
 @kernel
 def move_transposed(
-    k: Builder, conversion: Conversion, height: int, width: int, listed: int | None
+    k: Builder, conversion: Conversion, height: int, width: int, listed: int | None, large: bool
 ) -> None:
     """Moves tiles of `height` rows by `width` columns; the last ones overlap their neighbours.
 
     The lines of the `listed` side, the source's columns or the target's rows, are separate arrays,
-    in consecutive slots.
+    in consecutive slots. A `large` move is one whose data is not in the caches.
     """
-    table = Table(k, conversion)
+    table, ahead = Table(k, conversion), _PREFETCH_BYTES // conversion.source.itemsize
     for piece in table.pieces(height, width):
         move, quants = piece.move, table.quants(piece.move)
         corners = table.locate(move, piece.row - piece.position)
         strides = (table.stride(move, SOURCE, 0), table.stride(move, TARGET, 1))
         last_row, last_column = table.extent(move, 1) - height, table.extent(move, 0) - width
+        if listed is not None:
+            addresses = table.addresses(move, listed)
+            corners[listed] += -addresses[0]
 
-        def line(side: int, index: Value) -> Pointer:
-            addresses = table.addresses(move, side)
-            offset = addresses[index] - addresses[0] if side == listed else index * strides[side]
-            return (corners[side] + offset).reinterpret(conversion.types[side])
+        def lines(side: int, first: Value, count: int, start: Value) -> list[Pointer]:
+            corner = corners[side] + start * conversion.types[side].itemsize
+            if side == listed:
+                found = [corner + (addresses + first)[i] for i in range(count)]
+            else:
+                found = [corner + first * strides[side]]
+                for _ in range(1, count):
+                    found.append(found[-1] + strides[side])
+            return [line.reinterpret(conversion.types[side]) for line in found]
 
         for row in k.range(piece.position, piece.position + piece.rows, height):
             top = minimum(row, last_row)
             for column in k.range(piece.column, piece.column + piece.columns, width):
                 left = minimum(column, last_column)
-                lines = [line(SOURCE, left + i).load(top, height) for i in range(width)]
-                for i, values in enumerate(transposed(lines)):
-                    line(TARGET, top + i).store(left, conversion.apply(values, quants))
+                sources = lines(SOURCE, left, width, top)
+                # The processor's own prefetcher follows only a few lines at a time.
+                for source in sources if large else ():
+                    Host(k).prefetch(source + ahead, 2)
+                rows = _transposed([source.load(0, height) for source in sources])
+                for target, values in zip(lines(TARGET, top, height, left), rows, strict=True):
+                    target.store(0, conversion.apply(values, quants))
 
 
-def transposed(lines: Sequence[Value]) -> list[Value]:
-    """The columns of a power-of-two number of vectors, by rounds of perfect shuffles."""
-    count, lanes = len(lines), lines[0].type.lanes
-    zipped = [lane + side for lane in range(lanes) for side in (0, lanes)]
+def _transposed(vectors: Sequence[Value]) -> list[Value]:
+    """The columns of a power-of-two number of vectors, by perfect shuffles within blocks."""
+    count, type = len(vectors), vectors[0].type
+    block = min(max(count, _CHEAP_SHUFFLE_BYTES // type.itemsize), type.lanes)
+    starts = range(0, type.lanes, block)
+    halves = [
+        [start + i + side for start in starts for i in half for side in (0, type.lanes)]
+        for half in (range(block // 2), range(block // 2, block))
+    ]
     for _ in range(count.bit_length() - 1):
-        pairs = zip(lines[: count // 2], lines[count // 2 :], strict=True)
-        halves = (zipped[:lanes], zipped[lanes:])
-        lines = [first.shuffle(half, second) for first, second in pairs for half in halves]
-    return [line.shuffle(range(i, i + count)) for line in lines for i in range(0, lanes, count)]
+        pairs = zip(vectors[: count // 2], vectors[count // 2 :], strict=True)
+        vectors = [first.shuffle(half, second) for first, second in pairs for half in halves]
+    return [
+        vector.shuffle(range(i, i + count))
+        for start in starts
+        for vector in vectors
+        for i in range(start, start + block, count)
+    ]
