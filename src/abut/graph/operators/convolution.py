@@ -1,0 +1,151 @@
+"""Convolution and transposed convolution."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+
+from abut.core.errors import ShapeError
+from abut.core.formula import Symbol
+from abut.core.operations import Chain, Convolution, Sweep, Window
+from abut.core.view import View
+from abut.graph.limits import check_pieces
+from abut.graph.network import Node
+from abut.graph.operators.registry import along, cut, expect_rank, regroup, rule
+from abut.graph.operators.windows import (
+    ONE_OR_TWO_AXES,
+    as_two,
+    declared_windows,
+    per_axis,
+    pixels_first,
+    reach,
+    slide,
+    with_padding,
+)
+from abut.graph.scope import NO_CHAIN, Scope, chain, scalar
+
+
+def _is_planar(node: Node) -> bool:
+    return (node.reads()[1].rank or node.data.rank or 4) <= 4
+
+
+def record_product(scope: Scope, work: Convolution) -> None:
+    """Records a convolution. With nothing to add up, the result is its epilogue of zero."""
+    if work.weights.size and work.source.size:
+        scope.record(work)
+    else:
+        zero = scalar(0).broadcast(work.target.shape)
+        scope.record(Sweep(target=work.target, source=zero, before=work.after))
+
+
+def _check(x: View, weights: View, groups: int, channels: int) -> None:
+    expect_rank("the weight", weights, 3, 4)
+    expect_rank("the input", x, len(weights.shape))
+    if groups < 1 or weights.shape[0] % groups or x.shape[1] != channels:
+        raise ShapeError(
+            f"the input has {x.shape[1]} channels; expected {channels} "
+            f"for a weight of shape {weights.shape} in {groups} groups"
+        )
+
+
+def _grouping(groups: int) -> Callable[[View], View]:
+    def grouped(view: View) -> View:
+        image = pixels_first(view)
+        *pixels, channels = image.shape
+        *strides, stride = image.strides
+        each = channels // groups
+        return image.restride((*pixels, groups, each), (*strides, stride * each, stride))
+
+    return grouped
+
+
+def _biased(scope: Scope, bias: View | None, target: View) -> Chain:
+    first = (
+        NO_CHAIN
+        if bias is None
+        else chain(Symbol.__add__, along("the bias", bias, 1, target.shape))
+    )
+    return scope.epilogue(target.shape, first)
+
+
+def _by_group(weights: View, groups: int) -> View:
+    """From (channel, channel, [y,] x) to (group, y, x, channel, channel)."""
+    first, second, *sizes = weights.shape
+    split = regroup(weights, (groups, first // groups, second, *[1] * (2 - len(sizes)), *sizes))
+    return split.transpose((0, 3, 4, 1, 2))
+
+
+@rule("Conv", fuses=("before", "after"), accepts=_is_planar, limits=ONE_OR_TWO_AXES)
+def convolution(scope: Scope, node: Node, x: View, weights: View, bias: View | None = None) -> View:
+    groups = node.attributes.get("group", 1)
+    _check(x, weights, groups, math.prod(weights.shape[1:2]) * groups)
+    windows, extents = slide(node, x, weights.shape[2:])
+    target, grouped = scope.new_image((x.shape[0], weights.shape[0], *extents)), _grouping(groups)
+    work = Convolution(
+        target=grouped(target),
+        source=grouped(x),
+        weights=_by_group(weights, groups).transpose((0, 1, 2, 4, 3)),
+        windows=windows,
+        before=scope.before.map(grouped),
+        after=_biased(scope, bias, target).map(grouped),
+    )
+    record_product(scope, work)
+    return target
+
+
+@rule("ConvTranspose", fuses=("after",), accepts=_is_planar, limits=ONE_OR_TWO_AXES)
+def transposed(scope: Scope, node: Node, x: View, weights: View, bias: View | None = None) -> View:
+    """Each phase of the stride is an ordinary convolution, into every so-many-th output."""
+    groups = node.attributes.get("group", 1)
+    _check(x, weights, groups, math.prod(weights.shape[:1]))
+    windows, extents = _transposed_windows(node, x, weights)
+    target = scope.new_image((x.shape[0], weights.shape[1] * groups, *extents))
+    check_pieces(math.prod(window.stride for window in windows))
+    grouped, after = _grouping(groups), _biased(scope, bias, target)
+    for (ys, rows, down), (xs, columns, across) in itertools.product(
+        *map(_phases, as_two(windows), grouped(target).shape[1:3])
+    ):
+
+        def phase(view: View, ys: range = ys, xs: range = xs) -> View:
+            return cut(cut(grouped(view), 1, ys), 2, xs)
+
+        work = Convolution(
+            target=phase(target),
+            source=grouped(x),
+            weights=cut(cut(_by_group(weights, groups), 1, rows), 2, columns),
+            windows=(down, across),
+            after=after.map(phase),
+        )
+        record_product(scope, work)
+    return target
+
+
+def _transposed_windows(node: Node, x: View, weights: View) -> tuple[list[Window], list[int]]:
+    count = len(x.shape) - 2
+    wanted = node.attributes.get("output_shape", [])[-count:]
+    windows, extents = declared_windows(node, weights.shape[2:]), []
+    for axis, extra in enumerate(per_axis(node, "output_padding", count, 0)):
+        window, extent = windows[axis], x.shape[2 + axis]
+        full = (extent - 1) * window.stride + reach(window) + extra
+        if len(wanted) == count or node.attributes.get("auto_pad", "").startswith("SAME"):
+            result = wanted[axis] if len(wanted) == count else min(extent * window.stride, full)
+            windows[axis] = with_padding(window, max(full - result, 0), node)
+        else:
+            result = full - window.before - window.after
+        extents.append(result)
+    return windows, extents
+
+
+def _phases(window: Window, extent: int) -> list[tuple[range, range, Window]]:
+    """For each phase: its outputs, the taps that reach them, and their window on the input."""
+    shared = math.gcd(window.stride, window.dilation)
+    phases = []
+    for phase in range(min(window.stride, extent)):
+        offsets = {tap: phase + window.before - tap * window.dilation for tap in range(window.size)}
+        last = max((tap for tap in offsets if offsets[tap] % window.stride == 0), default=-1)
+        taps = range(last, -1, -(window.stride // shared))
+        dilation = window.dilation // shared if len(taps) > 1 else 1
+        seen = Window(len(taps), 1, dilation, -offsets.get(last, 0) // window.stride)
+        phases.append((range(phase, extent, window.stride), taps, seen))
+    return phases

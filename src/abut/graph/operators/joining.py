@@ -1,0 +1,141 @@
+"""Operators that put pieces together. Placement deletes their moves where it can."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from abut.core.errors import ModelError, ShapeError
+from abut.core.move import Move
+from abut.core.spec import Quant
+from abut.core.view import View
+from abut.graph.limits import check_pieces, check_shape
+from abut.graph.network import Node
+from abut.graph.operators.registry import cut, distinct_axes, integers, regroup, rule, single
+from abut.graph.operators.views import with_unit_axes
+from abut.graph.scope import Scope, scalar
+from abut.joins.rules import assembly, concatenation, normalize_axis
+
+_MOST_CONSTANT_INDICES = 1024  # each may become a move; NumPy takes more than that
+
+
+@rule("Concat", any_type=True)
+def concat(scope: Scope, node: Node, *parts: View) -> View:
+    return joined(scope, parts, node.attributes["axis"])
+
+
+@rule(
+    "ConcatFromSequence",
+    any_type=True,
+    limits="the sequence is built by SequenceConstruct, or by SequenceInsert at its end",
+)
+def concat_from_sequence(scope: Scope, node: Node, *parts: View) -> View:
+    axis = node.attributes["axis"]
+    if node.attributes.get("new_axis"):
+        parts = tuple(with_unit_axes(part, [axis]) for part in parts)
+    return joined(scope, parts, axis)
+
+
+def joined(
+    scope: Scope,
+    parts: Sequence[View],
+    axis: int,
+    quants: Sequence[tuple[Quant, Quant] | tuple[()]] | None = None,
+) -> View:
+    """`quants` has, for each part that must be requantised, its parameters and the result's."""
+    layout = concatenation([part.shape for part in parts], axis)
+    if len(parts) == 1 and not any(quants or ()):
+        return parts[0]
+    target = scope.new(layout.shape, scope.order_of(parts, layout.shape), parts[0].dtype)
+    moves = [
+        Move(part, target.window(origin, part.shape), *pair)
+        for part, origin, pair in zip(
+            parts, layout.origins, quants or [()] * len(parts), strict=True
+        )
+    ]
+    return scope.fill(target, moves, placeable=True, axis=axis % len(layout.shape))
+
+
+def padded(scope: Scope, x: View, before: Sequence[int], after: Sequence[int], fill: View) -> View:
+    shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
+    target = scope.new(shape, x.order(), x.dtype)
+    gaps = assembly([x.shape], [before], shape, allow_gaps=True).gaps()
+    moves = [Move(fill.broadcast(size), target.window(origin, size)) for origin, size in gaps]
+    return scope.fill(target, [Move(x, target.window(before, x.shape)), *moves], placeable=True)
+
+
+@rule("Pad", known=(1, 3), any_type=True)
+def pad(
+    scope: Scope,
+    node: Node,
+    x: View,
+    pads: View,
+    value: View | None = None,
+    axes: View | None = None,
+) -> View:
+    rank, amounts, mode = len(x.shape), integers(pads), node.attributes.get("mode", "constant")
+    chosen = distinct_axes(range(rank) if axes is None else integers(axes), rank)
+    if len(amounts) != 2 * len(chosen):
+        raise ShapeError(f"pads is {amounts}; expected two numbers for each of {len(chosen)} axes")
+    before, after = [0] * rank, [0] * rank
+    for axis, start, end in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        first, stop = max(-start, 0), x.shape[axis] - max(-end, 0)
+        if first > stop:
+            raise ShapeError(f"pads is {amounts}, which crops more than all of {x.shape}")
+        x, before[axis], after[axis] = cut(x, axis, range(first, stop)), max(start, 0), max(end, 0)
+    if not any(before + after):
+        return x
+    if mode == "constant":
+        fill = (
+            scalar(0, x.dtype) if value is None or value.size == 0 else single("the value", value)
+        )
+        return padded(scope, x, before, after, fill)
+    if mode not in ("edge", "reflect", "wrap") or 0 in x.shape[1:]:
+        raise ModelError(f"mode is {mode!r}, for shape {x.shape}; expected edge, reflect or wrap")
+    for axis, widths in enumerate(zip(before, after, strict=True)):
+        if any(widths):
+            check_pieces(sum(widths))
+            x = _taken(scope, x, axis, np.pad(np.arange(x.shape[axis]), widths, mode).tolist())
+    return x
+
+
+def _has_few_known_indices(node: Node) -> bool:
+    indices, values = node.input(1), node.constant(1)
+    is_known = indices is not None and indices.is_static
+    return is_known and (values is None or values.size <= _MOST_CONSTANT_INDICES)
+
+
+@rule(
+    "Gather",
+    known=(1,),
+    any_type=True,
+    accepts=_has_few_known_indices,
+    limits=f"indices that follow from shapes, or at most {_MOST_CONSTANT_INDICES} constant ones",
+)
+def gather(scope: Scope, node: Node, x: View, indices: View) -> View:
+    axis = normalize_axis(node.attributes.get("axis", 0), len(x.shape))
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    check_shape(shape, x.dtype.itemsize)
+    check_pieces(indices.size)
+    check_indices(indices.values(), x.shape[axis])
+    return regroup(_taken(scope, x, axis, [i % x.shape[axis] for i in integers(indices)]), shape)
+
+
+def check_indices(indices: np.typing.NDArray[np.integer], extent: int) -> None:
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not -extent <= index < extent:
+            raise ShapeError(f"an index is {index}; expected one from {-extent} to {extent - 1}")
+
+
+def _taken(scope: Scope, x: View, axis: int, indices: list[int]) -> View:
+    """Evenly spaced indices make a view; several runs of them make a join."""
+    runs: list[range] = []
+    for index in indices:
+        last = runs[-1] if runs else range(0)
+        step = index - last[-1] if last else 0
+        if step and (len(last) == 1 or step == last.step):
+            runs[-1] = range(last.start, index + step, step)
+        else:
+            runs.append(range(index, index + 1))
+    return joined(scope, [cut(x, axis, run) for run in runs or [range(0)]], axis)

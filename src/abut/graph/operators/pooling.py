@@ -1,0 +1,47 @@
+"""Pools with a sliding window."""
+
+from __future__ import annotations
+
+from abut.core.errors import ShapeError
+from abut.core.operations import Pool
+from abut.core.view import View
+from abut.graph.network import Node
+from abut.graph.operators.normalisation import reduced
+from abut.graph.operators.registry import expect_rank, rule
+from abut.graph.operators.windows import ONE_OR_TWO_AXES, per_axis, pixels_first, reach, slide
+from abut.graph.scope import Scope
+
+
+@rule(
+    "MaxPool",
+    "AveragePool",
+    fuses=("before", "after"),
+    accepts=lambda node: len(node.attributes["kernel_shape"]) in (1, 2) and len(node.writes()) == 1,
+    limits=f"{ONE_OR_TWO_AXES}; no indices",
+)
+def pool(scope: Scope, node: Node, x: View) -> View:
+    sizes = per_axis(node, "kernel_shape", len(node.attributes["kernel_shape"]), 1)
+    expect_rank("the input", x, len(sizes) + 2)
+    windows, extents = slide(node, x, sizes)
+    if any(max(window.before, window.after) >= reach(window) for window in windows):
+        raise ShapeError(
+            f"pads is {node.attributes.get('pads')}; expected less than the window, {sizes}"
+        )
+    if tuple(sizes) == x.shape[2:] and all(
+        w.before == w.after == 0 and w.dilation == 1 for w in windows
+    ):
+        op = "ReduceMax" if node.op == "MaxPool" else "ReduceMean"
+        return reduced(scope, op, x, range(2, len(x.shape)), keep=True)
+    mean = "padded mean" if node.attributes.get("count_include_pad") else "mean"
+    target = scope.new_image((*x.shape[:2], *extents))
+    scope.record(
+        Pool(
+            target=pixels_first(target),
+            source=pixels_first(x),
+            kind="maximum" if node.op == "MaxPool" else mean,
+            windows=windows,
+            before=scope.before.map(pixels_first),
+            after=scope.epilogue(target.shape).map(pixels_first),
+        )
+    )
+    return target

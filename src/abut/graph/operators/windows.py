@@ -1,0 +1,80 @@
+"""What convolutions and pools share: their window attributes, and their views of an image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from abut.core.errors import ModelError, ShapeError
+from abut.core.operations import Window
+from abut.core.spec import ceil_divide
+from abut.core.view import View
+from abut.graph.limits import LARGEST_WINDOW
+from abut.graph.network import Node
+
+ONE_OR_TWO_AXES = "one or two spatial axes"
+
+
+def per_axis(node: Node, name: str, count: int, least: int) -> list[int]:
+    """An attribute of `count` numbers, none below `least`, which is also their default."""
+    values: list[int] = node.attributes.get(name) or [least] * count
+    if len(values) != count or not least <= min(values) <= max(values) <= LARGEST_WINDOW:
+        raise ModelError(
+            f"{name} is {values}; expected {count} numbers from {least} to {LARGEST_WINDOW}"
+        )
+    return values
+
+
+def declared_windows(node: Node, sizes: Sequence[int]) -> list[Window]:
+    """The windows as the attributes spell them out, before any automatic padding."""
+    count, mode = len(sizes), node.attributes.get("auto_pad") or "NOTSET"
+    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ModelError(f"auto_pad is {mode!r}; expected NOTSET, VALID, SAME_UPPER or SAME_LOWER")
+    if min(sizes) < 1 or (node.attributes.get("kernel_shape") or list(sizes)) != list(sizes):
+        declared = node.attributes.get("kernel_shape", "positive sizes")
+        raise ModelError(f"the window has shape {list(sizes)}; expected {declared}")
+    pads = per_axis(node, "pads", 2 * count, 0) if mode == "NOTSET" else [0] * 2 * count
+    strides, dilations = (per_axis(node, name, count, 1) for name in ("strides", "dilations"))
+    return list(map(Window, sizes, strides, dilations, pads[:count], pads[count:]))
+
+
+def reach(window: Window) -> int:
+    return (window.size - 1) * window.dilation + 1
+
+
+def with_padding(window: Window, total: int, node: Node) -> Window:
+    """Shares padding between the ends. SAME_UPPER puts an odd cell last, the other modes first."""
+    before = total // 2 if node.attributes.get("auto_pad") == "SAME_UPPER" else total - total // 2
+    return window._replace(before=before, after=total - before)
+
+
+def slide(node: Node, x: View, sizes: Sequence[int]) -> tuple[tuple[Window, Window], list[int]]:
+    """The windows over `x`, as two, and the extents of the result."""
+    windows, extents = [], []
+    for window, extent in zip(declared_windows(node, sizes), x.shape[2:], strict=True):
+        if node.attributes.get("auto_pad", "").startswith("SAME"):
+            needed = (ceil_divide(extent, window.stride) - 1) * window.stride + reach(window)
+            window = with_padding(window, max(needed - extent, 0), node)
+        travel = extent + window.before + window.after - reach(window)
+        count = travel // window.stride + 1
+        # With ceil_mode a last window may hang over the end, if it starts before the padding.
+        if node.attributes.get("ceil_mode") and travel % window.stride:
+            count += count * window.stride < extent + window.before
+        if count < 1 or extent < 1:
+            raise ShapeError(
+                f"the input has shape {x.shape}, too small for a window of {list(sizes)}"
+            )
+        windows.append(window)
+        extents.append(count)
+    return as_two(windows), extents
+
+
+def as_two(windows: Sequence[Window]) -> tuple[Window, Window]:
+    return (Window(), windows[0]) if len(windows) == 1 else (windows[0], windows[1])
+
+
+def pixels_first(view: View) -> View:
+    """From (image, channel, [y,] x) to (image, y, x, channel)."""
+    if len(view.shape) == 4:
+        return view.transpose((0, 2, 3, 1))
+    (images, channels, width), (image, channel, x) = view.shape, view.strides
+    return view.restride((images, 1, width, channels), (image, 0, x, channel))

@@ -1,0 +1,141 @@
+"""Uses the linearity of convolutions: folds padding and scaling into them, and moves means."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from abut.core.spec import FLOAT32, Array
+from abut.graph.importer import arithmetic
+from abut.graph.network import Engine, Network, Node, Value
+
+
+def simplify_convolutions(network: Network) -> None:
+    makers = {value: node for node in network.nodes for value in node.writes()}
+    readers, absorbed = network.sole_readers(), set[Node]()
+    for node in filter(_has_constant_weights, network.nodes):
+        if (maker := makers.get(node.data)) is not None:
+            _absorb_padding(node, maker)
+        while (reader := readers.get(node.result)) is not None and _absorb_scaling(node, reader):
+            absorbed.add(reader)
+    network.nodes = [node for node in network.nodes if node not in absorbed]
+    network.prune()
+    _average_fewer(network)
+
+
+def _has_constant_weights(node: Node) -> bool:
+    if node.op not in ("Conv", "ConvTranspose") or node.engine is not Engine.KERNEL:
+        return False
+    weights, bias = node.constant(1), node.constant(2)
+    if (
+        weights is None
+        or weights.ndim < 3
+        or (node.op != "Conv" and node.attributes.get("group", 1) != 1)
+    ):
+        return False
+    return node.input(2) is None or (bias is not None and bias.shape == (_channels(node),))
+
+
+def _channels(node: Node) -> int:
+    return int(node.constant(1).shape[node.op == "ConvTranspose"])
+
+
+def _absorb_padding(node: Node, pad: Node) -> None:
+    rank, pads, value = node.constant(1).ndim, pad.constant(1), pad.constant(2)
+    is_zero = pad.input(2) is None or (value is not None and not value.any())
+    is_plain = pad.attributes.get("mode", "constant") == "constant" and pad.input(3) is None
+    if (node.op, pad.op, pad.engine) != ("Conv", "Pad", Engine.KERNEL) or not (
+        is_zero and is_plain
+    ):
+        return
+    own = node.attributes.get("pads", [0] * 2 * (rank - 2))
+    if (
+        pads is None
+        or pads.shape != (2 * rank,)
+        or len(own) != 2 * (rank - 2)
+        or min(*pads, *own) < 0
+    ):
+        return
+    sides = pads.reshape(2, rank)
+    if not sides[:, :2].any() and node.attributes.get("auto_pad", "NOTSET") == "NOTSET":
+        node.attributes["pads"] = (sides[:, 2:].ravel() + own).tolist()
+        node.inputs[0] = pad.data
+
+
+def _absorb_scaling(node: Node, reader: Node) -> bool:
+    """Takes a product or sum with a constant for each channel into the weights and bias."""
+    if reader.op not in ("Add", "Mul") or reader.formula is None:
+        return False
+    weights, channels = node.constant(1), _channels(node)
+    other = reader.constant(1 if reader.data is node.result else 0)
+    if other is None or other.ndim > weights.ndim or not np.isfinite(other).all():
+        return False
+    shape = (1,) * (weights.ndim - other.ndim) + other.shape
+    if other.size != shape[1] or other.size not in (1, channels):
+        return False
+    vector: Array = np.broadcast_to(other.ravel(), channels)
+    bias = np.zeros(channels, FLOAT32) if node.input(2) is None else node.constant(2)
+    with np.errstate(all="ignore"):
+        if reader.op == "Mul":
+            trailing = weights.ndim - 1 - (node.op == "ConvTranspose")
+            node.inputs[1] = Value.of(reader.name, weights * vector.reshape(-1, *[1] * trailing))
+        node.inputs[2:] = [
+            Value.of(reader.name, bias * vector if reader.op == "Mul" else bias + vector)
+        ]
+    node.outputs = reader.outputs
+    return True
+
+
+def _average_fewer(network: Network) -> None:
+    """A mean and a 1x1 convolution commute, so the one that shrinks the tensor goes first."""
+    readers, replacements = network.sole_readers(), dict[Node, list[Node]]()
+    for first in network.nodes:
+        second = (
+            readers.get(first.result) if len(first.writes()) == 1 == len(first.outputs) else None
+        )
+        if second is None or first in replacements or second.data is not first.result:
+            continue
+        if (
+            _is_pointwise(first)
+            and _is_mean(second)
+            and max(second.attributes.get("strides") or [1]) > 1
+        ):
+            trailing = None
+        elif (
+            _is_mean(first)
+            and _is_pointwise(second)
+            and max(first.attributes.get("strides") or [1]) == 1
+        ):
+            if _channels(second) >= second.constant(1).shape[1]:
+                continue
+            trailing = second.constant(2)
+        else:
+            continue
+        if first.op == "Conv" and any(second.attributes.get("pads", [])) | (
+            "auto_pad" in second.attributes
+        ):
+            continue
+        result, between = second.result, first.result
+        second.inputs[0], second.outputs = first.data, [between]
+        first.inputs[0], first.outputs = between, [result]
+        replacements[first], replacements[second] = [], [second, first]
+        if trailing is not None:  # padding that counts would dilute the bias, so it comes last
+            first.outputs, second.inputs = (
+                [Value(first.name, FLOAT32, result.rank)],
+                second.inputs[:2],
+            )
+            offsets = trailing.reshape(-1, *[1] * (second.constant(1).ndim - 2))
+            replacements[second].append(
+                arithmetic("Add", second.name, first.result, offsets, result)
+            )
+    network.nodes = [new for node in network.nodes for new in replacements.get(node, [node])]
+
+
+def _is_mean(node: Node) -> bool:
+    return node.op == "AveragePool" and node.engine is Engine.KERNEL
+
+
+def _is_pointwise(node: Node) -> bool:
+    if node.op != "Conv" or not _has_constant_weights(node):
+        return False
+    ones = [*node.constant(1).shape[2:], *node.attributes.get("strides", [])]
+    return set(ones) == {1} and not any(node.attributes.get("pads", []))

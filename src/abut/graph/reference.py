@@ -1,0 +1,58 @@
+"""Runs a node that abut has nothing for, through ONNX's own reference implementation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from abut.core.errors import ModelError, UnsupportedError
+from abut.graph.limits import check_shape
+from abut.graph.schemas import graph_of, output_types, port_of, tensor_type
+
+_LARGEST_PARAMETER = 64  # inputs of at most this many elements may decide an output's shape
+
+
+class Reference:
+    def __init__(
+        self, node: onnx.NodeProto, opsets: Mapping[str, int], types: Mapping[str, onnx.TypeProto]
+    ) -> None:
+        """A call takes an array for each name in `types`."""
+        # It takes a while to import, and most models never need it.
+        from onnx.reference import ReferenceEvaluator
+
+        self._graph, self._opsets, self._types = graph_of(node, types), dict(opsets), dict(types)
+        try:
+            self._evaluator = ReferenceEvaluator(self._graph, opsets=self._opsets)
+        except Exception as error:
+            raise UnsupportedError(
+                f"neither abut nor onnx.reference can run it: {_gist(error)}"
+            ) from error
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        feeds = dict(zip(self._types, inputs, strict=True))
+        self._check_sizes({name: x for name, x in feeds.items() if isinstance(x, np.ndarray)})
+        try:
+            with np.errstate(all="ignore"):
+                results: Any = self._evaluator.run(None, feeds)
+        except NotImplementedError as error:
+            raise UnsupportedError(f"onnx.reference cannot run it: {_gist(error)}") from error
+        except Exception as error:
+            raise ModelError(f"onnx.reference failed: {_gist(error)}") from error
+        return [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
+
+    def _check_sizes(self, arrays: Mapping[str, Any]) -> None:
+        """The reference would allocate whatever it was asked to."""
+        numbers = {name: x for name, x in arrays.items() if x.dtype.kind in "biuf"}
+        types = self._types | {name: tensor_type(x.dtype, x.shape) for name, x in numbers.items()}
+        small = {name: x for name, x in numbers.items() if x.size <= _LARGEST_PARAMETER}
+        for name, type in output_types(self._graph.node[0], self._opsets, types, small).items():
+            port = port_of(name, type)
+            if port.dtype is not None and port.fixed_shape is not None:
+                check_shape(port.fixed_shape, port.dtype.itemsize)
+
+
+def _gist(error: BaseException) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0][:200]

@@ -1,0 +1,122 @@
+"""The elementwise functions that formulas name, on vectors of float32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from abut.core.formula import Formula, Term
+from abut.lang import F32, I32, Operand, Value, fma, maximum, minimum, select
+
+# ln 2 in two parts; the first has few enough bits that its product with an exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The coefficients start at the constant term."""
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _power_of_two(exponent: Value) -> Value:
+    return ((exponent + 127) << 23).bitcast(F32)
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """(m, n) such that exp(x) = m * 2**n."""
+    n = (x * math.log2(math.e)).apply("round")
+    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    # A fit on |rest| <= ln(2) / 2, exact at 0, with a relative error of 2e-7.
+    fit = (1.0, 1.0, 0.49999143, 0.16666886, 0.041898578, 0.008333838)
+    # A NaN has no integer; the mantissa carries it instead.
+    return _polynomial(rest, fit), select(n.equals(n), n, 0.0).cast(I32)
+
+
+def exp(x: Value) -> Value:
+    mantissa, n = _exp_parts(minimum(maximum(x, -105.0), 90.0))
+    # Two factors reach the subnormals and infinity, which one exponent field cannot.
+    return mantissa * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+
+
+def sigmoid(x: Value) -> Value:
+    # An exponent of 128 makes infinity, and so a result of exactly 0.
+    mantissa, n = _exp_parts(minimum(maximum(-x, -87.0), 88.7))
+    return 1.0 / fma(mantissa, _power_of_two(n), 1.0)
+
+
+def tanh(x: Value) -> Value:
+    series = x * _polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))
+    return select(x.apply("abs") < 0.3, series, fma(sigmoid(x + x), 2.0, -1.0))
+
+
+def erf(x: Value) -> Value:
+    size, square = x.apply("abs"), x * x
+    terms = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(6)]
+    # Abramowitz and Stegun 7.1.26, whose absolute error of 1.5e-7 is too much near 0.
+    t = 1.0 / fma(size, 0.3275911, 1.0)
+    fit = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+    far = 1.0 - t * _polynomial(t, fit) * exp(-square)
+    return select(size < 0.5, x * _polynomial(square, terms), select(x < 0.0, -far, far))
+
+
+def log(x: Value) -> Value:
+    subnormal = x < 2.0**-126
+    bits = select(subnormal, x * 2.0**24, x).bitcast(I32)
+    # Measured from the bits of sqrt(1/2), so that the mantissa lies close to 1 on both sides.
+    n = (bits - 0x3F3504F3) >> 23
+    mantissa = (bits - (n << 23)).bitcast(F32)
+    exponent = select(subnormal, n - 24, n).cast(F32)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    result = fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, series))
+    special = select(x.equals(0.0), -math.inf, select(x < 0.0, math.nan, x))
+    return select((x > 0.0) & (x < math.inf), result, special)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    size = exp(exponent * log(base.apply("abs")))
+    is_whole, is_even = (half.apply("floor").equals(half) for half in (exponent, exponent * 0.5))
+    negative = select(is_even, size, select(is_whole, -size, math.nan))
+    result = select(base < 0.0, negative, size)
+    return select(exponent.equals(0.0) | base.equals(1.0), 1.0, result)
+
+
+def _keeping_nan(choose: Callable[[Operand, Operand], Value]) -> Callable[[Value, Value], Value]:
+    return lambda first, second: select(second.equals(second), choose(first, second), second)
+
+
+def _built_in(name: str) -> Callable[[Value], Value]:
+    return lambda x: x.apply(name)
+
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "same": lambda x: x,
+    "add": Value.__add__,
+    "subtract": Value.__sub__,
+    "multiply": Value.__mul__,
+    "divide": Value.__truediv__,
+    "at_least": maximum,
+    "at_most": minimum,
+    "maximum": _keeping_nan(maximum),
+    "minimum": _keeping_nan(minimum),
+    "if_less": lambda left, right, chosen, otherwise: select(left < right, chosen, otherwise),
+    **{name: _built_in(name) for name in ("negate", "abs", "sqrt", "floor", "ceil", "round")},
+    **{function.__name__: function for function in (exp, sigmoid, tanh, erf, log, power)},
+}
+
+
+def evaluate(formula: Formula, inputs: Sequence[Value]) -> Value:
+    def compute(term: Term, slots: list[Value]) -> Value:
+        if term.function == "literal":
+            return inputs[0].recorder.constant(term.literal, inputs[0].type)
+        operands = [slots[slot] for slot in term.slots]
+        if term.function == "add" and term.slots[0] >= formula.arity:
+            product = formula.terms[term.slots[0] - formula.arity]
+            if product.function == "multiply":
+                return fma(slots[product.slots[0]], slots[product.slots[1]], operands[1])
+        return FUNCTIONS[term.function](*operands)
+
+    return formula.evaluate(inputs, compute)

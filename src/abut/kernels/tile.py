@@ -1,0 +1,77 @@
+"""The register tile at the heart of every CPU convolution and matrix product.
+
+Weights lie in panels, each a few vectors of output channels wide. A tile holds the sums of a few
+rows (pixels) against one panel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from abut.lang import F32, Builder, Host, Pointer, Value, Variable, fma
+
+MOST_ROWS = 12  # each row needs an address register
+
+
+class Panels(NamedTuple):
+    lanes: int
+    registers: int
+    vectors: int
+    last_vectors: int  # the last panel may be narrower
+    is_ragged: bool  # and its last vector may be only partly used
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def rows(self, vectors: int) -> int:
+        """As many as fit beside one row of the panel and one broadcast value."""
+        return min((self.registers - vectors - 1) // vectors, MOST_ROWS) // 2 * 2
+
+    def shapes(self, k: Builder, channels_left: Value) -> Iterator[tuple[int, bool]]:
+        """Records a block for each kind of panel, given its vectors and whether it is ragged."""
+        if self.last_vectors == self.vectors and not self.is_ragged:
+            yield self.vectors, False
+            return
+        for is_whole in k.either(channels_left >= self.width):
+            yield (self.vectors, False) if is_whole else (self.last_vectors, self.is_ragged)
+
+
+def row_tiles(k: Builder, count: Value, heights: Sequence[int]) -> Iterator[tuple[Value, int]]:
+    """Covers `count` rows with (first row, height), ending on the lowest height that suffices."""
+    done = k.variable(0)
+    for height, lower in zip(heights, [*heights[1:], 0], strict=True):
+        for first in k.range(done.value, count - lower, height):
+            yield first, height
+            done.value = first + height
+
+
+class Sums:
+    """One register tile. As it works through a panel it prefetches the weights that come next."""
+
+    def __init__(self, k: Builder, rows: int, vectors: int, lanes: int) -> None:
+        self.k, self.vectors, self.lanes = k, vectors, lanes
+        self.rows = [
+            [k.variable(0.0, F32.vector(lanes)) for _ in range(vectors)] for _ in range(rows)
+        ]
+
+    def add(self, rows: Sequence[Pointer], offset: Value | int, weights: Pointer) -> None:
+        """Adds the element at `offset` in each row, times one row of the panel."""
+        panel = [weights.load(vector * self.lanes, self.lanes) for vector in range(self.vectors)]
+        for row, sums in zip(rows, self.rows, strict=True):
+            element = row[offset].splat(self.lanes)
+            for weight, total in zip(panel, sums, strict=True):
+                total.value = fma(element, weight, total.value)
+
+
+class Lookahead:
+    """Prefetches the `count` weights from `start`, evenly over `turns` calls of `advance`."""
+
+    def __init__(self, k: Builder, start: Pointer, count: Value, turns: Value) -> None:
+        self.host, self.start, self.pace = Host(k), start, (count + turns - 1) // turns
+        self.position: Variable = k.variable(0)
+
+    def advance(self) -> None:
+        self.host.prefetch(self.start + self.position.value, level=2)
+        self.position.value += self.pace

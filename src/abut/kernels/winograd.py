@@ -1,0 +1,179 @@
+"""Winograd convolution on the CPU.
+
+The image is cut into patches, and a task takes a block of them against one panel of weights: the
+input transform (once for each block), a small matrix product for each point, then the output
+transform with the epilogue. What lies between the three stays in the thread's scratch.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from abut.kernels.strips import Fused, Fusion, Strip, row_at, strips
+from abut.kernels.tile import Lookahead, Panels, Sums, row_tiles
+from abut.kernels.toom_cook import Transform
+from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, kernel, minimum, select
+
+UNROLL = 2  # input channels are padded to a multiple of this
+
+
+class Patch(NamedTuple):
+    down: Transform
+    across: Transform
+
+    @property
+    def points(self) -> int:
+        return self.down.products * self.across.products
+
+
+def tile_heights(panels: Panels, vectors: int) -> list[int]:
+    tallest = panels.rows(vectors)
+    return sorted({tallest, -(-tallest * 2 // 3), -(-tallest // 3)}, reverse=True)
+
+
+@kernel
+def winograd(
+    k: Builder, patch: Patch, panels: Panels, is_ragged: bool, before: Fusion, after: Fusion
+) -> None:
+    """Views are (image, y, x, channel); weights are (panel, point, channel, lane).
+
+    In scratch, `spread` is (point, vector of channels, patch, lane) and `products` is
+    (point, patch, panel's lane).
+    """
+    host, target = Host(k), k.writes("target")
+    block, depth, lanes = k.size("block"), k.size("depth"), panels.lanes
+    spread_pitch, vector_pitch, product_pitch = k.sizes("pitches", 3)
+    spread = host.scratch(F32)
+    products = spread + spread_pitch * patch.points
+
+    for index, panel in k.tasks(2):
+        first, first_output = index * block, panel * panels.width
+        count = minimum(block, k.size("patches") - first)
+        with k.when(host.memo()[0].differs(index)):
+            host.memo()[0] = index
+            for number, corner in _patches(k, patch, first, count):
+                _spread(k, patch, lanes, is_ragged, before, corner, spread + number * lanes)
+
+        weights = k.reads("weights").pointer + first_output * depth * patch.points
+        for vectors, _ in panels._replace(is_ragged=False).shapes(
+            k, k.size("outputs") - first_output
+        ):
+            width, heights = vectors * lanes, tile_heights(panels, vectors)
+            turns = (count + (heights[0] - 1)) // heights[0] * depth
+            for point in k.range(patch.points):
+                point_weights = weights + point * depth * width
+                lookahead = Lookahead(k, point_weights + depth * width, depth * width, turns)
+                for first_row, height in row_tiles(k, count, heights):
+                    sums = Sums(k, height, vectors, lanes)
+                    cells = k.variable(point * spread_pitch + first_row * lanes)
+                    for start in k.range(0, depth, lanes):
+                        rows = [spread + cells.value + row * lanes for row in range(height)]
+                        vector_weights = point_weights + start * width
+                        for pair in k.range(0, minimum(depth - start, lanes), UNROLL):
+                            for lane in (pair + extra for extra in range(UNROLL)):
+                                sums.add(rows, lane, vector_weights + lane * width)
+                                lookahead.advance()
+                        cells.value += vector_pitch
+                    results = products + (point * product_pitch + first_row * panels.width)
+                    for row, totals in enumerate(sums.rows):
+                        for vector, total in enumerate(totals):
+                            results.store(row * panels.width + vector * lanes, total.value)
+
+        stop = minimum(first_output + panels.width, target.extent(3))
+        for number, corner in _patches(k, patch, first, count):
+            results = products + (number * panels.width - first_output)
+            for strip in strips(k, first_output, stop, lanes, panels.is_ragged):
+                _collect(k, patch, after, corner, strip, results)
+
+
+def _patches(
+    k: Builder, patch: Patch, first: Value, count: Value
+) -> Iterator[tuple[Value, list[Value]]]:
+    """Each patch of a block: its number, and the (image, y, x) of its first output."""
+    target, (down, across) = k.writes("target"), k.sizes("patches_per_image", 2)
+    image = k.variable(first // across // down)
+    y = k.variable(first // across % down * patch.down.outputs)
+    x = k.variable(first % across * patch.across.outputs)
+    for number in k.range(count):
+        yield number, [image.value, y.value, x.value]
+        x.value += patch.across.outputs
+        with k.when(x.value >= target.extent(2)):
+            x.value, y.value = 0, y.value + patch.down.outputs
+            with k.when(y.value >= target.extent(1)):
+                y.value, image.value = 0, image.value + 1
+
+
+def _separably(
+    cell: Callable[[int], Value],
+    patch: Patch,
+    transform: Callable[[Transform, Sequence[Value]], list[Value]],
+) -> Iterator[list[Value]]:
+    """Transforms the columns of a patch's points, then gives its rows transformed, one by one."""
+    width = patch.across.products
+    columns = [
+        transform(patch.down, [cell(point) for point in range(column, patch.points, width)])
+        for column in range(width)
+    ]
+    for row in zip(*columns, strict=True):
+        yield transform(patch.across, row)
+
+
+def _spread(
+    k: Builder,
+    patch: Patch,
+    lanes: int,
+    is_ragged: bool,
+    before: Fusion,
+    corner: list[Value],
+    spread: Pointer,
+) -> None:
+    host, source, (image, y, x) = Host(k), k.reads("source"), corner
+    (top, left), (spread_pitch, vector_pitch) = k.sizes("padding", 2), k.sizes("pitches", 2)
+    zeros = host.address(k.reads("zeros").pointer)
+    # Made once for all the channels: the address of each cell, or of zeros for the padding.
+    table, steps = k.local(INDEX, patch.points + 8), k.iota(8)
+    columns = steps + (x - left)
+    is_inside = (columns >= 0) & (columns < source.extent(2))
+    offsets = columns * (source.stride(2) * 4)
+    for row in range(patch.down.products):
+        source_y = y - top + row
+        has_row = (source_y >= 0) & (source_y < source.extent(1))
+        addresses = offsets + host.address(source.at(image, source_y))
+        table.store(row * patch.across.products, select(is_inside & has_row, addresses, zeros))
+
+    prologue, position = Fused(k, "before", before, 3), k.variable(0)
+    for strip in strips(k, k.constant(0, INDEX), source.extent(3), lanes, is_ragged):
+        enter = prologue.on(strip)
+
+        def cell(point: int, strip: Strip = strip, enter: Callable[..., Value] = enter) -> Value:
+            value = strip.load(host.pointer(table[point], F32))
+            if not before.formula.terms:
+                return value
+            is_real = table[point].differs(zeros)
+            is_real = is_real if strip.mask is None else strip.mask & is_real
+            return select(is_real, enter(value, Tensor.at), 0.0)
+
+        plane = spread + position.value
+        for value in itertools.chain.from_iterable(_separably(cell, patch, Transform.spread)):
+            plane.store(0, value)
+            plane += spread_pitch
+        position.value += vector_pitch
+
+
+def _collect(
+    k: Builder, patch: Patch, after: Fusion, corner: list[Value], strip: Strip, products: Pointer
+) -> None:
+    target, (image, top, left), pitch = k.writes("target"), corner, k.sizes("pitches", 3)[2]
+    leave = Fused(k, "after", after, 3).on(strip)
+
+    def product(point: int) -> Value:
+        return (products + strip.start).load(pitch * point, strip.lanes)
+
+    for row, values in enumerate(_separably(product, patch, Transform.collect)):
+        with k.when(top + row < target.extent(1)):
+            for column, value in enumerate(values):
+                with k.when(left + column < target.extent(2)):
+                    position = (image, top + row, left + column)
+                    strip.store(target.at(*position), leave(value, row_at(*position)))

@@ -1,0 +1,122 @@
+"""Lowers convolutions and matrix products for the CPU: picks the method and shares out the work."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from abut.core.operations import Chain, Convolution, Sweep, Window
+from abut.core.spec import FLOAT32, ceil_divide, round_up
+from abut.core.step import Step
+from abut.core.view import View, merge_axes
+from abut.kernels.convolution import TABLE_SLACK, Depth, convolve
+from abut.lowering.context import Context, access, fuse, zeros
+from abut.lowering.panels import choose_panels, pack_weights
+from abut.lowering.sweep import lower_sweep
+from abut.lowering.window import lower_depthwise, traffic
+from abut.lowering.winograd import choose_patch, lower_winograd
+
+_FEW_CHANNELS = 4  # an image's own channels, which are read where they lie
+_SMALL_BLOCK = 96
+
+
+def lower_convolution(context: Context, work: Convolution) -> None:
+    groups, _, _, channels, outputs = work.weights.shape
+    if groups > 1 and channels == outputs == 1 and work.target.is_contiguous_along(3):
+        lower_depthwise(context, work)
+        return
+    can_stage = groups == 1 and channels > _FEW_CHANNELS
+    is_uniform = all(access(operand, 3).is_uniform for operand in work.before.operands)
+    if work.before.formula.terms and not (can_stage and is_uniform):
+        source = View.dense(work.source.shape, FLOAT32)
+        lower_sweep(context, Sweep(source=work.source, target=source, before=work.before))
+        work = replace(work, source=source, before=Chain())
+    if channels > _FEW_CHANNELS or min(work.source.strides) < 0:
+        work = replace(work, source=context.contiguous(work.source))
+    if patch := choose_patch(work, context.device):
+        lower_winograd(context, work, patch)
+    else:
+        _lower_direct(context, _with_long_rows(work))
+
+
+def _is_pointwise(work: Convolution) -> bool:
+    return work.windows == (Window(), Window()) and work.source.shape[:3] == work.target.shape[:3]
+
+
+def _with_long_rows(work: Convolution) -> Convolution:
+    """Where there is no window, pixels that are evenly spaced in every view make one row."""
+    if not _is_pointwise(work):
+        return work
+    views = [work.source, work.target, *work.after.operands]
+    axes = merge_axes(work.target.shape[:3], [view.strides[:3] for view in views])
+    axes = [(1, (0,) * len(views))] * (3 - len(axes)) + axes
+    source, target, *operands = (
+        view.restride(
+            [*(extent for extent, _ in axes), *view.shape[3:]],
+            [*(strides[number] for _, strides in axes), *view.strides[3:]],
+        )
+        for number, view in enumerate(views)
+    )
+    return replace(
+        work, source=source, target=target, after=Chain(work.after.formula, tuple(operands))
+    )
+
+
+def _lower_direct(context: Context, work: Convolution) -> None:
+    device, source, target = context.device, work.source, work.target
+    groups, height, width, channels, outputs = work.weights.shape
+    pixels, taps = math.prod(target.shape[:3]), height * width
+    panels = choose_panels(outputs, device)
+    weights = pack_weights(context, work.weights, panels)
+    panel_count = ceil_divide(outputs, panels.width)
+
+    # Weights that stay in a core's cache cost nothing to read again, so blocks can be small.
+    # Larger ones are read once for each block, so blocks are as large as that cache allows.
+    rows, is_staged = panels.rows(panels.vectors), bool(work.before.formula.terms)
+    pixel_bytes = 4 * channels * (taps if is_staged else min(taps, 4)) + 8 * taps
+    largest = max(device.core_cache // 3 // pixel_bytes // rows, 1) * rows
+    if weights.nbytes < device.core_cache // 3:
+        largest = min(largest, _SMALL_BLOCK)
+    blocks = ceil_divide(pixels, largest)
+    # Threads split whichever is larger, the pixels or the weights, and each reads all the other.
+    if pixels > outputs or groups * panel_count < 2 * device.threads:
+        blocks = round_up(blocks, device.threads)
+    block = round_up(
+        ceil_divide(pixels, blocks), rows // 2 if blocks <= 4 * device.threads else rows
+    )
+
+    (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
+    table_bytes = round_up((taps + 1 + len(others)) * (block + TABLE_SLACK) * 8, 64)
+    # An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
+    staged_pitch = (ceil_divide(channels, 16) | 1) * 16
+    depth = Depth(channels, True) if channels <= _FEW_CHANNELS else Depth(2 - channels % 2, False)
+    context.steps.append(
+        Step(
+            convolve(panels, depth, before, after),
+            (ceil_divide(pixels, block), groups, panel_count),
+            {
+                "source": source,
+                "target": target,
+                "weights": weights,
+                "zeros": zeros(_padding_bytes(work)),
+                "y_window": work.windows[0],
+                "x_window": work.windows[1],
+                "block": block,
+                "staged_start": table_bytes // 4,
+                "staged_pitch": staged_pitch,
+                **inputs,
+                **others,
+            },
+            traffic=traffic(source, target, work.after) + weights.nbytes,
+            flops=2 * target.size * taps * channels,
+            scratch=table_bytes + is_staged * taps * block * staged_pitch * 4,
+        )
+    )
+
+
+def _padding_bytes(work: Convolution) -> int:
+    """How far the groups and channels of one pixel reach, which a padding pixel's must too."""
+    if _is_pointwise(work):
+        return 0
+    shape, strides = work.source.shape, work.source.strides
+    return (shape[3] - 1) * strides[3] + (shape[4] - 1) * strides[4] + 4

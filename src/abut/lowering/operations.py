@@ -1,0 +1,40 @@
+"""The way in to lowering: a list of operations becomes a list of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from abut.core.operations import Convolution, Copy, Operation, Pool, Resample, Sweep
+from abut.core.step import Step
+from abut.core.target import Target
+from abut.core.view import View
+from abut.lowering.context import Context
+from abut.lowering.convolution import lower_convolution
+from abut.lowering.sweep import lower_sweep
+from abut.lowering.window import lower_pool, lower_resample
+
+
+def lower(
+    operations: Sequence[Operation], device: Target, packed: dict[Hashable, View]
+) -> list[Step]:
+    """`packed` keeps rearranged weights from one call to the next."""
+    context = Context(device, packed)
+    for operation in operations:
+        # The last line of defence: generated code checks no bounds.
+        if not all(view.is_inside_buffer() for view in (operation.target, *operation.sources())):
+            raise AssertionError(f"a view of node {operation.label!r} leaves its buffer")
+        first = len(context.steps)
+        match operation:
+            case Copy():
+                context.move(operation.moves)
+            case Sweep():
+                lower_sweep(context, operation)
+            case Convolution():
+                lower_convolution(context, operation)
+            case Pool():
+                lower_pool(context, operation)
+            case Resample():
+                lower_resample(context, operation)
+        for step in context.steps[first:]:
+            step.label = operation.label
+    return context.steps

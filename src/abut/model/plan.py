@@ -1,0 +1,72 @@
+"""A plan: all that is decided about a stretch once the shapes of its inputs are known."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Hashable, Mapping
+
+from abut.backends.interface import Backend, Place, Program
+from abut.core.move import Move
+from abut.core.operations import Copy
+from abut.core.spec import Array, Spec
+from abut.core.view import View
+from abut.graph.limits import check_memory
+from abut.graph.network import Value
+from abut.graph.passes.arena import arena_bytes, plan_arena
+from abut.graph.passes.placement import place
+from abut.graph.passes.shuffles import fold_shuffles
+from abut.graph.passes.sizes import apply_rules
+from abut.graph.passes.stages import Stretch
+from abut.graph.scope import Scope
+from abut.lowering.operations import lower
+
+EDGE = ""  # the label of the copies that put results in C order; no node has an empty name
+
+
+class Plan:
+    """Its program takes the arena, then the stretch's inputs, then its outputs."""
+
+    def __init__(
+        self,
+        stretch: Stretch,
+        inputs: Mapping[Value, Spec],
+        known: Mapping[Value, Array],
+        backend: Backend,
+        elide: bool | Collection[str],
+        packed: dict[Hashable, View],
+    ) -> None:
+        self.stretch, self._backend = stretch, backend
+        self.views = {value: View.dense(spec.shape, spec.dtype) for value, spec in inputs.items()}
+        given = [view.buffer for view in self.views.values()]
+        self.views.update({value: View.over(array.copy()) for value, array in known.items()})
+        scope = Scope(set(given))
+        apply_rules(scope, stretch.nodes, self.views)
+
+        results = [self.views[value] for value in stretch.outputs]
+        outputs = [View.dense(view.shape, view.dtype) for view in results]
+        self.outputs = [Spec(view.shape, view.dtype) for view in outputs]
+        scope.label = EDGE
+        for result, output in zip(results, outputs, strict=True):
+            scope.record(Copy(target=output, moves=[Move(result, output)], placeable=True))
+        self._outside = {
+            buffer: Place(slot)
+            for slot, buffer in enumerate([*given, *(v.buffer for v in outputs)], 1)
+        }
+
+        def is_chosen(join: Copy) -> bool:
+            return join.label == EDGE or (elide if isinstance(elide, bool) else join.label in elide)
+
+        self.operations = scope.operations
+        if elide is True:
+            self.operations = fold_shuffles(self.operations, self._outside, packed)
+        self.obstacles = place(self.operations, scope.given, is_chosen)
+        self.steps = lower(self.operations, backend.target, packed)
+        self.blocks = plan_arena(self.steps, self._outside)
+        self.arena_bytes = arena_bytes(self.blocks.values())
+        needed = self.arena_bytes + sum(spec.nbytes for spec in self.outputs)
+        check_memory(needed, "a run of the model on these shapes")
+
+    @functools.cached_property
+    def program(self) -> Program:
+        inside = {buffer: Place(0, block.offset) for buffer, block in self.blocks.items()}
+        return self._backend.prepare(self.steps, inside | self._outside)

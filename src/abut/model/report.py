@@ -1,0 +1,147 @@
+"""What `explain` and `profile` tell, read off the plans that really run."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from abut.core.operations import Copy
+from abut.graph.network import Engine, Network, Node
+from abut.graph.passes.arena import live_bytes
+from abut.model.plan import EDGE, Plan
+
+JOINS = ("Concat", "ConcatFromSequence", "QLinearConcat", "Split")
+_EDGE_NAME = "(outputs)"
+
+
+@dataclass(frozen=True)
+class JoinReport:
+    name: str
+    op: str
+    bytes: int
+    copied_bytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class BlockReport:
+    """A tensor's place in the arena, from its first step to its last."""
+
+    name: str
+    offset: int
+    bytes: int
+    first_step: int
+    last_step: int
+    is_join: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    joins: list[JoinReport]
+    arena_bytes: int
+    live_bytes: int  # the most that are alive at once, which no arena can go below
+    output_copy_bytes: int  # moved to put the outputs in C order
+    fallbacks: list[str]
+    numpy_nodes: list[str]
+    notes: list[str]
+    steps: list[str]
+    blocks: list[BlockReport]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        copied = [join for join in self.joins if join.copied_bytes]
+        saved = sum(join.bytes - join.copied_bytes for join in self.joins)
+        lines = [
+            f"{len(self.steps)} steps on {self.device}, in an arena of {self.arena_bytes:,} bytes",
+            f"{len(self.joins) - len(copied)} of {len(self.joins)} joins are free, saving {saved:,} bytes of copying",
+            *(
+                f"  {j.name!r} copies {j.copied_bytes:,} of {j.bytes:,} bytes: {j.reason}"
+                for j in copied
+            ),
+            *(f"{name!r} falls back to onnx.reference" for name in self.fallbacks),
+            *self.notes,
+        ]
+        return "\n".join(lines)
+
+
+def fallbacks(network: Network) -> list[Node]:
+    return [node for node in network.nodes if node.engine is Engine.REFERENCE]
+
+
+def report(network: Network, plans: Sequence[Plan], device: str) -> Report:
+    steps: list[str] = []
+    blocks: list[BlockReport] = []
+    for plan in plans:
+        blocks += _blocks(plan, len(steps))
+        steps += [step.label or _EDGE_NAME for step in plan.steps]
+    return Report(
+        device,
+        joins=[join for plan in plans for join in _joins(plan)],
+        arena_bytes=max((plan.arena_bytes for plan in plans), default=0),
+        live_bytes=max((live_bytes(plan.blocks.values()) for plan in plans), default=0),
+        output_copy_bytes=sum(_copied_bytes(plan)[EDGE] for plan in plans),
+        fallbacks=[node.name for node in fallbacks(network)],
+        numpy_nodes=[node.name for node in network.nodes if node.engine is Engine.NUMPY],
+        notes=list(network.notes),
+        steps=steps,
+        blocks=blocks,
+    )
+
+
+def _copied_bytes(plan: Plan) -> Counter[str]:
+    copied = Counter[str]()
+    for work in plan.operations:
+        if isinstance(work, Copy):
+            copied[work.label] += sum(move.target.nbytes for move in work.moves)
+    return copied
+
+
+def _joins(plan: Plan) -> list[JoinReport]:
+    copied, reasons = _copied_bytes(plan), defaultdict[str, dict[str, None]](dict)
+    for obstacle in plan.obstacles:
+        reasons[obstacle.label][obstacle.reason] = None
+    found = []
+    for node in plan.stretch.nodes:
+        views = [plan.views[value] for value in node.writes()]
+        if node.op in JOINS and node.engine is Engine.KERNEL:
+            free = (
+                "its parts are views" if node.op == "Split" else "its inputs are written in place"
+            )
+            if node.op != "Split" and node.name not in copied:
+                free = "its readers take its inputs where they lie"
+            nbytes = sum(view.nbytes for view in views)
+            found.append(
+                JoinReport(
+                    node.name,
+                    node.op,
+                    nbytes,
+                    copied[node.name],
+                    "; ".join(reasons[node.name]) or free,
+                )
+            )
+    return found
+
+
+def _blocks(plan: Plan, steps_before: int) -> list[BlockReport]:
+    names = {work.target.buffer: work.label for work in plan.operations}
+    joined = {
+        work.target.buffer
+        for work in plan.operations
+        if isinstance(work, Copy) and work.axis is not None
+    }
+    return [
+        BlockReport(
+            names.get(buffer, plan.steps[first].label),
+            offset,
+            nbytes,
+            steps_before + first,
+            steps_before + last,
+            buffer in joined,
+        )
+        for buffer, (offset, nbytes, first, last) in plan.blocks.items()
+    ]
