@@ -6,6 +6,7 @@ python benchmarks/joins.py [table | sweep | features | changing] [--match TEXT] 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import statistics
 import time
 import timeit
@@ -20,6 +21,7 @@ from abut.backends.cpu.backend import CpuBackend
 from abut.backends.interface import Place
 from abut.core.step import Step
 from abut.core.view import View, aligned_bytes
+from abut.joins.compiled import DENSE_SIGHTINGS
 from abut.lang import U8, Builder, Host, kernel, minimum
 
 GENERATOR = np.random.default_rng(0)
@@ -72,6 +74,7 @@ def median_time(function: Callable[[], object], seconds: float, keep_bytes: int 
     time.sleep(0.02)
     if keep_bytes:
         abut.release_memory()
+        ctypes.CDLL(None).malloc_trim(0)  # or the peers would reuse the previous figure's pages
     else:
         function()
     deadline = time.perf_counter() + seconds
@@ -82,7 +85,8 @@ def median_time(function: Callable[[], object], seconds: float, keep_bytes: int 
         else:
             function()
         times.append(time.perf_counter_ns() - start)
-    return statistics.median(times) / 1000
+    # One huge page serves several small results, so most kept ones meet no fault at all.
+    return (statistics.mean if keep_bytes else statistics.median)(times) / 1000
 
 
 @kernel
@@ -110,8 +114,8 @@ def copy_time(nbytes: int, seconds: float) -> float:
 
 
 def check(function: Callable[[], object], expected: object) -> None:
-    """Three times, since abut plans a small join only when it sees it again."""
-    for _ in range(3):
+    """Several times, since abut plans a join only when it has seen it before."""
+    for _ in range(DENSE_SIGHTINGS):
         found = function()
         pairs = (
             zip(found, expected, strict=True) if isinstance(found, list) else [(found, expected)]

@@ -23,18 +23,21 @@ def launches(monkeypatch):
 @pytest.fixture
 def kernels(monkeypatch):
     """Every join that the kernels can do, they do."""
-    monkeypatch.setattr(functions, "TINY_BYTES", -1)
-    for price in PRICES:
+    monkeypatch.setattr(functions, "TINY_EFFORT", -1)
+    for price in (*PRICES, "DENSE_SIGHTINGS"):
         monkeypatch.setattr(compiled, price, 0)
 
 
-@pytest.fixture(params=["library", "kernels"])
+@pytest.fixture(params=["library", "kernels", "unplanned"])
 def route(request, monkeypatch):
-    """Runs a test twice: as in a fresh process with small inputs, and with the kernels forced."""
-    if request.param == "kernels":
-        request.getfixturevalue("kernels")
-    else:
+    """As in a fresh process; with the kernels forced; and with dense inputs left unplanned too."""
+    if request.param == "library":
         monkeypatch.setattr(compiled, "_walks", {})
         monkeypatch.setattr(compiled, "_spent", collections.Counter())
         monkeypatch.setattr(compiled, "WAKING_EFFORT", float("inf"))
+    else:
+        request.getfixturevalue("kernels")
+    if request.param == "unplanned":
+        monkeypatch.setattr(compiled, "_programs", {})
+        monkeypatch.setattr(compiled, "DENSE_SIGHTINGS", float("inf"))
     return request.param

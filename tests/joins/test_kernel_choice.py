@@ -55,6 +55,20 @@ def test_joins_and_splits_of_rows(prepared, dtype, widths, kernel, rows):
     assert rows < 16 or prepared == [kernel] * 2
 
 
+@pytest.mark.parametrize("rows", [1, 3, 1009])
+@pytest.mark.parametrize("widths", [(1, 1), (0, 7, 0, 0, 33, 64, 0), range(130), (5000, 40_001)])
+def test_dense_inputs_need_no_plan(prepared, launches, monkeypatch, widths, rows):
+    monkeypatch.setattr(compiled, "DENSE_SIGHTINGS", float("inf"))
+    expected = random_array((rows, sum(widths)), "u1")
+    for side in ("start", "end"):
+        parts = np.split(expected, np.cumsum(widths)[:-1], 1)
+        out = against_guard_page(np.zeros_like(expected), side)
+        abut.concatenate([against_guard_page(part, side) for part in parts], 1, out)
+        assert_same(out, expected)
+    assert len(launches) == 2
+    assert set(prepared) <= {"move_dense"}
+
+
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4"])
 def test_every_alignment_of_the_second_input(dtype):
     for width in range(1, 18):

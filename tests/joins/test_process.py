@@ -63,8 +63,8 @@ def test_a_small_join_loads_no_heavy_module():
 def test_large_and_repeated_joins_reach_the_kernels(launches):
     abut.concatenate([np.zeros(64 * MEBIBYTE, BYTE)] * 2)
     assert len(launches) == 1
-    for _ in range(3):
-        abut.concatenate([np.zeros(123_457, BYTE)] * 2)
+    for _ in range(3):  # strided inputs are planned when they come a second time
+        abut.concatenate([np.zeros((1237, 1000), BYTE)[:, 1:]] * 2)
     assert len(launches) == 3
 
 
@@ -81,14 +81,14 @@ def test_changing_shapes_compile_nothing_more(kernels):
     assert len(compiler._loaded) == compiled
 
 
-@pytest.mark.parametrize("count", [8000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [24_000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_resident_memory_is_flat(count):
     printed = run_python(f"""
         import numpy as np, psutil, abut
         source, generator = np.ones((2000, 100), "f4"), np.random.default_rng(0)
         for quarter in range(4):
-            for first, second in generator.integers(1, 2000, ({count} // 12, 2)):
-                for _ in range(3):  # by NumPy, then planned, then from the cache
+            for first, second in generator.integers(1, 2000, ({count} // 40, 2)):
+                for _ in range(10):  # unplanned, then planned, then from the cache
                     abut.concatenate([source[:first], source[:second]])
             print(psutil.Process().memory_info().rss)
     """)

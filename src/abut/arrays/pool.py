@@ -12,6 +12,7 @@ import functools
 import math
 import mmap
 import os
+import sys
 from typing import Any
 
 import numpy as np
@@ -19,17 +20,34 @@ import numpy as np
 from abut.backends.cpu.machine import available_bytes
 from abut.core.spec import Array, DType, Shape, round_up
 
-LEAST_BYTES = 128 << 10  # below this, malloc keeps memory too
+LEAST_BYTES = 256 << 10  # from here up, every capacity is whole pages of up to 64 KiB
 IDLE_SHARE = 16  # idle blocks hold at most this fraction of the memory available
 
 _HUGE_PAGE = 2 << 20
-_Block = tuple[mmap.mmap, int]  # a mapping, and the address in it at which results start
+_MAPPING_BYTES = 64 << 20
+_IS_LINUX = sys.platform == "linux"
+
+
+class _Block:
+    """Part of a mapping, which is unmapped when its last block has gone."""
+
+    __slots__ = ("_release", "address")
+
+    def __init__(self, mapping: mmap.mmap, offset: int, capacity: int) -> None:
+        self.address = _address(mapping) + offset
+        self._release = mapping.close
+        if _IS_LINUX:
+            self._release = functools.partial(mapping.madvise, mmap.MADV_DONTNEED, offset, capacity)
+
+    def __del__(self) -> None:
+        self._release()
 
 
 class _Pool:
     def __init__(self) -> None:
         self.idle: dict[int, list[_Block]] = {}  # by capacity, the longest unused first
         self.idle_bytes = 0
+        self.spare: list[tuple[mmap.mmap, int]] = []  # the newest mapping, from its first free byte
 
     @functools.cached_property
     def limit(self) -> int:
@@ -73,14 +91,15 @@ def allocate(shape: Shape, dtype: DType, strides: Shape | None, nbytes: int) -> 
     # Four sizes to each doubling: a block is at most 1.25 times its result.
     step = 1 << (nbytes.bit_length() - 3)
     capacity = (nbytes + step - 1) & -step
-    block = _pool.take(capacity) or _map(capacity)
-    lease = _lease_type(capacity).from_address(block[1])
+    block = _pool.take(capacity) or _carve(capacity)
+    lease = _lease_type(capacity).from_address(block.address)
     lease.block = block
     return np.ndarray(shape, dtype, lease, 0, strides)
 
 
 def release_memory() -> None:
     """Gives the idle blocks of the result pool back to the system."""
+    _pool.spare.clear()
     _pool.shrink(0)
 
 
@@ -99,19 +118,37 @@ def _lease_type(capacity: int) -> Any:
     return Lease
 
 
-def _map(capacity: int) -> _Block:
-    """Private pages, huge where they fit whole: those are several times faster to get."""
-    slack = _HUGE_PAGE if capacity >= _HUGE_PAGE else 0
+def _carve(capacity: int) -> _Block:
+    """A block of fresh pages. Blocks share mappings, so that small ones get huge pages too."""
     try:
-        mapping = mmap.mmap(-1, capacity + slack, access=mmap.ACCESS_COPY)
+        mapping, offset = _pool.spare.pop()
+    except IndexError:
+        mapping, offset = None, 0
+    if mapping is None or offset + capacity > len(mapping):
+        mapping, offset = _map(capacity)
+    if offset + capacity + LEAST_BYTES <= len(mapping):
+        _pool.spare[:] = [(mapping, offset + capacity)]
+    return _Block(mapping, offset, capacity)
+
+
+def _map(capacity: int) -> tuple[mmap.mmap, int]:
+    """Private pages, and where to start in them. Huge pages are several times faster to get."""
+    size = (
+        round_up(max(capacity, _MAPPING_BYTES), _HUGE_PAGE) + _HUGE_PAGE if _IS_LINUX else capacity
+    )
+    try:
+        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {capacity:,} bytes for a result") from error
-    base = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
-    address = round_up(base, slack or 1)
-    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel built without huge pages
-            mapping.madvise(mmap.MADV_HUGEPAGE, address - base, capacity)
-    return mapping, address
+    if not _IS_LINUX:
+        return mapping, 0
+    with contextlib.suppress(OSError):  # a kernel built without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping, -_address(mapping) % _HUGE_PAGE
+
+
+def _address(mapping: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
 
 
 _pool = _Pool()

@@ -1,4 +1,4 @@
-"""Joins of host arrays by generated kernels: walk the inputs, look up the program, launch it.
+"""Joins of host arrays by generated kernels: walk the inputs, find the program, launch it.
 
 Compiling and planning are investments, which a join makes only when they are likely to repay.
 Until then the functions here decline it, and the caller has NumPy or PyTorch do the work.
@@ -9,36 +9,48 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from abut.arrays import pool
-from abut.arrays.headers import Headers, Walk, address_of, load_walk, overlaps
-from abut.arrays.host import as_tensor, byte_strides, is_torch_recording, loaded_torch
+from abut.arrays.headers import Headers, overlaps
+from abut.arrays.host import (
+    as_tensor,
+    byte_strides,
+    is_number,
+    is_torch_recording,
+    loaded_torch,
+    numpy_dtype,
+)
+from abut.arrays.walks import Walk, first_field, load_walk
 from abut.backends.interface import Place
 from abut.core.errors import DTypeError
-from abut.core.spec import DType, Quant, Shape
+from abut.core.spec import Array, DType, Quant, Shape
 from abut.core.view import Buffer, View, dense_strides
 from abut.joins import direct
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, resolve
 from abut.joins.steps import Operands, has_kernels, lower_join
 from abut.kernels.moves import walk
+from abut.lowering.moves import dense_step
 
 if TYPE_CHECKING:
     from abut.backends.cpu.backend import CpuBackend, CpuProgram
 
 # Effort is what a join costs NumPy, as the bytes of a plain copy that takes as long.
-WAKING_EFFORT = 16 << 20  # spent in all before LLVM is loaded
-PLANNING_EFFORT = 8 << 20  # of one join, to be planned the first time that its shapes are seen
+WAKING_EFFORT = 16 << 20  # spent in all, before LLVM is loaded
 COMPILING_EFFORT = 64 << 20  # spent on joins seen once, before a kernel is compiled for them
-_CALL_EFFORT, _INPUT_EFFORT, _ROW_EFFORT = 512 << 10, 8 << 10, 256
+PLANNING_EFFORT = 16 << 20  # of one join, for it to be planned at first sight
+_CALL_EFFORT, _INPUT_EFFORT, ROW_EFFORT = 512 << 10, 8 << 10, 256
 
-_MOST_KEPT_WEIGHT = 1 << 18  # of programs; each weighs its inputs and `_PROGRAM_WEIGHT`
-_PROGRAM_WEIGHT = 512
+# A join of dense inputs runs well without a plan, unless its rows are many and narrow.
+DENSE_SIGHTINGS = 8
+_NARROW_BYTES, _MANY_ROWS = 32, 1 << 16
+
 _MOST_SEEN = 4096
+_MOST_KEPT_WEIGHT, _PROGRAM_WEIGHT = 1 << 18, 512  # a program weighs that, and 1 for each input
 
 _WORD = np.dtype(np.int64)
 _MEMORY, _TABLE = (View(Buffer(0), 0, (), (), _WORD) for _ in range(2))
@@ -48,41 +60,40 @@ _PLACES = {_TABLE.buffer: Place(0), _MEMORY.buffer: Place(1)}
 
 class _Ready(NamedTuple):
     program: CpuProgram
-    allocation: tuple[Shape, DType, Shape, int]  # the arguments of `pool.allocate`
-    quant: Quant | None
+    allocation: tuple[Shape, DType, Shape | None, int]  # the arguments of `pool.allocate`
+    quant: Quant | None = None
 
 
+_Key = tuple[Request, type, bytes]
 _walks: dict[type, Walk] = {}
-_programs: dict[tuple[Request, type, bytes], _Ready] = {}
-_seen: set[int] = set()
+_programs: dict[_Key, _Ready] = {}
+_sightings: dict[int, int] = {}  # by the hash of a key
 _spent: collections.Counter[Hashable] = collections.Counter()
 
 
 def join(request: Request, parts: tuple[Any, ...], whole: Any) -> Any:
     """The result, or None if the join is declined. `whole` is `out`, or what a split reads."""
     kind = type(parts[0])
-    if (read := _walks.get(kind)) is None:
+    tensors, read = kind is not np.ndarray, _walks.get(kind)
+    if read is None or (tensors and is_torch_recording()):
         return None
-    attribute = None
-    if kind is not np.ndarray:
-        if is_torch_recording():
-            return None
-        attribute = "requires_grad" if loaded_torch().is_grad_enabled() else None
     rank = parts[0].ndim
     table = np.empty(walk.table_words(len(parts), rank), _WORD)
-    if (found := read(parts, whole, table, rank, attribute)) is None:
+    found = read(parts, whole, table, rank, tensors and loaded_torch().is_grad_enabled())
+    if found is None:
         return None
     key = (request, kind, found)
-    ready = _programs.get(key) or _prepare(key, parts, whole, table.item(walk.TOTAL_BYTES))
+    ready = _programs.get(key) or _without_program(key, parts, whole, table)
     if ready is None:
         return None
+    program, allocation, quant = ready
     if whole is None:
-        whole = pool.allocate(*ready.allocation)
-        table[walk.WHOLE] = address_of(whole)
-        if kind is not np.ndarray:
+        whole = pool.allocate(*allocation)
+        table[walk.WHOLE] = first_field(whole)
+        if tensors:
             whole = as_tensor(whole)
-    ready.program.launch(table.item(walk.OWN_ADDRESS))
-    return whole if ready.quant is None else Quantized(whole, ready.quant)
+    program.launch(table.item(walk.OWN_ADDRESS))
+    return whole if quant is None else Quantized(whole, quant)
 
 
 def wake(request: Request, parts: tuple[Any, ...]) -> bool:
@@ -98,58 +109,99 @@ def wake(request: Request, parts: tuple[Any, ...]) -> bool:
     return read is not None
 
 
-def _prepare(
-    key: tuple[Request, type, bytes], parts: tuple[Any, ...], whole: Any, nbytes: int
-) -> _Ready | None:
-    request, kind, found = key
-    effort, repeated = _effort(request, parts, nbytes), hash(key) in _seen
-    if len(_seen) >= _MOST_SEEN:
-        _seen.clear()
-    _seen.add(hash(key))
-    if (not repeated and effort < PLANNING_EFFORT) or overlaps(found):
+def _without_program(key: _Key, parts: tuple[Any, ...], whole: Any, table: Array) -> _Ready | None:
+    request, _, found = key
+    if overlaps(found):
         return None
+    if len(_sightings) >= _MOST_SEEN:
+        _sightings.clear()
+    sightings = _sightings[hash(key)] = _sightings.get(hash(key), 0) + 1
     try:
+        if sightings < DENSE_SIGHTINGS and (ready := _dense(request, parts[0], whole, table)):
+            return ready
+        effort = _effort(request, parts, table.item(walk.TOTAL_BYTES))
+        if sightings == 1 and effort < PLANNING_EFFORT:
+            return None
         headers = Headers.of_walk(found, parts, whole)
     except DTypeError:  # a type that only PyTorch has
         return None
+    if ready := _plan(key, headers, whole, effort if sightings == 1 else COMPILING_EFFORT):
+        _spent["weight"] += len(parts) + _PROGRAM_WEIGHT
+        if _spent["weight"] > _MOST_KEPT_WEIGHT:
+            _programs.clear()
+            del _spent["weight"]
+        _programs[key] = ready
+    return ready
+
+
+def _dense(request: Request, first: Any, whole: Any, table: Array) -> _Ready | None:
+    """A plain copy of dense inputs that differ in nothing but their length along the axis.
+
+    The walk has seen to that, so the rules could find no fault. This prepares `table` for the run.
+    """
+    stacks, nbytes = request.kind == "stack", table.item(walk.TOTAL_BYTES)
+    rank, dtype = first.ndim + stacks, numpy_dtype(first.dtype)
+    if not (request.is_copy and nbytes and -rank <= request.axis < rank):
+        return None
+    axis, count = request.axis % rank, table.item(walk.PARTS)
+    if table.item(walk.VARYING) not in (0, (not stacks) << axis):
+        return None
+    before, after = tuple(first.shape[:axis]), tuple(first.shape[axis + 1 - stacks :])
+    rows = math.prod(before)
+    if not (is_number(dtype) and dtype.isnative) or rows * count > max(
+        _MANY_ROWS, nbytes // _NARROW_BYTES
+    ):
+        return None
+    shape = (*before, nbytes // (rows * math.prod(after) * dtype.itemsize), *after)
+    wanted = (shape, first.dtype, dense_strides(shape, dtype.itemsize))
+    if whole is not None and (whole.shape, whole.dtype, byte_strides(whole)) != wanted:
+        return None
+    if rows > 1:
+        table[walk.FIRST_PART + count : walk.FIRST_PART + 2 * count + 1] //= rows
+    return _Ready(
+        _dense_program(nbytes.bit_length(), request.threads), (shape, dtype, None, nbytes)
+    )
+
+
+@functools.cache
+def _dense_program(size_bits: int, threads: int | None) -> CpuProgram:
+    backend = _backend(threads)
+    return backend.prepare([dense_step(_TABLE, 1 << size_bits, backend.target)], _PLACES)
+
+
+def _plan(key: _Key, headers: Headers, whole: Any, effort: int) -> _Ready | None:
+    """`effort` counts towards the price of any kernel that is not compiled yet."""
+    request, kind, _ = key
     join = resolve(request, headers, direct.spec_of(whole), kind is not np.ndarray)
     backend, output = _backend(request.threads), join.output
     if not has_kernels(join, backend.target):
         return None
     strides = dense_strides(output.shape, output.dtype.itemsize, join.order)
-    if whole is not None:
-        strides = byte_strides(whole)
-    else:
-        pool.allocate(output.shape, output.dtype, strides, output.nbytes)  # fails before planning
-    steps = lower_join(request, join, strides, _OPERANDS, backend.target)
-    missing = [step.kernel for step in steps if not backend.is_compiled(step.kernel)]
-    if not repeated and not _repays(missing, effort, COMPILING_EFFORT):
-        return None
-
     allocation = (output.shape, output.dtype, strides, output.nbytes)
-    weight = len(parts) + _PROGRAM_WEIGHT
-    ready = _Ready(backend.prepare(steps, _PLACES), allocation, output.quant)
-    _spent["weight"] += weight
-    if _spent["weight"] > _MOST_KEPT_WEIGHT:
-        _programs.clear()
-        _spent["weight"] = weight
-    _programs[key] = ready
-    return ready
+    if whole is None:
+        pool.allocate(*allocation)  # a result that cannot exist fails now, not after planning
+    else:
+        strides = byte_strides(whole)
+    steps = lower_join(request, join, strides, _OPERANDS, backend.target)
+    missing = (step.kernel for step in steps if not backend.is_compiled(step.kernel))
+    if not _repays(missing, effort, COMPILING_EFFORT):
+        return None
+    return _Ready(backend.prepare(steps, _PLACES), allocation, output.quant)
 
 
 def _effort(request: Request, parts: tuple[Any, ...], nbytes: int) -> int:
     """NumPy pays for each call, each input, each row that it copies and each conversion."""
-    first = parts[0]
-    rank = first.ndim + (request.kind == "stack")
-    rows = math.prod(first.shape[: request.axis % max(rank, 1)])
-    passes = 16 if request.quants else 4 if request.dtype is not None or request.order == "C" else 1
-    return _CALL_EFFORT + nbytes * passes + len(parts) * (_INPUT_EFFORT + rows * _ROW_EFFORT)
+    rank = parts[0].ndim + (request.kind == "stack")
+    rows = math.prod(parts[0].shape[: request.axis % max(rank, 1)])
+    passes = 32 if request.quants else 1 if request.is_copy else 4
+    return _CALL_EFFORT + nbytes * passes + len(parts) * (_INPUT_EFFORT + rows * ROW_EFFORT)
 
 
-def _repays(investments: list[Any], effort: int, price: int) -> bool:
+def _repays(investments: Iterable[Hashable], effort: int, price: int) -> bool:
     """Whether going without each of `investments` has by now cost its price."""
-    _spent.update(dict.fromkeys(investments, effort))
-    return all(_spent[one] >= price for one in investments)
+    charges = dict.fromkeys(investments, effort)
+    _spent.update(charges)
+    return all(_spent[one] >= price for one in charges)
 
 
 @functools.cache

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from abut.arrays.host import as_numpy, is_tensor, loaded_torch, numpy_dtype
 from abut.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from abut.core.spec import Quant
+from abut.joins.compiled import ROW_EFFORT
 from abut.joins.dispatch import as_inputs, join
 from abut.joins.quantized import Quantized
 from abut.joins.request import Casting, Fill, Request
 
-# Up to here, the few microseconds that a launch takes are more than a kernel could save.
-TINY_BYTES = 64 << 10
-TINY_COUNT = 16
-# NumPy and PyTorch copy row by row, so along an inner axis they are worth beating sooner.
-_TINY_INNER_SHARE = 16
+# Below this effort, counted as `compiled` does, a launch costs more than a kernel could save.
+TINY_EFFORT = 640 << 10
+_TINY_COUNT = 32
+_TINY_BYTES = 2 << 10  # so few that no axis or cast can make them slow
+_CASTINGS = get_args(Casting)
 
 
 def concatenate(
@@ -43,15 +45,16 @@ def concatenate(
     them. `quant` sets the parameters of a quantised result.
     """
     if (
-        quant is out is dtype is pad is device is None
+        pad is device is None is quant
         and casting == "same_kind"
         and order == "K"
         and type(axis) is int
     ):
-        result = _join_tiny(arrays, axis, False)
+        result = _join_tiny(arrays, axis, out, dtype, False)
         if result is not None:
             return result
-        return join(_plain_request("concatenate", axis), as_inputs(arrays), None)
+        if dtype is None:
+            return join(_plain_request("concatenate", axis), as_inputs(arrays), out)
     inputs = as_inputs(arrays)
     if axis is None:
         inputs, axis = flattened(inputs), 0
@@ -74,15 +77,16 @@ def stack(
 ) -> Any:
     """Joins arrays or tensors along a new axis, as `numpy.stack` does. See `concatenate`."""
     if (
-        quant is out is dtype is pad is device is None
+        pad is device is None is quant
         and casting == "same_kind"
         and order == "K"
         and type(axis) is int
     ):
-        result = _join_tiny(arrays, axis, True)
+        result = _join_tiny(arrays, axis, out, dtype, True)
         if result is not None:
             return result
-        return join(_plain_request("stack", axis), as_inputs(arrays), None)
+        if dtype is None:
+            return join(_plain_request("stack", axis), as_inputs(arrays), out)
     request = axis_request("stack", axis, dtype, casting, order, pad, fill, quant, device)
     return join(request, as_inputs(arrays), out)
 
@@ -144,6 +148,8 @@ def axis_request(
     """The options of `concatenate` or `stack`, checked as far as they can be without inputs."""
     if order not in ("K", "C"):
         raise ArgumentError(f"order is {order!r}; expected 'K' or 'C'")
+    if casting not in _CASTINGS:
+        raise ArgumentError(f"casting is {casting!r}; expected one of {_CASTINGS}")
     if device is not None and device != "cpu":
         raise DeviceError(f"device is {device!r}; expected 'cpu'")
     if quant is not None and not isinstance(quant, Quant):
@@ -194,46 +200,61 @@ def _apply(function: Callable[[Any], Any], array: Any) -> Any:
 _plain_request = functools.lru_cache(maxsize=256)(Request)
 
 
-def _join_tiny(arrays: Any, axis: int, stacks: bool) -> Any:
+def _join_tiny(arrays: Any, axis: int, out: Any, dtype: Any, stacks: bool) -> Any:
     """The library's result if the join is tiny and that result is right; otherwise None.
 
     This has to cost less than the library's call does, so it is written for speed. If the call
     fails, the general path is left to say why.
     """
     try:
-        if len(arrays) > TINY_COUNT:
+        if len(arrays) > _TINY_COUNT:
             return None
-        kind, room = type(arrays[0]), TINY_BYTES // _TINY_INNER_SHARE if axis else TINY_BYTES
-        if kind is np.ndarray:
-            for array in arrays:
-                if type(array) is not kind:
+        kind, effort = type(arrays[0]), 0
+        for array in arrays:
+            if type(array) is not kind:
+                return None
+            effort += array.nbytes
+        if effort > _TINY_BYTES:
+            if out is not None or dtype is not None:
+                return None
+            if axis:
+                rows = math.prod(array.shape[: axis % (array.ndim + stacks)])
+                effort += rows * len(arrays) * ROW_EFFORT
+        if effort > TINY_EFFORT:
+            return None
+
+        if kind is not np.ndarray:
+            torch = loaded_torch()
+            if kind is not torch.Tensor or out is not None or dtype is not None:
+                return None
+            for tensor in arrays:
+                if not tensor.is_contiguous():
                     return None
-                room -= array.nbytes
-            if room < 0:
-                return None
-            result = np.stack(arrays, axis) if stacks else np.concatenate(arrays, axis)
+            return torch.stack(arrays, axis) if stacks else torch.cat(arrays, axis)
+        function: Any = np.stack if stacks else np.concatenate
+        if out is None:
+            result = (
+                function(arrays, axis) if dtype is None else function(arrays, axis, dtype=dtype)
+            )
             return result if result.flags.forc else None
-        torch = loaded_torch()
-        if torch is None or kind is not torch.Tensor:
+        result = function(arrays, axis, dtype=out.dtype)
+        if type(out) is not kind or out.shape != result.shape or dtype is not None:
             return None
-        for tensor in arrays:
-            room -= tensor.nbytes
-            if room < 0 or not tensor.is_contiguous():
-                return None
-        return torch.stack(arrays, axis) if stacks else torch.cat(arrays, axis)
+        out[...] = result
+        return out
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         return None
 
 
-def _with_axes(arrays: Any, lifts: dict[int, tuple[Any, ...]]) -> tuple[Any, ...]:
+def _with_axes(arrays: Any, lifts: dict[int, tuple[Any, ...]]) -> list[Any]:
     """The inputs, those whose rank is in `lifts` indexed so as to gain axes."""
-
-    def lifted(array: Any) -> Any:
-        return array[lifts[array.ndim]] if array.ndim in lifts else array
-
-    return tuple([
-        lifted(one) if type(one) is np.ndarray else _apply(lifted, one) for one in as_inputs(arrays)
-    ])  # fmt: skip
+    inputs = list(as_inputs(arrays))
+    for index, one in enumerate(inputs):
+        if type(one) is not np.ndarray:
+            inputs[index] = _apply(lambda x: x[lifts[x.ndim]] if x.ndim in lifts else x, one)
+        elif one.ndim in lifts:
+            inputs[index] = one[lifts[one.ndim]]
+    return inputs
 
 
 def _join_lifted(
@@ -241,6 +262,6 @@ def _join_lifted(
 ) -> Any:
     inputs = as_inputs(arrays)
     # If each input lacks only `axis`, stacking spares a view of each.
-    if len(inputs) > TINY_COUNT and {getattr(one, "ndim", None) for one in inputs} == {max(lifts)}:
+    if len(inputs) > _TINY_COUNT and {getattr(one, "ndim", None) for one in inputs} == {max(lifts)}:
         return stack(inputs, axis, **options)
     return concatenate(_with_axes(inputs, lifts), axis, **options)

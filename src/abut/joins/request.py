@@ -71,6 +71,11 @@ class Request(NamedTuple):
         special = self.pad is not None or self.quant or self.quants or self.expected
         return self.kind != "assemble" and not special
 
+    @property
+    def is_copy(self) -> bool:
+        """Whether it only joins, when the inputs have one type."""
+        return self.is_plain and self.dtype is None and not self.splits
+
 
 class Join(NamedTuple):
     output: Spec

@@ -82,7 +82,7 @@ def _copies(request: Request, array: Any, views: Sequence[Any]) -> list[Any]:
     """A split is a join that runs backwards."""
     tensors = is_tensor(array)
     is_plain = is_plain_tensor(array) if tensors else type(array) is np.ndarray
-    if not is_plain or array.nbytes <= functions.TINY_BYTES:
+    if not is_plain or array.nbytes <= functions.TINY_EFFORT // 16:
         return list(map(_copy, views))
 
     whole = as_numpy(array)

@@ -16,7 +16,7 @@ from abut.joins.boxes import Boxes
 from abut.joins.request import Join, Request
 from abut.kernels.moves.convert import Conversion
 from abut.lowering.move_batch import Axis, Batch, Column, Pair, column, columns
-from abut.lowering.moves import can_cast, conversion_of, lower_batch, quant_words
+from abut.lowering.moves import can_cast, conversion_of, is_large, lower_batch, quant_words
 
 
 class Operands(NamedTuple):
@@ -42,8 +42,7 @@ def lower_join(
     """The steps that fill an output which has `strides`."""
     memory = operands.memory
     views = {"source": memory, "target": memory, "addresses": operands.addresses}
-    # Beyond this size, what is written would leave the cache before anything could read it.
-    large = join.output.nbytes > target.shared_cache // 2
+    large = is_large(join.output.nbytes, target)
     steps = []
     for batch in _input_moves(join, request.quants, strides, operands):
         steps += lower_batch(batch.reversed() if request.splits else batch, views, target, large)

@@ -15,6 +15,7 @@ from abut.core.step import Argument, Step
 from abut.core.target import Target
 from abut.core.view import View
 from abut.kernels.moves.convert import Conversion
+from abut.kernels.moves.dense import move_dense
 from abut.kernels.moves.table import MOST_PARTS
 from abut.lowering.move_batch import Axis, Batch, Column, Pair, entry, is_uniform, largest
 from abut.lowering.move_choice import Choice, choose
@@ -77,6 +78,19 @@ def lower_batch(
     if not can_cast(source_type, target_type, target):
         raise UnsupportedError(f"the {target.kind} cannot cast {source_type} to {target_type}")
     return [_step(choice, views) for choice in choose(batch, target, large)]
+
+
+def is_large(nbytes: int, target: Target) -> bool:
+    """Whether a result and its sources together exceed the caches."""
+    return 2 * nbytes > target.shared_cache
+
+
+def dense_step(table: View, most_bytes: int, target: Target) -> Step:
+    """Joins dense inputs, of between half of `most_bytes` and all, that a walk puts in `table`."""
+    usual = most_bytes * 3 // 4
+    kernel = move_dense(target.vector_bytes, is_large(usual, target))
+    tasks = min(ceil_divide(most_bytes, _TASK_BYTES), MOST_PARTS)
+    return Step(kernel, (tasks,), {"table": table}, traffic=2 * usual)
 
 
 def _step(choice: Choice, views: dict[str, View]) -> Step:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from abut.kernels.moves.convert import Conversion
 from abut.kernels.moves.table import SOURCE, TARGET, Table
 from abut.lang import Builder, Host, Pointer, Value, kernel, select
 
-_LINE_BYTES = 64
-# A streamed row begins and ends in lines that it has to read, so it must be long to gain.
-_LEAST_STREAMED_BYTES = 1024
+LINE_BYTES = 64
+# A long row repays a call, or the two lines at its ends that streaming has to read after all.
+_LONG_ROW_BYTES = 2048
 _LEAST_PREFETCHED_BYTES = 16
 
 
@@ -18,80 +19,92 @@ _LEAST_PREFETCHED_BYTES = 16
 def move_rows(
     k: Builder, conversion: Conversion, vector_bytes: int, repeats: bool, large: bool
 ) -> None:
-    """With `repeats`, a row of the source is one element. A `large` move exceeds the caches."""
-    table, widest = Table(k, conversion), conversion.lanes(vector_bytes)
-    itemsize = conversion.target.itemsize
-    for piece in table.pieces(1, _LINE_BYTES):
-        move, width = piece.move, piece.columns
-        starts, quants = table.locate(move, piece.row), table.quants(move)
-        strides = [table.stride(move, side, 1) for side in (SOURCE, TARGET)]
+    table, mover = Table(k, conversion), RowMover(k, conversion, vector_bytes, repeats, large)
+    for piece in table.pieces(1, LINE_BYTES):
+        starts, quants = table.locate(piece.move, piece.row), table.quants(piece.move)
+        starts[SOURCE] += piece.column * (0 if repeats else conversion.source.itemsize)
+        starts[TARGET] += piece.column * conversion.target.itemsize
+        strides = [table.stride(piece.move, side, 1) for side in (SOURCE, TARGET)]
+        for lanes, exact in mover.width_classes(piece.columns):
+            for index in k.range(piece.rows):
+                row = [starts[side] + index * strides[side] for side in (SOURCE, TARGET)]
+                following = [row[side] + piece.rows * strides[side] for side in (SOURCE, TARGET)]
+                mover.prefetch(following, piece.columns, lanes, exact)
+                mover.move(row, piece.columns, lanes, exact, quants)
+    mover.finish()
 
-        for lanes, exact in _width_classes(k, width, widest):
-            for row in k.range(piece.rows):
-                rows = [start + row * stride for start, stride in zip(starts, strides, strict=True)]
-                source, target = map(Pointer.reinterpret, rows, conversion.types)
-                target += piece.column
 
-                def read(column: Value | int) -> Value:
-                    if repeats:
-                        return conversion.apply(source[0], quants).splat(lanes)
-                    return conversion.apply(source.load(piece.column + column, lanes), quants)
+@dataclass(frozen=True)
+class RowMover:
+    """Moves a row, given as its first byte in the source and in the target."""
 
-                if large and lanes * itemsize >= _LEAST_PREFETCHED_BYTES:
-                    ahead = [
-                        row + piece.rows * stride for row, stride in zip(rows, strides, strict=True)
-                    ]
-                    _prefetch(k, ahead, width * itemsize, lanes == widest and not exact)
-                target.store(0, read(0))
+    k: Builder
+    conversion: Conversion
+    vector_bytes: int
+    repeats: bool  # a row of the source is one element
+    large: bool  # the data does not fit in the caches
+
+    def width_classes(self, width: Value, lanes: int = 0) -> Iterator[tuple[int, bool]]:
+        """Branches on the widest vector that fits in `width`, and on whether that is all of it.
+
+        If it is not, the row ends in a vector that overlaps the one before: none needs a mask.
+        """
+        lanes = lanes or self._widest
+        for wider in self.k.either(width > lanes):
+            if wider:
+                yield lanes, False
+                continue
+            for exact in self.k.either(width.equals(lanes)):
                 if exact:
+                    yield lanes, True
+                elif lanes > 1:
+                    yield from self.width_classes(width, lanes // 2)
+
+    def move(
+        self, row: Sequence[Pointer], width: Value, lanes: int, exact: bool, quants: Sequence[Value]
+    ) -> None:
+        k, host, itemsize = self.k, Host(self.k), self.conversion.target.itemsize
+        source, target = map(Pointer.reinterpret, row, self.conversion.types)
+
+        def read(column: Value | int) -> Value:
+            loaded = source[0] if self.repeats else source.load(column, lanes)
+            return self.conversion.apply(loaded, quants).splat(lanes)
+
+        target.store(0, read(0))
+        if exact:
+            return
+        last = width - lanes
+        if lanes == self._widest:
+            address = host.address(target)
+            aligned = lanes - (address & (lanes * itemsize - 1)) // itemsize
+            is_long = (last * itemsize >= _LONG_ROW_BYTES) & (address & (itemsize - 1)).equals(0)
+            calls = self.conversion.is_copy and not self.repeats
+            for long in k.either(is_long) if self.large or calls else [False]:
+                if long and not self.large:
+                    host.call("memcpy", address, host.address(source), last * itemsize)
                     continue
-                if lanes == widest:
-                    _move_middle(k, read, target, width - lanes, lanes, large)
-                target.store(width - lanes, read(width - lanes))
-    if large:
-        Host(k).fence()
+                for column in k.range(aligned, last, lanes):
+                    if long:
+                        host.stream(target + column, read(column))
+                    else:
+                        target.store(column, read(column))
+        target.store(last, read(last))
 
+    def prefetch(self, row: Sequence[Pointer], width: Value, lanes: int, exact: bool) -> None:
+        """Asks for a row that comes soon. Short rows defeat the processor's own prefetcher."""
+        itemsize = self.conversion.target.itemsize
+        if not self.large or lanes * itemsize < _LEAST_PREFETCHED_BYTES:
+            return
+        stop = select(width * itemsize < _LONG_ROW_BYTES, width * itemsize, 0)
+        is_wide = lanes == self._widest and not exact
+        for offset in self.k.range(0, stop, LINE_BYTES) if is_wide else (0,):
+            for start in row:
+                Host(self.k).prefetch(start + offset, 2)
 
-def _width_classes(k: Builder, width: Value, lanes: int) -> Iterator[tuple[int, bool]]:
-    """Branches on the widest vector that fits in `width`, and on whether that is all of it.
+    def finish(self) -> None:
+        if self.large:
+            Host(self.k).fence()
 
-    A row that is not ends in a vector that overlaps the one before, so no row needs a mask.
-    """
-    for wider in k.either(width > lanes):
-        if wider:
-            yield lanes, False
-            continue
-        for exact in k.either(width.equals(lanes)):
-            if exact:
-                yield lanes, True
-            elif lanes > 1:
-                yield from _width_classes(k, width, lanes // 2)
-
-
-def _prefetch(k: Builder, rows: list[Pointer], nbytes: Value, wide: bool) -> None:
-    """Asks for the rows that the next task starts on: short ones defeat the processor's guess."""
-    stop = select(nbytes < _LEAST_STREAMED_BYTES, nbytes, 0)
-    for offset in k.range(0, stop, _LINE_BYTES) if wide else (0,):
-        for row in rows:
-            Host(k).prefetch(row + offset, 2)
-
-
-def _move_middle(
-    k: Builder,
-    read: Callable[[Value], Value],
-    target: Pointer,
-    stop: Value,
-    lanes: int,
-    large: bool,
-) -> None:
-    """The aligned vectors between a row's first and its last, which starts at `stop`."""
-    host, itemsize = Host(k), target.type.itemsize
-    address = host.address(target)
-    first = lanes - (address & (lanes * itemsize - 1)) // itemsize
-    can_stream = (stop * itemsize >= _LEAST_STREAMED_BYTES) & (address & (itemsize - 1)).equals(0)
-    for streamed in k.either(can_stream) if large else [False]:
-        for column in k.range(first, stop, lanes):
-            if streamed:
-                host.stream(target + column, read(column))
-            else:
-                target.store(column, read(column))
+    @property
+    def _widest(self) -> int:
+        return self.conversion.lanes(self.vector_bytes)

@@ -6,26 +6,43 @@ interface. The routine is a built-in function to Python, and holds the GIL throu
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from abut.lang import I32, INDEX, U8, U32, Builder, Host, Pointer, Value, kernel, maximum, minimum
+from abut.lang import (
+    I32,
+    INDEX,
+    U8,
+    U32,
+    Builder,
+    Host,
+    Pointer,
+    Value,
+    kernel,
+    maximum,
+    minimum,
+    select,
+)
 
 # Words of the table. The first three are the bases of a program: null, the table, and all memory.
-OWN_ADDRESS, TOTAL_BYTES, WHOLE, FIRST_PART = 1, 3, 4, 5
-NULL = 0
+# Each part's address follows, and then where each would start if they all lay end to end.
+NULL, OWN_ADDRESS, _ALL_MEMORY, PARTS, TOTAL_BYTES, VARYING, WHOLE, FIRST_PART = range(8)
+
+# VARYING has a bit for each axis along which the parts' extents differ. It is -1 unless they all
+# have one type and are dense in C order.
+_LAST_AXIS_BIT = 63
 
 # Words of a record, which describes equal neighbours. Their extents and byte strides follow.
-COUNT, TYPE, RANK, RECORD_WORDS = 0, 1, 2, 3
+COUNT, TYPE, RECORD_WORDS = 0, 1, 2
 
 
 class Context(NamedTuple):
     """What the routine has to know of this process, as addresses unless said."""
 
     none: int
-    false: int
+    true: int
     array_type: int
     export: int = 0  # DLPack's dltensor_from_py_object_no_sync
+    requires_grad: int = 0  # TensorImpl's method
     keys_offset: int = 0  # of the dispatch keys, in bytes from the start of a TensorImpl
     special_keys: int = 0  # those bits of the keys that no plain tensor in host memory has
 
@@ -40,120 +57,147 @@ class _Header(NamedTuple):
     stride_unit: Value | int
 
 
+class _Extent(NamedTuple):
+    """The memory that an array takes."""
+
+    low: Value
+    high: Value
+    nbytes: Value
+    is_dense: Value
+
+
 def table_words(count: int, rank: int) -> int:
-    return FIRST_PART + count + 1 + (count + 1) * (RECORD_WORDS + 2 * rank + 2)
+    """Enough for the table and, after it, for the result while it is being put together."""
+    return FIRST_PART + (count + 1) * (2 + RECORD_WORDS + 2 * rank + 2)
 
 
 @kernel
 def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
-    """walk(parts, whole, table, rank, attribute) writes each array's address into `table`.
+    """walk(parts, whole, table, rank, gradients) fills in `table`, and returns bytes or None.
 
-    It returns bytes: a word that tells whether `whole` may overlap a part, the record of `whole`
-    unless that is None, and the records of the parts. It returns None if one is of another type or
-    rank, or is a tensor that is special or whose `attribute`, unless that is None, is not False.
+    The bytes are a word that is 1 if `whole` may overlap a part, the rank and record of `whole`
+    unless that is None, and the records of the parts. None means that an array is of another type
+    or rank, or is a special tensor, as is one that requires a gradient if `gradients` is True.
     """
     host = Host(k)
-    packed, arguments, _ = host.arguments(3)
-    parts, whole, table_object, rank_object, attribute = (
+    context, arguments, _ = host.arguments(3)
+    parts, whole, table_object, rank_object, gradients = (
         host.pointer(arguments)[i] for i in range(5)
     )
-    words = host.pointer(host.call("PyBytes_AsString", packed))
-    context = {name: words[i] for i, name in enumerate(Context._fields)}
+    reader = _Reader(k, context, gradients, head_bytes, tensors)
     count, rank = host.call("PyTuple_Size", parts), host.call("PyLong_AsSsize_t", rank_object)
     table = host.pointer(host.pointer(table_object + head_bytes)[0])
-    table[NULL], table[OWN_ADDRESS], table[2] = 0, host.address(table), 0
-    result = table + (FIRST_PART + count)
-    result[0] = 0
+    edges = table + (FIRST_PART + count)
+    result = edges + (count + 1)
+    result[0] = edges[0] = table[VARYING] = table[NULL] = table[_ALL_MEMORY] = 0
 
-    def refuse_if(condition: Value) -> None:
-        with k.when(condition):
-            host.call("PyErr_Clear")
-            host.call("Py_IncRef", context["none"])
-            host.finish(context["none"])
+    end, low, high = k.variable(1), k.variable(0), k.variable(0)
+    with k.when(whole.differs(reader.context["none"])):
+        header = reader.read(whole)
+        reader.refuse_if(header.rank > rank + 1)
+        table[WHOLE], result[1] = header.address, header.rank
+        low.value, high.value, *_ = _write_record(k, header, result + 2)
+        end.value += 1 + RECORD_WORDS + 2 * header.rank
 
-    def read(array: Value) -> _Header:
-        refuse_if(host.pointer(array + head_bytes)[-1].differs(context["array_type"]))
-        if tensors:
-            return _tensor_header(k, array, head_bytes, context, attribute, refuse_if)
-        return _array_header(host, host.pointer(array + head_bytes), head_bytes)
-
-    end, low, high, total = k.variable(1), k.variable(0), k.variable(0), k.variable(0)
-    with k.when(whole.differs(context["none"])):
-        header = read(whole)
-        refuse_if(header.rank > rank + 1)
-        table[WHOLE] = header.address
-        low.value, high.value, _ = _write_record(k, header, result + 1)
-        end.value += RECORD_WORDS + 2 * header.rank
-
-    first, length = end.value, RECORD_WORDS + 2 * rank
+    length = RECORD_WORDS + 2 * rank
     for index in k.range(count):
-        header, record = read(host.call("PyTuple_GetItem", parts, index)), result + end.value
-        refuse_if(header.rank.differs(rank))
-        table[FIRST_PART + index] = header.address
-        start, stop, nbytes = _write_record(k, header, record)
-        total.value += nbytes
-        with k.when((start < high.value) & (low.value < stop) & (nbytes > 0)):
+        header, record = reader.read(host.call("PyTuple_GetItem", parts, index)), result + end.value
+        reader.refuse_if(header.rank.differs(rank))
+        extent = _write_record(k, header, record)
+        table[FIRST_PART + index], edges[index + 1] = header.address, edges[index] + extent.nbytes
+        with k.when((extent.low < high.value) & (low.value < extent.high) & (extent.nbytes > 0)):
             result[0] = 1
-        difference = k.variable(end.value.equals(first).cast(INDEX))
-        with k.when(difference.value.equals(0)):
-            for word in k.range(TYPE, length):
-                difference.value |= record[word] ^ record[word - length]
-        for repeated in k.either(difference.value.equals(0)):
-            if repeated:
-                record[COUNT - length] += 1
-            else:
+        with k.when(~extent.is_dense):
+            table[VARYING] = -1
+        is_new = k.variable(1)
+        with k.when(index > 0):
+            is_new.value = _compare(k, record, record + -length, rank, table + VARYING)
+        for new in k.either(is_new.value.differs(0)):
+            if new:
                 end.value += length
-    table[TOTAL_BYTES] = total.value
+            else:
+                record[COUNT - length] += 1
+    table[OWN_ADDRESS], table[PARTS], table[TOTAL_BYTES] = host.address(table), count, edges[count]
     host.finish(host.call("PyBytes_FromStringAndSize", host.address(result), end.value * 8))
 
 
-def _write_record(k: Builder, header: _Header, record: Pointer) -> tuple[Value, Value, Value]:
-    """Gives the array's lowest address, the one past its highest, and its size in bytes."""
-    record[COUNT], record[TYPE], record[RANK] = 1, header.type, header.rank
+def _write_record(k: Builder, header: _Header, record: Pointer) -> _Extent:
+    record[COUNT], record[TYPE] = 1, header.type
     low, high = k.variable(header.address), k.variable(header.address + header.itemsize)
-    nbytes = k.variable(header.itemsize)
-    for axis in k.range(header.rank):
+    nbytes, misfit = k.variable(header.itemsize), k.variable(0)
+    for inward in k.range(header.rank):
+        axis = header.rank - 1 - inward
         extent, stride = header.shape[axis], header.strides[axis] * header.stride_unit
         record[RECORD_WORDS + axis], record[RECORD_WORDS + header.rank + axis] = extent, stride
         low.value += minimum((extent - 1) * stride, 0)
         high.value += maximum((extent - 1) * stride, 0)
+        misfit.value |= select(extent > 1, stride ^ nbytes.value, 0)
         nbytes.value *= extent
-    return low.value, high.value, nbytes.value
+    return _Extent(
+        low.value, high.value, nbytes.value, misfit.value.equals(0) | nbytes.value.equals(0)
+    )
 
 
-def _array_header(host: Host, fields: Pointer, head_bytes: int) -> _Header:
-    """From PyArrayObject's fields: data, nd, dimensions, strides, base, descr."""
-    # PyArray_Descr's are typeobj; kind, type, byteorder and type_num in one word; flags; elsize.
-    descriptor = host.pointer(fields[5] + head_bytes)
-    rank = (fields + 1).reinterpret(I32)[0].cast(INDEX)
-    shape, strides = host.pointer(fields[2]), host.pointer(fields[3])
-    return _Header(fields[0], descriptor[1], descriptor[3], rank, shape, strides, 1)
+def _compare(k: Builder, record: Pointer, other: Pointer, rank: Value, varying: Pointer) -> Value:
+    """Zero if the records are equal. Otherwise `varying` learns how they differ."""
+    difference = k.variable(record[TYPE] ^ other[TYPE])
+    with k.when(difference.value.differs(0)):
+        varying[0] = -1
+    for axis in k.range(rank):
+        extent, stride = RECORD_WORDS + axis, RECORD_WORDS + rank + axis
+        difference.value |= (record[extent] ^ other[extent]) | (record[stride] ^ other[stride])
+        with k.when(record[extent].differs(other[extent])):
+            varying[0] |= k.constant(1, INDEX) << minimum(axis, _LAST_AXIS_BIT)
+    return difference.value
 
 
-def _tensor_header(
-    k: Builder,
-    tensor: Value,
-    head_bytes: int,
-    context: dict[str, Value],
-    attribute: Value,
-    refuse_if: Callable[[Value], None],
-) -> _Header:
-    """From DLTensor's fields: data, device, ndim and dtype, shape, strides, byte_offset."""
-    host, fields = Host(k), k.local(INDEX, 6)
-    keys = host.pointer(host.pointer(tensor + head_bytes)[0] + context["keys_offset"])[0]
-    refuse_if((keys & context["special_keys"]).differs(0))
-    with k.when(attribute.differs(context["none"])):
-        flag = host.call("PyObject_GetAttr", tensor, attribute)
-        host.call("Py_DecRef", flag)
-        refuse_if(flag.differs(context["false"]))
-    refuse_if(host.call(context["export"], tensor, host.address(fields), result=I32).differs(0))
-    rank, type = ((fields + 2).reinterpret(U32)[i].cast(INDEX) for i in range(2))
-    itemsize = (fields + 2).reinterpret(U8)[5].cast(INDEX) >> 3
-    shape, strides = host.pointer(fields[3]), host.pointer(fields[4])
-    # A tensor whose storage has been freed keeps its shape.
-    with k.when(fields[0].equals(0)):
-        size = k.variable(1)
-        for axis in k.range(rank):
-            size.value *= shape[axis]
-        refuse_if(size.value > 0)
-    return _Header(fields[0] + fields[5], type, itemsize, rank, shape, strides, itemsize)
+class _Reader:
+    def __init__(
+        self, k: Builder, context: Value, gradients: Value, head_bytes: int, tensors: bool
+    ) -> None:
+        self.k, self.host, self.head_bytes, self.tensors = k, Host(k), head_bytes, tensors
+        words = self.host.pointer(self.host.call("PyBytes_AsString", context))
+        self.context = {name: words[i] for i, name in enumerate(Context._fields)}
+        self.gradients = gradients.equals(self.context["true"])
+
+    def refuse_if(self, condition: Value) -> None:
+        with self.k.when(condition):
+            self.host.call("PyErr_Clear")
+            self.host.call("Py_IncRef", self.context["none"])
+            self.host.finish(self.context["none"])
+
+    def read(self, array: Value) -> _Header:
+        fields = self.host.pointer(array + self.head_bytes)  # the head ends in the object's type
+        self.refuse_if(fields[-1].differs(self.context["array_type"]))
+        return self._tensor(array, fields[0]) if self.tensors else self._array(fields)
+
+    def _array(self, fields: Pointer) -> _Header:
+        """From PyArrayObject's fields: data, nd, dimensions, strides, base, descr."""
+        # PyArray_Descr's are typeobj; kind, type, byteorder and type_num in a word; flags; elsize.
+        descriptor = self.host.pointer(fields[5] + self.head_bytes)
+        rank = (fields + 1).reinterpret(I32)[0].cast(INDEX)
+        shape, strides = self.host.pointer(fields[2]), self.host.pointer(fields[3])
+        return _Header(fields[0], descriptor[1], descriptor[3], rank, shape, strides, 1)
+
+    def _tensor(self, tensor: Value, implementation: Value) -> _Header:
+        """From DLTensor's fields: data, device, ndim and dtype, shape, strides, byte_offset."""
+        k, host, context = self.k, self.host, self.context
+        keys = host.pointer(implementation + context["keys_offset"])[0]
+        self.refuse_if((keys & context["special_keys"]).differs(0))
+        with k.when(self.gradients):
+            self.refuse_if(
+                host.call(context["requires_grad"], implementation, result=U8).differs(0)
+            )
+        fields = k.local(INDEX, 6)
+        failure = host.call(context["export"], tensor, host.address(fields), result=I32)
+        self.refuse_if(failure.differs(0))
+        rank, type = ((fields + 2).reinterpret(U32)[i].cast(INDEX) for i in range(2))
+        itemsize = (fields + 2).reinterpret(U8)[5].cast(INDEX) >> 3
+        shape, strides = host.pointer(fields[3]), host.pointer(fields[4])
+        # A tensor whose storage has been freed keeps its shape.
+        with k.when(fields[0].equals(0)):
+            size = k.variable(1)
+            for axis in k.range(rank):
+                size.value *= shape[axis]
+            self.refuse_if(size.value > 0)
+        return _Header(fields[0] + fields[5], type, itemsize, rank, shape, strides, itemsize)
