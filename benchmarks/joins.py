@@ -1,6 +1,6 @@
 """Times abut's joins beside NumPy, PyTorch and a plain copy, on the same number of threads.
 
-python benchmarks/joins.py [table | sweep | features | changing] [--match TEXT] [--chart FILE]
+python benchmarks/joins.py [table | sweep | features | changing] [--kept] [--chart FILE]
 """
 
 from __future__ import annotations
@@ -66,27 +66,32 @@ def random_array(shape: tuple[int, ...], dtype: object) -> np.ndarray:
     return GENERATOR.integers(0, 256, shape, np.uint8).astype(dtype)
 
 
-def median_time(function: Callable[[], object], seconds: float, keep_bytes: int = 0) -> float:
-    """In microseconds. With `keep_bytes`, results stay alive, up to 1 GiB of them."""
-    kept, times = [], []
-    most = max(3, (1 << 30) // keep_bytes) if keep_bytes else 100_000
-    # PyTorch's threads spin for milliseconds after its last call, and would hold a core.
-    time.sleep(0.02)
-    if keep_bytes:
+def median_times(calls: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """In microseconds. The calls take three turns each, and keep their best median."""
+    best = dict.fromkeys(calls, float("inf"))
+    for name, call in [*calls.items()] * 3:
+        time.sleep(0.01)  # the previous call's threads are still spinning, and would hold a core
+        call()
+        times, deadline = [], time.perf_counter() + seconds / 3
+        while len(times) < 3 or time.perf_counter() < deadline:
+            start = time.perf_counter_ns()
+            call()
+            times.append(time.perf_counter_ns() - start)
+        best[name] = min(best[name], statistics.median(times) / 1000)
+    return best
+
+
+def kept_time(call: Callable[[], object], nbytes: int) -> float:
+    """The mean while results stay alive, since one huge page can serve several. Best of three."""
+    count, means = min(max((128 << 20) // nbytes, 1), 1000), []
+    for _ in range(3):
         abut.release_memory()
-        ctypes.CDLL(None).malloc_trim(0)  # or the peers would reuse the previous figure's pages
-    else:
-        function()
-    deadline = time.perf_counter() + seconds
-    while len(times) < most and (len(times) < 3 or time.perf_counter() < deadline):
-        start = time.perf_counter_ns()
-        if keep_bytes:
-            kept.append(function())
-        else:
-            function()
-        times.append(time.perf_counter_ns() - start)
-    # One huge page serves several small results, so most kept ones meet no fault at all.
-    return (statistics.mean if keep_bytes else statistics.median)(times) / 1000
+        ctypes.CDLL(None).malloc_trim(0)  # or the peers would reuse the previous turn's pages
+        start = time.perf_counter()
+        kept = [call() for _ in range(count)]
+        means.append((time.perf_counter() - start) / len(kept) * 1e6)
+        del kept
+    return min(means)
 
 
 @kernel
@@ -100,8 +105,8 @@ def plain_copy(k: Builder) -> None:
         host.call("memcpy", *ends, minimum(share, source.extent(0) - start))
 
 
-def copy_time(nbytes: int, seconds: float) -> float:
-    """Of a copy between warm, aligned buffers, on every thread."""
+def copy_call(nbytes: int) -> Callable[[], object]:
+    """A copy between warm, aligned buffers, on every thread."""
     buffers = [aligned_bytes(nbytes), aligned_bytes(nbytes)]
     buffers[0][:] = 1
     source, target = (View.dense((nbytes,), np.dtype("u1")) for _ in buffers)
@@ -110,21 +115,20 @@ def copy_time(nbytes: int, seconds: float) -> float:
     program = BACKEND.prepare([step], {source.buffer: Place(0), target.buffer: Place(1)})
     bases = np.array([0, *(one.ctypes.data for one in buffers)])
     address = bases.ctypes.data
-    return median_time(lambda: program.launch(address), seconds)
+    return lambda alive=(buffers, bases): program.launch(address)
 
 
 def check(function: Callable[[], object], expected: object) -> None:
-    """Several times, since abut plans a join only when it has seen it before."""
+    """After several calls, since abut plans a join only when it has seen it before."""
     for _ in range(DENSE_SIGHTINGS):
         found = function()
-        pairs = (
-            zip(found, expected, strict=True) if isinstance(found, list) else [(found, expected)]
-        )
-        for one, other in pairs:
-            assert np.array_equal(one.values if isinstance(one, abut.Quantized) else one, other)
+    for one, other in (
+        zip(found, expected, strict=True) if type(found) is list else [(found, expected)]
+    ):
+        assert np.array_equal(one.values if isinstance(one, abut.Quantized) else one, other)
 
 
-def time_join(case: tuple, seconds: float) -> dict[str, float]:
+def time_join(case: tuple, seconds: float, kept: bool) -> dict[str, float]:
     name, axis, dtype, shapes = case
     arrays = [random_array(shape, dtype) for shape in shapes]
     tensors = list(map(torch.from_numpy, arrays))
@@ -143,28 +147,28 @@ def time_join(case: tuple, seconds: float) -> dict[str, float]:
     }
     for column in ("arrays", "tensors", "plan", "out="):
         check(calls[column], expected)
-    times = {column: median_time(call, seconds) for column, call in calls.items()}
-    times["copy"] = copy_time(expected.nbytes, seconds)
-    for column in ("NumPy", "PyTorch", "arrays"):
-        times[f"kept {column}"] = median_time(calls[column], seconds, expected.nbytes)
-    return times
+    if kept:
+        return {name: kept_time(calls[name], expected.nbytes) for name in list(calls)[:4]}
+    return median_times(calls | {"copy": copy_call(expected.nbytes)}, seconds)
 
 
-def report_joins(cases: dict[str, tuple], seconds: float) -> dict[str, dict[str, float]]:
-    results = {name: time_join(case, seconds) for name, case in cases.items()}
+def report_joins(cases: dict[str, tuple], seconds: float, kept: bool) -> dict[str, dict]:
+    results = {name: time_join(case, seconds, kept) for name, case in cases.items()}
     print_table(results)
-    for column in ("arrays", "tensors", "plan", "kept arrays"):
+    for column in ("arrays", "tensors") if kept else ("arrays", "tensors", "plan"):
         ratios = [speed_up(times, column) for times in results.values()]
         mean, least = statistics.geometric_mean(ratios), min(ratios)
         print(f"{column}: {mean:.2f} times as fast as the faster peer; at least {least:.2f}")
-    ratios = [times["out="] / times["copy"] for times in results.values()]
-    print(f"out=: {statistics.geometric_mean(ratios):.2f} times a copy; at most {max(ratios):.2f}")
+    if not kept:
+        ratios = [times["out="] / times["copy"] for times in results.values()]
+        print(
+            f"out=: {statistics.geometric_mean(ratios):.2f} times a copy; at most {max(ratios):.2f}"
+        )
     return results
 
 
 def speed_up(times: dict[str, float], column: str) -> float:
-    prefix = "kept " if column.startswith("kept") else ""
-    return min(times[prefix + "NumPy"], times[prefix + "PyTorch"]) / times[column]
+    return min(times["NumPy"], times["PyTorch"]) / times[column]
 
 
 Calls = tuple[Callable, Callable, Callable]  # abut's, and the fastest found for NumPy and PyTorch
@@ -271,7 +275,7 @@ def report_calls(cases: dict[str, Callable[[], Calls]], seconds: float) -> None:
         ours, numpys, torchs = make_calls()
         check(ours, numpys())
         calls = {"NumPy": numpys, "PyTorch": torchs, "abut": ours}
-        results[name] = {column: median_time(call, seconds) for column, call in calls.items()}
+        results[name] = median_times(calls, seconds)
         results[name]["speed-up"] = speed_up(results[name], "abut")
     print_table(results)
 
@@ -339,6 +343,7 @@ def main() -> None:
     parser.add_argument("suite", nargs="?", choices=["table", "sweep", "features", "changing"])
     parser.add_argument("--match", default="", help="only the cases with this in their names")
     parser.add_argument("--seconds", type=float, default=0.15, help="spent on each figure")
+    parser.add_argument("--kept", action="store_true", help="keep every result alive")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--chart", type=Path, help="where to draw the speed-ups")
     options = parser.parse_args()
@@ -357,7 +362,7 @@ def main() -> None:
         report_changing()
     else:
         cases = sweep(seed=options.seed) if options.suite == "sweep" else TABLE
-        results = report_joins(chosen(cases), options.seconds)
+        results = report_joins(chosen(cases), options.seconds, options.kept)
         if options.chart:
             draw_chart(results, options.chart)
 

@@ -92,7 +92,7 @@ def test_ragged_images_are_transposed_cast_and_padded_at_once(prepared, channels
 @pytest.mark.parametrize("misalign", [0, 1, 4])
 @pytest.mark.parametrize("widths", [(5000, 1, 777), (16,) * 9, (1, 1, 1), (1,) * 40, (3, 9)])
 def test_results_beyond_the_cache(widths, misalign):
-    rows = compiled._backend(None).target.shared_cache // 4 // sum(widths) + 3
+    rows = compiled._backend().target.shared_cache // 4 // sum(widths) + 3
     expected = np.arange(rows * sum(widths), dtype="u4").reshape(rows, -1)
     inputs = [part.copy() for part in np.split(expected, np.cumsum(widths)[:-1], 1)]
     block = against_guard_page(np.zeros(expected.nbytes + misalign, "u1"), "start")

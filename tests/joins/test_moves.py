@@ -80,6 +80,14 @@ def test_layout_changes(dtypes, channels, kernel, axes):
     assert check_move(source, target, lambda x: x.transpose(axes)) == [kernel]
 
 
+@pytest.mark.parametrize("dtypes", [("u1", "u1"), ("f4", "f4")])
+@pytest.mark.parametrize("step", [-1, 2, 3, 4])
+def test_stepped_rows(dtypes, step):
+    for width in (2, 5, 16, 64, 131):
+        source = random_array((3, (width - 1) * abs(step) + 1), dtypes[0])
+        check_move(source, np.zeros((3, width), dtypes[1]), lambda x: x[:, ::step])
+
+
 @pytest.mark.parametrize("dtype", ["u1", "f4", "c16"])
 def test_fills_and_broadcasts(dtype):
     for shape in [(), (9, 1), (1, 70)]:

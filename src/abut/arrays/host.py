@@ -11,7 +11,7 @@ import numpy as np
 from abut.core.errors import DTypeError
 from abut.core.spec import Array, DType, Shape
 
-# The types that NumPy and PyTorch both have and convert between, and the one that they do not.
+# The types that PyTorch converts to and from NumPy itself, and the one that it does not.
 _SHARED_TYPES = "?BHIQbhiqefdFD"
 _BFLOAT16 = "bfloat16"
 
@@ -41,7 +41,7 @@ def is_plain_tensor(tensor: Any) -> bool:
         type(tensor) is torch.Tensor
         and tensor.is_cpu
         and tensor.layout is torch.strided
-        and tensor.dtype in tensor_types()
+        and tensor.dtype in _tensor_types()
         and not (tensor.requires_grad and torch.is_grad_enabled())
         and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested)
         and not is_torch_recording()
@@ -83,9 +83,10 @@ def as_numpy(value: Any) -> Array:
 
 def as_tensor(array: Array) -> Any:
     torch = loaded_torch()
-    if array.dtype.char in _SHARED_TYPES + "lL":
-        return torch.from_numpy(array)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(array.dtype))
+    dtype = torch_dtype(array.dtype)
+    if dtype is torch.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(dtype)
+    return torch.from_numpy(array)
 
 
 def like(result: Array, example: object) -> Any:
@@ -95,11 +96,13 @@ def like(result: Array, example: object) -> Any:
 
 def numpy_dtype(dtype: Any) -> DType:
     """From PyTorch's type, or anything that `np.dtype` takes."""
+    if isinstance(dtype, np.dtype):
+        return dtype
     torch = loaded_torch()
     if torch is not None and isinstance(dtype, torch.dtype):
-        if dtype not in tensor_types():
+        if dtype not in _tensor_types():
             raise DTypeError(f"{dtype} has no counterpart in NumPy")
-        return tensor_types()[dtype]
+        dtype = _tensor_types()[dtype]
     if isinstance(dtype, str) and dtype == _BFLOAT16:
         import ml_dtypes
 
@@ -108,15 +111,15 @@ def numpy_dtype(dtype: Any) -> DType:
     return found
 
 
+@functools.lru_cache
 def torch_dtype(dtype: DType) -> Any:
-    found = getattr(loaded_torch(), dtype.name, None)
-    if found not in tensor_types():
+    if not dtype.isnative or dtype.name not in _tensor_types().values():
         raise DTypeError(f"{dtype} has no counterpart in PyTorch")
-    return found
+    return getattr(loaded_torch(), dtype.name)
 
 
 @functools.cache
-def tensor_types() -> dict[Any, DType]:
-    """NumPy's type for each of PyTorch's that has one."""
+def _tensor_types() -> dict[Any, str]:
+    """The name of each type of PyTorch's that NumPy has too."""
     names = [_BFLOAT16, *(np.dtype(code).name for code in _SHARED_TYPES)]
-    return {getattr(loaded_torch(), name): numpy_dtype(name) for name in names}
+    return {getattr(loaded_torch(), name): name for name in names}

@@ -17,9 +17,13 @@ Walk: TypeAlias = Callable[[tuple[Any, ...], Any, Array, int, bool], bytes | Non
 
 _HEAD_BYTES = object.__basicsize__  # of every Python object
 _METH_FASTCALL = 0x80
-_DLPACK_MAJOR_VERSION = 1
 _TENSOR_IMPL_WORDS = 22  # TensorImpl has at least as many
-_REQUIRES_GRAD = "_ZNK3c1010TensorImpl13requires_gradEv"  # c10::TensorImpl::requires_grad() const
+# In the order of a `Context`: c10::TensorImpl::requires_grad, and then the stable C interface.
+_TORCH_FUNCTIONS = (
+    "_ZNK3c1010TensorImpl13requires_gradEv",
+    *(f"aoti_torch_get_{name}" for name in ("dim", "sizes", "strides", "dtype", "data_ptr")),
+    "aoti_torch_dtype_element_size",
+)
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -42,7 +46,7 @@ def load_walk(array_type: type) -> Walk | None:
     from abut.backends.cpu import compiler
 
     tensors = array_type is not np.ndarray
-    particulars = (_dlpack_export(), *_tensor_internals()) if tensors else ()
+    particulars = (*_dispatch_keys(), *map(_torch_function, _TORCH_FUNCTIONS)) if tensors else ()
     if not all(particulars):
         return None
     context = np.array(Context(id(None), id(True), id(array_type), *particulars), np.int64)
@@ -50,46 +54,34 @@ def load_walk(array_type: type) -> Walk | None:
     definition = _MethodDefinition(b"walk", address, _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # the function only borrows it
     pointer, instance = ctypes.c_void_p, ctypes.py_object
-    create = _python_api("PyCFunction_NewEx", instance, pointer, instance, pointer)
+    signature = ctypes.PYFUNCTYPE(instance, pointer, instance, pointer)
+    create = signature(("PyCFunction_NewEx", ctypes.pythonapi))
     function: Walk = create(ctypes.addressof(definition), context.tobytes(), None)
     return function
 
 
-def _python_api(name: str, *signature: Any) -> Any:
-    return ctypes.PYFUNCTYPE(*signature)((name, ctypes.pythonapi))
+def _torch_function(name: str) -> int:
+    """Its address, or 0."""
+    function = getattr(ctypes.CDLL(loaded_torch()._C.__file__), name, 0)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _dlpack_export() -> int:
-    """The address of PyTorch's function that describes a tensor, or 0."""
-    capsule = getattr(loaded_torch().Tensor, "__dlpack_c_exchange_api__", None)
-    if type(capsule).__name__ != "PyCapsule":
-        return 0
-    unwrap = _python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    api = unwrap(capsule, b"dlpack_exchange_api")
-    if ctypes.c_uint32.from_address(api).value != _DLPACK_MAJOR_VERSION:
-        return 0
-    # DLPackExchangeAPI holds the version, an older table, three other functions, and then this.
-    return int((ctypes.c_int64 * 6).from_address(api)[5])
+def _dispatch_keys() -> tuple[int, int]:
+    """Where a TensorImpl has its dispatch keys, and those that no plain tensor has; or zeros.
 
-
-def _tensor_internals() -> tuple[int, int, int]:
-    """The last three fields of a `Context`, or zeros if this PyTorch is not as expected.
-
-    DLPack tells neither whether a tensor needs a gradient nor whether it is lazily negated or
-    conjugated, and asking through Python costs most of what `torch.stack` spends on a tensor. So
-    the walk asks the TensorImpl. Where that keeps its dispatch keys is not public: it is found
-    here, from tensors whose keys are known.
+    They tell at once whether a tensor is sparse, on another device, or lazily negated or
+    conjugated, where one such question through Python costs half of what `torch.stack` spends on a
+    tensor. Their place is not public, so it is found here, from tensors whose keys are known.
     """
     torch = loaded_torch()
     with torch.inference_mode(False):
         plain = torch.zeros(1, dtype=torch.complex64, device="cpu")
         samples = [plain, plain.conj(), plain.conj().imag]
-    method = getattr(ctypes.CDLL(torch._C.__file__), _REQUIRES_GRAD, None)
     keys = [torch._C._dispatch_keys(sample).raw_repr() for sample in samples]
     pointers = list(map(first_field, samples))
-    if method and pointers == [sample._cdata for sample in samples] and len(set(keys)) == len(keys):
+    if pointers == [sample._cdata for sample in samples] and len(set(keys)) == len(keys):
         contents = [(ctypes.c_int64 * _TENSOR_IMPL_WORDS).from_address(one) for one in pointers]
         for word in range(_TENSOR_IMPL_WORDS):
             if [content[word] for content in contents] == keys:
-                return ctypes.cast(method, ctypes.c_void_p).value or 0, word * 8, ~keys[0]
-    return 0, 0, 0
+                return word * 8, ~keys[0]
+    return 0, 0

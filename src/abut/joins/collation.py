@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from abut.arrays import pool
 from abut.arrays.host import (
     as_numpy,
     as_tensor,
     is_plain_tensor,
     is_tensor,
     loaded_torch,
+    numpy_dtype,
     torch_dtype,
 )
 from abut.core.errors import DTypeError, ShapeError
@@ -41,17 +43,16 @@ def collate(
 
 def _collate(samples: Sequence[Any], request: Request) -> Any:
     inputs = as_inputs(samples)
-    first, torch = inputs[0], loaded_torch()
+    first = inputs[0]
     if is_tensor(first) or isinstance(first, np.ndarray):
+        is_number = first.ndim == 0
         return _stack(
-            inputs, request if first.ndim else request._replace(dtype=None, pad=None, fill=None)
+            inputs, request._replace(dtype=None, pad=None, fill=None) if is_number else request
         )
     if isinstance(first, str | bytes):
         return samples
     if isinstance(first, np.bool_ | np.number | int | float):
-        if torch is None:
-            return np.array(inputs)
-        return torch.tensor(inputs, dtype=torch.float64 if isinstance(first, float) else None)
+        return _numbers(inputs)
 
     if isinstance(first, Mapping):
         fields = {key: _collate([one[key] for one in inputs], request) for key in first}
@@ -82,31 +83,55 @@ def _rebuilt(example: Any, plain: Any, entries: dict[Any, Any]) -> Any:
     return plain
 
 
+def _numbers(inputs: tuple[Any, ...]) -> Any:
+    torch = loaded_torch()
+    if torch is None:
+        return np.array(inputs)
+    if len(set(map(type, inputs))) == 1:
+        return as_tensor(np.array(inputs))  # several times as fast
+    return torch.tensor(inputs, dtype=torch.float64 if isinstance(inputs[0], float) else None)
+
+
 def _stack(inputs: tuple[Any, ...], request: Request) -> Any:
     torch, first = loaded_torch(), inputs[0]
     if torch is None:
         return join(request, inputs, None)
     tensors = is_tensor(first)
-    if not tensors and len({getattr(one, "dtype", None) for one in inputs}) > 1:
-        return _stack(tuple(map(torch.as_tensor, inputs)), request)  # to promote as PyTorch does
     if not tensors:
+        if len({getattr(one, "dtype", None) for one in inputs}) > 1:
+            return _stack(tuple(map(torch.as_tensor, inputs)), request)  # for PyTorch's promotion
         torch_dtype(first.dtype)  # refuses strings and objects before any work is done
-    if torch.utils.data.get_worker_info() is None or (tensors and not is_plain_tensor(first)):
-        batch = join(request, inputs, None)
-        return batch if tensors else as_tensor(np.asarray(batch))
+    if torch.utils.data.get_worker_info() is not None and (not tensors or is_plain_tensor(first)):
+        return _stack_in_worker(inputs, request, tensors)
+    if not tensors:
+        return as_tensor(np.asarray(join(request, inputs, None)))
+    batch = functions.join_tiny(inputs, 0, None, None, True) if request.is_copy else None
+    return join(request, inputs, None) if batch is None else batch
 
-    # A worker has one core, and its batch reaches the main process through shared memory.
-    batch = _shared_tensor(direct.resolve_arrays(request, inputs, None).output)
-    request = request._replace(dtype=None, threads=1)
-    join(request, inputs, batch if tensors else as_numpy(batch))
+
+def _stack_in_worker(inputs: tuple[Any, ...], request: Request, tensors: bool) -> Any:
+    """On one thread, straight into the shared memory through which a batch leaves its worker.
+
+    Workers start anew at each epoch, and their time goes into getting those pages, so loading the
+    compiler would not repay.
+    """
+    first = inputs[0]
+    if request.is_copy and len({(one.shape, one.dtype) for one in inputs}) == 1:
+        batch = _shared_tensor(Spec((len(inputs), *first.shape), numpy_dtype(first.dtype)))
+        if tensors:
+            return loaded_torch().stack(inputs, out=batch)
+        np.stack(inputs, out=as_numpy(batch))
+    else:
+        batch = _shared_tensor(direct.resolve_arrays(request, inputs, None).output)
+        direct.join(request._replace(dtype=None), inputs, batch if tensors else as_numpy(batch))
     return batch
 
 
 def _shared_tensor(spec: Spec) -> Any:
     torch = loaded_torch()
     storage = torch.UntypedStorage._new_shared(spec.nbytes)
-    if sys.platform == "linux":
-        # One call for all the pages is faster than a fault for each. An old kernel ignores it.
+    if sys.platform == "linux" and spec.nbytes >= pool.LEAST_BYTES:
+        # One call for all the pages is faster than a fault for each. An old kernel refuses it.
         start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(spec.nbytes)
         ctypes.CDLL(None).madvise(start, size, _MADV_POPULATE_WRITE)
     return torch.empty(0, dtype=torch_dtype(spec.dtype)).set_(storage, 0, spec.shape)

@@ -19,7 +19,6 @@ from abut.arrays.headers import Headers, overlaps
 from abut.arrays.host import (
     as_tensor,
     byte_strides,
-    is_number,
     is_torch_recording,
     loaded_torch,
     numpy_dtype,
@@ -32,7 +31,7 @@ from abut.core.view import Buffer, View, dense_strides
 from abut.joins import direct
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, resolve
-from abut.joins.steps import Operands, has_kernels, lower_join
+from abut.joins.steps import Operands, has_kernels, is_kernel_type, lower_join
 from abut.kernels.moves import walk
 from abut.lowering.moves import dense_step
 
@@ -45,7 +44,8 @@ COMPILING_EFFORT = 64 << 20  # spent on joins seen once, before a kernel is comp
 PLANNING_EFFORT = 16 << 20  # of one join, for it to be planned at first sight
 _CALL_EFFORT, _INPUT_EFFORT, ROW_EFFORT = 512 << 10, 8 << 10, 256
 
-# A join of dense inputs runs well without a plan, unless its rows are many and narrow.
+# Dense inputs need no plan. One helps if they interleave, so they get it at this sighting, or at
+# once if their rows are many and narrow.
 DENSE_SIGHTINGS = 8
 _NARROW_BYTES, _MANY_ROWS = 32, 1 << 16
 
@@ -99,7 +99,7 @@ def join(request: Request, parts: tuple[Any, ...], whole: Any) -> Any:
 def wake(request: Request, parts: tuple[Any, ...]) -> bool:
     """Counts a join of plain arrays or tensors, and tells whether `join` now takes their kind."""
     kind: Any = type(parts[0])
-    if kind in _walks:
+    if kind in _walks or (kind is not np.ndarray and is_torch_recording()):
         return False
     nbytes = sum(math.prod(part.shape) * part.itemsize for part in parts)
     if not _repays([kind], _effort(request, parts, nbytes), WAKING_EFFORT):
@@ -117,7 +117,8 @@ def _without_program(key: _Key, parts: tuple[Any, ...], whole: Any, table: Array
         _sightings.clear()
     sightings = _sightings[hash(key)] = _sightings.get(hash(key), 0) + 1
     try:
-        if sightings < DENSE_SIGHTINGS and (ready := _dense(request, parts[0], whole, table)):
+        ready = _dense(key, parts[0], whole, table, sightings)
+        if ready is not None:
             return ready
         effort = _effort(request, parts, table.item(walk.TOTAL_BYTES))
         if sightings == 1 and effort < PLANNING_EFFORT:
@@ -125,20 +126,25 @@ def _without_program(key: _Key, parts: tuple[Any, ...], whole: Any, table: Array
         headers = Headers.of_walk(found, parts, whole)
     except DTypeError:  # a type that only PyTorch has
         return None
-    if ready := _plan(key, headers, whole, effort if sightings == 1 else COMPILING_EFFORT):
-        _spent["weight"] += len(parts) + _PROGRAM_WEIGHT
-        if _spent["weight"] > _MOST_KEPT_WEIGHT:
-            _programs.clear()
-            del _spent["weight"]
-        _programs[key] = ready
+    ready = _plan(key, headers, whole, effort if sightings == 1 else COMPILING_EFFORT)
+    return None if ready is None else _keep(key, ready, len(parts))
+
+
+def _keep(key: _Key, ready: _Ready, inputs: int) -> _Ready:
+    _spent["weight"] += inputs + _PROGRAM_WEIGHT
+    if _spent["weight"] > _MOST_KEPT_WEIGHT:
+        _programs.clear()
+        del _spent["weight"]
+    _programs[key] = ready
     return ready
 
 
-def _dense(request: Request, first: Any, whole: Any, table: Array) -> _Ready | None:
+def _dense(key: _Key, first: Any, whole: Any, table: Array, sightings: int) -> _Ready | None:
     """A plain copy of dense inputs that differ in nothing but their length along the axis.
 
     The walk has seen to that, so the rules could find no fault. This prepares `table` for the run.
     """
+    request = key[0]
     stacks, nbytes = request.kind == "stack", table.item(walk.TOTAL_BYTES)
     rank, dtype = first.ndim + stacks, numpy_dtype(first.dtype)
     if not (request.is_copy and nbytes and -rank <= request.axis < rank):
@@ -148,24 +154,23 @@ def _dense(request: Request, first: Any, whole: Any, table: Array) -> _Ready | N
         return None
     before, after = tuple(first.shape[:axis]), tuple(first.shape[axis + 1 - stacks :])
     rows = math.prod(before)
-    if not (is_number(dtype) and dtype.isnative) or rows * count > max(
-        _MANY_ROWS, nbytes // _NARROW_BYTES
-    ):
+    is_narrow = rows * count > max(_MANY_ROWS, nbytes // _NARROW_BYTES)
+    if (rows > 1 and (is_narrow or sightings >= DENSE_SIGHTINGS)) or not is_kernel_type(dtype):
         return None
     shape = (*before, nbytes // (rows * math.prod(after) * dtype.itemsize), *after)
     wanted = (shape, first.dtype, dense_strides(shape, dtype.itemsize))
     if whole is not None and (whole.shape, whole.dtype, byte_strides(whole)) != wanted:
         return None
-    if rows > 1:
-        table[walk.FIRST_PART + count : walk.FIRST_PART + 2 * count + 1] //= rows
-    return _Ready(
-        _dense_program(nbytes.bit_length(), request.threads), (shape, dtype, None, nbytes)
-    )
+    ready = _Ready(_dense_program(nbytes.bit_length()), (shape, dtype, None, nbytes))
+    if rows == 1:
+        return _keep(key, ready, count)
+    table[walk.FIRST_PART + count : walk.FIRST_PART + 2 * count + 1] //= rows
+    return ready
 
 
 @functools.cache
-def _dense_program(size_bits: int, threads: int | None) -> CpuProgram:
-    backend = _backend(threads)
+def _dense_program(size_bits: int) -> CpuProgram:
+    backend = _backend()
     return backend.prepare([dense_step(_TABLE, 1 << size_bits, backend.target)], _PLACES)
 
 
@@ -173,7 +178,7 @@ def _plan(key: _Key, headers: Headers, whole: Any, effort: int) -> _Ready | None
     """`effort` counts towards the price of any kernel that is not compiled yet."""
     request, kind, _ = key
     join = resolve(request, headers, direct.spec_of(whole), kind is not np.ndarray)
-    backend, output = _backend(request.threads), join.output
+    backend, output = _backend(), join.output
     if not has_kernels(join, backend.target):
         return None
     strides = dense_strides(output.shape, output.dtype.itemsize, join.order)
@@ -205,7 +210,7 @@ def _repays(investments: Iterable[Hashable], effort: int, price: int) -> bool:
 
 
 @functools.cache
-def _backend(threads: int | None) -> CpuBackend:
+def _backend() -> CpuBackend:
     from abut.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(threads)
+    return CpuBackend()

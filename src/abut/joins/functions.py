@@ -20,7 +20,7 @@ from abut.joins.request import Casting, Fill, Request
 
 # Below this effort, counted as `compiled` does, a launch costs more than a kernel could save.
 TINY_EFFORT = 640 << 10
-_TINY_COUNT = 32
+TINY_COUNT = 32
 _TINY_BYTES = 2 << 10  # so few that no axis or cast can make them slow
 _CASTINGS = get_args(Casting)
 
@@ -50,7 +50,7 @@ def concatenate(
         and order == "K"
         and type(axis) is int
     ):
-        result = _join_tiny(arrays, axis, out, dtype, False)
+        result = join_tiny(arrays, axis, out, dtype, False)
         if result is not None:
             return result
         if dtype is None:
@@ -82,7 +82,7 @@ def stack(
         and order == "K"
         and type(axis) is int
     ):
-        result = _join_tiny(arrays, axis, out, dtype, True)
+        result = join_tiny(arrays, axis, out, dtype, True)
         if result is not None:
             return result
         if dtype is None:
@@ -200,14 +200,14 @@ def _apply(function: Callable[[Any], Any], array: Any) -> Any:
 _plain_request = functools.lru_cache(maxsize=256)(Request)
 
 
-def _join_tiny(arrays: Any, axis: int, out: Any, dtype: Any, stacks: bool) -> Any:
+def join_tiny(arrays: Any, axis: int, out: Any, dtype: Any, stacks: bool) -> Any:
     """The library's result if the join is tiny and that result is right; otherwise None.
 
     This has to cost less than the library's call does, so it is written for speed. If the call
     fails, the general path is left to say why.
     """
     try:
-        if len(arrays) > _TINY_COUNT:
+        if len(arrays) > TINY_COUNT:
             return None
         kind, effort = type(arrays[0]), 0
         for array in arrays:
@@ -262,6 +262,6 @@ def _join_lifted(
 ) -> Any:
     inputs = as_inputs(arrays)
     # If each input lacks only `axis`, stacking spares a view of each.
-    if len(inputs) > _TINY_COUNT and {getattr(one, "ndim", None) for one in inputs} == {max(lifts)}:
+    if len(inputs) > TINY_COUNT and {getattr(one, "ndim", None) for one in inputs} == {max(lifts)}:
         return stack(inputs, axis, **options)
     return concatenate(_with_axes(inputs, lifts), axis, **options)

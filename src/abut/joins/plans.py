@@ -35,6 +35,15 @@ class Plan:
             request = request._replace(quant=out.quant)
         self._join = resolve(request._replace(quants=quants), headers, out)
         self.output = output = self._join.output
+        # What the tiniest joins check their inputs against, in less time than a launch takes.
+        is_copy = (
+            request.is_copy
+            and headers.dtypes == [output.dtype]
+            and request.order == "K"
+            and not (quants or flattens)
+        )
+        is_copy = is_copy and len(inputs) <= functions.TINY_COUNT
+        self._signature = [(one.shape, output.dtype) for one in inputs if is_copy]
         # The type is settled now, so tensors get it too, although PyTorch may promote otherwise.
         self._request = request._replace(
             dtype=output.dtype, quant=output.quant, expected=Expected(headers, quants, output)
@@ -43,11 +52,18 @@ class Plan:
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
         """Joins inputs that match the plan's, with any strides."""
         inputs = as_inputs(arrays)
+        if self._signature and out is None:
+            found = [(one.shape, one.dtype) if type(one) is np.ndarray else None for one in inputs]
+            if found == self._signature:
+                stacks = self._request.kind == "stack"
+                result = functions.join_tiny(inputs, self._request.axis, None, None, stacks)
+                if result is not None:
+                    return result
         if self._flattens:
             for index, (one, spec) in enumerate(zip(inputs, self.inputs, strict=False)):
                 if np.shape(one) != spec.shape:
-                    found = tuple(np.shape(one))
-                    raise ShapeError(f"input {index} has shape {found}; expected {spec.shape}")
+                    shape = tuple(np.shape(one))
+                    raise ShapeError(f"input {index} has shape {shape}; expected {spec.shape}")
             inputs = functions.flattened(inputs)
         return join(self._request, inputs, out)
 

@@ -63,7 +63,6 @@ class Request(NamedTuple):
     quants: tuple[Quant | None, ...] = ()  # of the inputs, if any is quantised
     expected: Expected | None = None
     splits: bool = False  # the data flows backwards, from the whole to the parts
-    threads: int | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -107,7 +106,7 @@ def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool 
     else:
         dtype = _promoted(headers.dtypes, tensors) if dtype is None else dtype
         _check_casts(headers, dtype, request.casting, tensors)
-    fill = None if request.fill is None else _stored_fill(request.fill.value, dtype, quant)
+    fill = None if request.fill is None else stored_fill(request.fill.value, dtype, quant)
     order = shared_order(headers.shapes, headers.strides) if request.order == "K" else None
     return Join(Spec(layout.shape, dtype, quant), layout, headers, order, fill)
 
@@ -164,7 +163,7 @@ def _check_casts(headers: Headers, dtype: DType, casting: Casting, tensors: bool
             )
 
 
-def _stored_fill(value: Any, dtype: DType, quant: Quant | None) -> Array:
+def stored_fill(value: Any, dtype: DType, quant: Quant | None) -> Array:
     """A float may be rounded, as any value of the output is, but not overflow."""
     refusal = f"fill is {value!r}; expected a value that {dtype} can hold"
     if is_number(dtype) and not isinstance(value, numbers.Number):

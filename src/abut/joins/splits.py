@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy as shallow_copy
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from abut.arrays import pool
 from abut.arrays.host import as_numpy, as_tensor, is_plain_tensor, is_tensor
 from abut.core.errors import ShapeError
-from abut.core.spec import Array, DType, Shape
+from abut.core.spec import Array
 from abut.core.view import dense_strides
 from abut.joins import compiled, functions
 from abut.joins.quantized import Quantized
@@ -27,32 +28,24 @@ def split(
 
     The parts are views. With `copy` they are dense arrays of their own, filled in one pass.
     """
-    if isinstance(array, Quantized):
-        parts = split(array.values, indices_or_sections, axis, copy=copy)
-        return [Quantized(part, array.quant) for part in parts]
-    array = array if is_tensor(array) else as_numpy(array)
-    axis = normalize_axis(axis, array.ndim)
-    extent, leading = array.shape[axis], (slice(None),) * axis
-    edges = [0, *_cuts(indices_or_sections, extent, axis), extent]
-    views = [array[(*leading, slice(*pair))] for pair in itertools.pairwise(edges)]
-    # Indices that go backwards give parts that overlap, which no join would put together.
-    if copy and sum(view.shape[axis] for view in views) != extent:
-        return [functions.concatenate([view]) for view in views]
-    return _copies(Request("concatenate", axis, splits=True), array, views) if copy else views
+
+    def views(whole: Any, axis: int) -> Sequence[Any]:
+        extent, leading = whole.shape[axis], (slice(None),) * axis
+        edges = [0, *_cuts(indices_or_sections, extent, axis), extent]
+        return [whole[(*leading, slice(*pair))] for pair in itertools.pairwise(edges)]
+
+    return _parts(array, axis, views, "concatenate", copy)
 
 
 def unstack(array: Any, *, axis: int = 0, copy: bool = False) -> tuple[Any, ...]:
     """The slices along an axis, without that axis, as `numpy.unstack`. `copy` is as in `split`."""
-    if isinstance(array, Quantized):
-        parts = unstack(array.values, axis=axis, copy=copy)
-        return tuple(Quantized(part, array.quant) for part in parts)
-    array = array if is_tensor(array) else as_numpy(array)
-    axis = normalize_axis(axis, array.ndim)
-    others = (other for other in range(array.ndim) if other != axis)
-    views = array.unbind(axis) if is_tensor(array) else tuple(array.transpose(axis, *others))
-    if copy and array.ndim > 1 and views:
-        return tuple(_copies(Request("stack", axis, splits=True), array, views))
-    return tuple(map(_copy, views)) if copy else tuple(views)
+
+    def views(whole: Any, axis: int) -> Sequence[Any]:
+        if is_tensor(whole):
+            return tuple(whole.unbind(axis))
+        return tuple(whole.transpose(axis, *range(axis), *range(axis + 1, whole.ndim)))
+
+    return tuple(_parts(array, axis, views, "stack", copy))
 
 
 def _cuts(indices_or_sections: Any, extent: int, axis: int) -> Sequence[int]:
@@ -69,31 +62,50 @@ def _cuts(indices_or_sections: Any, extent: int, axis: int) -> Sequence[int]:
     return [extent // sections * index for index in range(1, sections)]
 
 
-def _copy(view: Any) -> Any:
-    return view.clone() if is_tensor(view) else view.copy("K")
-
-
-def _empty(shape: Shape, dtype: DType, order: Sequence[int] | None, nbytes: int) -> Array:
-    strides = None if order is None else dense_strides(shape, dtype.itemsize, order)
-    return pool.allocate(shape, dtype, strides, nbytes)
-
-
-def _copies(request: Request, array: Any, views: Sequence[Any]) -> list[Any]:
-    """A split is a join that runs backwards."""
+def _parts(
+    array: Any, axis: int, views: Callable[[Any, int], Sequence[Any]], undone_by: str, copy: bool
+) -> list[Any]:
+    if isinstance(array, Quantized):
+        parts = _parts(array.values, axis, views, undone_by, copy)
+        return [Quantized(part, array.quant) for part in parts]
     tensors = is_tensor(array)
-    is_plain = is_plain_tensor(array) if tensors else type(array) is np.ndarray
-    if not is_plain or array.nbytes <= functions.TINY_EFFORT // 16:
-        return list(map(_copy, views))
-
+    array = array if tensors else as_numpy(array)
+    axis = normalize_axis(axis, array.ndim)
+    if not copy:
+        return list(views(array, axis))
+    if tensors and (array.ndim == 1 or not is_plain_tensor(array)):
+        return [view.clone() for view in views(array, axis)]
     whole = as_numpy(array)
+    parts = _copies(Request(undone_by, axis, splits=True), whole, views(whole, axis))
+    return list(map(as_tensor, parts)) if tensors else parts
+
+
+def _copies(request: Request, whole: Array, views: Sequence[Array]) -> list[Array]:
+    """A split is a join that runs backwards."""
+    if not _repays_a_launch(whole, views):
+        return list(map(shallow_copy, views))  # which keeps the order, and takes scalars too
     order = None
     if not whole.flags.c_contiguous:
         order = shared_order(np.array([whole.shape]), np.array([whole.strides]))
     if order is not None and request.kind == "stack":
         order = [axis - (axis > request.axis) for axis in order if axis != request.axis]
-    parts = tuple([_empty(view.shape, whole.dtype, order, view.nbytes) for view in views])
+
+    def allocate(view: Array) -> Array:
+        strides = None if order is None else dense_strides(view.shape, view.itemsize, order)
+        return pool.allocate(view.shape, view.dtype, strides, view.nbytes)
+
+    parts = tuple(map(allocate, views))
     compiled.wake(request, parts)
     if compiled.join(request, parts, whole) is None:
         for part, view in zip(parts, views, strict=True):
-            part[...] = as_numpy(view)
-    return list(map(as_tensor, parts)) if tensors else list(parts)
+            part[...] = view
+    return list(parts)
+
+
+def _repays_a_launch(whole: Array, views: Sequence[Array]) -> bool:
+    if not views or type(whole) is not np.ndarray or type(views[0]) is not np.ndarray:
+        return False
+    # NumPy copies a contiguous part as fast as a kernel does, and allocates it sooner.
+    least = functions.TINY_EFFORT // 8 * (len(views) if views[0].flags.forc else 1)
+    # Indices that go backwards give parts that overlap, which no join would put together.
+    return whole.nbytes > least and sum(view.size for view in views) == whole.size

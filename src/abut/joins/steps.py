@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.arrays.host import is_number
-from abut.core.spec import Quant, Shape
+from abut.core.spec import DType, Quant, Shape
 from abut.core.step import Step
 from abut.core.target import Target
 from abut.core.view import View
@@ -29,11 +29,14 @@ class Operands(NamedTuple):
     first_part_slot: int
 
 
+def is_kernel_type(dtype: DType) -> bool:
+    """Objects, strings, dates and foreign byte orders are left to NumPy."""
+    return dtype.isnative and is_number(dtype)
+
+
 def has_kernels(join: Join, target: Target) -> bool:
-    """Numbers do. Objects, strings, dates and foreign byte orders are left to NumPy."""
-    dtype = join.output.dtype
-    castable = all(can_cast(source, dtype, target) for source in join.headers.dtypes)
-    return castable and dtype.isnative and is_number(dtype)
+    dtype, sources = join.output.dtype, join.headers.dtypes
+    return is_kernel_type(dtype) and all(can_cast(source, dtype, target) for source in sources)
 
 
 def lower_join(

@@ -73,8 +73,8 @@ class Batch(NamedTuple):
         Axis 0 is then contiguous on both sides, if only by having one element. A plain copy
         becomes a copy of bytes.
         """
-        conversion, sizes = self.conversion, [dtype.itemsize for dtype in self.conversion[:2]]
-        axes = [Axis(sizes[0], sizes[1], 1)]
+        conversion, sizes = self.conversion, self.conversion.itemsizes
+        axes = [Axis(*sizes, 1)]
         if conversion.is_copy:
             conversion, axes = Conversion.of_words(1), [Axis(1, 1, sizes[0])]
         moving = [axis for axis in self.axes if not every(axis.extent == 1)]

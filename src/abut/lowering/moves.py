@@ -81,8 +81,8 @@ def lower_batch(
 
 
 def is_large(nbytes: int, target: Target) -> bool:
-    """Whether a result and its sources together exceed the caches."""
-    return 2 * nbytes > target.shared_cache
+    """Whether so little of a result would stay in the caches that it may as well bypass them."""
+    return nbytes > target.shared_cache * 3 // 4
 
 
 def dense_step(table: View, most_bytes: int, target: Target) -> Step:
@@ -95,7 +95,7 @@ def dense_step(table: View, most_bytes: int, target: Target) -> Step:
 
 def _step(choice: Choice, views: dict[str, View]) -> Step:
     batch = choice.batch
-    source_size, target_size = (dtype.itemsize for dtype in batch.conversion[:2])
+    source_size, target_size = batch.conversion.itemsizes
     rows = math.prod(axis.extent for axis in batch.axes[1:])
     words = [*batch.slots, *batch.offsets, rows, *sum(batch.axes, ()), *batch.quants]
     moves = View.dense((batch.size, len(words)), _NO_ADDRESSES.dtype)

@@ -35,10 +35,14 @@ class Conversion(NamedTuple):
         """How the source's and the target's elements lie in memory."""
         return _stored_type(self.source), _stored_type(self.target)
 
+    @property
+    def itemsizes(self) -> tuple[int, int]:
+        return self.source.itemsize, self.target.itemsize
+
     def lanes(self, vector_bytes: int) -> int:
         """How many elements to convert at once."""
         working = 1 if self.is_copy else 4
-        return vector_bytes // max(self.source.itemsize, self.target.itemsize, working)
+        return vector_bytes // max(*self.itemsizes, working)
 
     def apply(self, value: Value, quants: Sequence[Value]) -> Value:
         """`quants` is the source's scale and zero point and then the target's, as floats."""

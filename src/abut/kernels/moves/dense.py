@@ -12,7 +12,7 @@ from abut.lang import INDEX, U8, Builder, Host, kernel, minimum
 def move_dense(k: Builder, vector_bytes: int, large: bool) -> None:
     """Each task writes an equal stretch of the output, whose rows hold a row of each input."""
     host, table = Host(k), k.reads("table", INDEX).pointer
-    mover = RowMover(k, Conversion.of_words(1), vector_bytes, False, large)
+    mover = RowMover(k, Conversion.of_words(1), vector_bytes, 1, large)
     count, total, addresses = table[walk.PARTS], table[walk.TOTAL_BYTES], table + walk.FIRST_PART
     edges, output = addresses + count, host.pointer(table[walk.WHOLE], U8)
     share = (total // k.grid(0) + LINE_BYTES) & -LINE_BYTES

@@ -1,4 +1,4 @@
-"""Moves whose rows are contiguous. Any move is one, if need be with rows of a single element."""
+"""Moves into contiguous rows. Any move is one, if need be with rows of a single element."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from abut.kernels.moves.convert import Conversion
+from abut.kernels.moves.shuffles import pick
 from abut.kernels.moves.table import SOURCE, TARGET, Table
 from abut.lang import Builder, Host, Pointer, Value, kernel, select
 
@@ -17,12 +18,12 @@ _LEAST_PREFETCHED_BYTES = 16
 
 @kernel
 def move_rows(
-    k: Builder, conversion: Conversion, vector_bytes: int, repeats: bool, large: bool
+    k: Builder, conversion: Conversion, vector_bytes: int, step: int, large: bool
 ) -> None:
-    table, mover = Table(k, conversion), RowMover(k, conversion, vector_bytes, repeats, large)
+    table, mover = Table(k, conversion), RowMover(k, conversion, vector_bytes, step, large)
     for piece in table.pieces(1, LINE_BYTES):
         starts, quants = table.locate(piece.move, piece.row), table.quants(piece.move)
-        starts[SOURCE] += piece.column * (0 if repeats else conversion.source.itemsize)
+        starts[SOURCE] += piece.column * (step * conversion.source.itemsize)
         starts[TARGET] += piece.column * conversion.target.itemsize
         strides = [table.stride(piece.move, side, 1) for side in (SOURCE, TARGET)]
         for lanes, exact in mover.width_classes(piece.columns):
@@ -41,7 +42,7 @@ class RowMover:
     k: Builder
     conversion: Conversion
     vector_bytes: int
-    repeats: bool  # a row of the source is one element
+    step: int  # from one element of a source's row to the next: 0 repeats one, and -1 reverses
     large: bool  # the data does not fit in the caches
 
     def width_classes(self, width: Value, lanes: int = 0) -> Iterator[tuple[int, bool]]:
@@ -67,7 +68,7 @@ class RowMover:
         source, target = map(Pointer.reinterpret, row, self.conversion.types)
 
         def read(column: Value | int) -> Value:
-            loaded = source[0] if self.repeats else source.load(column, lanes)
+            loaded = _load_every(source + column * self.step, self.step, lanes)
             return self.conversion.apply(loaded, quants).splat(lanes)
 
         target.store(0, read(0))
@@ -78,7 +79,7 @@ class RowMover:
             address = host.address(target)
             aligned = lanes - (address & (lanes * itemsize - 1)) // itemsize
             is_long = (last * itemsize >= _LONG_ROW_BYTES) & (address & (itemsize - 1)).equals(0)
-            calls = self.conversion.is_copy and not self.repeats
+            calls = self.conversion.is_copy and self.step == 1
             for long in k.either(is_long) if self.large or calls else [False]:
                 if long and not self.large:
                     host.call("memcpy", address, host.address(source), last * itemsize)
@@ -108,3 +109,15 @@ class RowMover:
     @property
     def _widest(self) -> int:
         return self.conversion.lanes(self.vector_bytes)
+
+
+def _load_every(first: Pointer, step: int, lanes: int) -> Value:
+    """Every `step`-th element, touching nothing beyond the first and the last of them."""
+    if step == 0 or lanes == 1:
+        return first[0]
+    offsets = range(0, lanes * step, step)
+    low, high = min(offsets), max(offsets) + 1
+    starts = [min(start, high - lanes) for start in range(low, high, lanes)]
+    vectors = [(offset - low) // lanes for offset in offsets]
+    indices = [v * lanes + offset - starts[v] for v, offset in zip(vectors, offsets, strict=True)]
+    return pick([first.load(start, lanes) for start in starts], indices)

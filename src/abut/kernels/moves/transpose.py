@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from abut.kernels.moves.convert import Conversion
+from abut.kernels.moves.shuffles import transposed
 from abut.kernels.moves.table import SOURCE, TARGET, Table
 from abut.lang import Builder, Host, Pointer, Value, kernel, minimum
 
-_CHEAP_SHUFFLE_BYTES = 16  # shuffles within such a part of a vector are fast on every processor
 _PREFETCH_BYTES = 128
 
 
@@ -49,26 +47,6 @@ def move_transposed(
                 # The processor's own prefetcher follows only a few lines at a time.
                 for source in sources if large else ():
                     Host(k).prefetch(source + ahead, 2)
-                rows = _transposed([source.load(0, height) for source in sources])
+                rows = transposed([source.load(0, height) for source in sources])
                 for target, values in zip(lines(TARGET, top, height, left), rows, strict=True):
                     target.store(0, conversion.apply(values, quants))
-
-
-def _transposed(vectors: Sequence[Value]) -> list[Value]:
-    """The columns of a power-of-two number of vectors, by perfect shuffles within blocks."""
-    count, type = len(vectors), vectors[0].type
-    block = min(max(count, _CHEAP_SHUFFLE_BYTES // type.itemsize), type.lanes)
-    starts = range(0, type.lanes, block)
-    halves = [
-        [start + i + side for start in starts for i in half for side in (0, type.lanes)]
-        for half in (range(block // 2), range(block // 2, block))
-    ]
-    for _ in range(count.bit_length() - 1):
-        pairs = zip(vectors[: count // 2], vectors[count // 2 :], strict=True)
-        vectors = [first.shuffle(half, second) for first, second in pairs for half in halves]
-    return [
-        vector.shuffle(range(i, i + count))
-        for start in starts
-        for vector in vectors
-        for i in range(start, start + block, count)
-    ]

@@ -1,6 +1,6 @@
 """Reads the headers of many arrays natively: in Python that costs more than copying their data.
 
-NumPy arrays are read through NumPy's public C layout and tensors through DLPack's C exchange
+NumPy arrays are read through NumPy's public C layout and tensors through PyTorch's stable C
 interface. The routine is a built-in function to Python, and holds the GIL throughout.
 """
 
@@ -12,10 +12,10 @@ from abut.lang import (
     I32,
     INDEX,
     U8,
-    U32,
     Builder,
     Host,
     Pointer,
+    Type,
     Value,
     kernel,
     maximum,
@@ -41,10 +41,16 @@ class Context(NamedTuple):
     none: int
     true: int
     array_type: int
-    export: int = 0  # DLPack's dltensor_from_py_object_no_sync
-    requires_grad: int = 0  # TensorImpl's method
     keys_offset: int = 0  # of the dispatch keys, in bytes from the start of a TensorImpl
     special_keys: int = 0  # those bits of the keys that no plain tensor in host memory has
+    # PyTorch's functions: see `abut.arrays.walks`.
+    requires_grad: int = 0
+    get_dim: int = 0
+    get_sizes: int = 0
+    get_strides: int = 0
+    get_dtype: int = 0
+    get_data_ptr: int = 0
+    dtype_element_size: int = 0
 
 
 class _Header(NamedTuple):
@@ -162,14 +168,13 @@ class _Reader:
 
     def refuse_if(self, condition: Value) -> None:
         with self.k.when(condition):
-            self.host.call("PyErr_Clear")
             self.host.call("Py_IncRef", self.context["none"])
             self.host.finish(self.context["none"])
 
     def read(self, array: Value) -> _Header:
         fields = self.host.pointer(array + self.head_bytes)  # the head ends in the object's type
         self.refuse_if(fields[-1].differs(self.context["array_type"]))
-        return self._tensor(array, fields[0]) if self.tensors else self._array(fields)
+        return self._tensor(fields) if self.tensors else self._array(fields)
 
     def _array(self, fields: Pointer) -> _Header:
         """From PyArrayObject's fields: data, nd, dimensions, strides, base, descr."""
@@ -179,25 +184,27 @@ class _Reader:
         shape, strides = self.host.pointer(fields[2]), self.host.pointer(fields[3])
         return _Header(fields[0], descriptor[1], descriptor[3], rank, shape, strides, 1)
 
-    def _tensor(self, tensor: Value, implementation: Value) -> _Header:
-        """From DLTensor's fields: data, device, ndim and dtype, shape, strides, byte_offset."""
+    def _tensor(self, fields: Pointer) -> _Header:
+        """The first field is an at::Tensor, which is the address of a TensorImpl."""
         k, host, context = self.k, self.host, self.context
-        keys = host.pointer(implementation + context["keys_offset"])[0]
+        keys = host.pointer(fields[0] + context["keys_offset"])[0]
         self.refuse_if((keys & context["special_keys"]).differs(0))
         with k.when(self.gradients):
-            self.refuse_if(
-                host.call(context["requires_grad"], implementation, result=U8).differs(0)
-            )
-        fields = k.local(INDEX, 6)
-        failure = host.call(context["export"], tensor, host.address(fields), result=I32)
-        self.refuse_if(failure.differs(0))
-        rank, type = ((fields + 2).reinterpret(U32)[i].cast(INDEX) for i in range(2))
-        itemsize = (fields + 2).reinterpret(U8)[5].cast(INDEX) >> 3
-        shape, strides = host.pointer(fields[3]), host.pointer(fields[4])
+            self.refuse_if(host.call(context["requires_grad"], fields[0], result=U8).differs(0))
+
+        def get(name: str, type: Type = INDEX) -> Value:
+            answer = k.local(type, 1)
+            pointers = (host.address(fields), host.address(answer))
+            self.refuse_if(host.call(context[f"get_{name}"], *pointers, result=I32).differs(0))
+            return answer[0].cast(INDEX)
+
+        address, type, rank = get("data_ptr"), get("dtype", I32), get("dim")
+        shape, strides = host.pointer(get("sizes")), host.pointer(get("strides"))
         # A tensor whose storage has been freed keeps its shape.
-        with k.when(fields[0].equals(0)):
+        with k.when(address.equals(0)):
             size = k.variable(1)
             for axis in k.range(rank):
                 size.value *= shape[axis]
             self.refuse_if(size.value > 0)
-        return _Header(fields[0] + fields[5], type, itemsize, rank, shape, strides, itemsize)
+        itemsize = host.call(context["dtype_element_size"], type)
+        return _Header(address, type, itemsize, rank, shape, strides, itemsize)

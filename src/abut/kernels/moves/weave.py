@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Sequence
 
 from abut.kernels.moves.convert import Conversion
+from abut.kernels.moves.shuffles import pick
 from abut.kernels.moves.table import SOURCE, TARGET, Table
-from abut.lang import Builder, Value, kernel, minimum
+from abut.lang import Builder, kernel, minimum
 
 
 @kernel
@@ -42,7 +43,7 @@ def move_woven(
                 picks = (order[i : i + rows] for i in range(0, len(order), rows))
                 for target, width in targets:
                     for i in range(width):
-                        values = conversion.apply(_pick(loaded, next(picks)), quants)
+                        values = conversion.apply(pick(loaded, next(picks)), quants)
                         target.store(row * width + i * rows, values)
 
 
@@ -56,15 +57,3 @@ def _weaving_order(widths: Sequence[int], rows: int, inverse: bool) -> list[int]
         for column in range(width)
     ]
     return sorted(range(len(order)), key=order.__getitem__) if inverse else order
-
-
-def _pick(vectors: Sequence[Value], indices: Sequence[int]) -> Value:
-    """The elements at `indices` of the vectors laid end to end, taking in one vector at a time."""
-    lanes = len(indices)
-    places = [divmod(index, lanes) for index in indices]
-    first, *others = sorted({vector for vector, _ in places})
-    result = vectors[first].shuffle([lane for _, lane in places])
-    for other in others:
-        choice = [lanes + lane if one == other else i for i, (one, lane) in enumerate(places)]
-        result = result.shuffle(choice, vectors[other])
-    return result
