@@ -257,6 +257,16 @@ def mosaic_calls() -> Calls:
     )
 
 
+def many_inputs_calls(count: int) -> Calls:
+    arrays = [random_array((index % 3 + 1, 8), "f4") for index in range(count)]
+    tensors = list(map(torch.from_numpy, arrays))
+    return (
+        lambda: abut.concatenate(arrays),
+        lambda: np.concatenate(arrays),
+        lambda: torch.cat(tensors),
+    )
+
+
 FEATURES = {
     "split (8,512,2304) in 3 on the last axis": lambda: split_calls((8, 512, 2304), "f4", 3),
     "split uint8 1080p into 3 planes": lambda: split_calls((1080, 1920, 3), "u1", 3),
@@ -266,6 +276,8 @@ FEATURES = {
     "requantise 3 x uint8 (8,64,56,56)": requantising_calls,
     "64 uint8 HWC images to float32 NCHW": image_batch_calls,
     "assemble 10000 uint8 (16,16,3) tiles": mosaic_calls,
+    "10000 x (1..3,8), axis 0": lambda: many_inputs_calls(10_000),
+    "100000 x (1..3,8), axis 0": lambda: many_inputs_calls(100_000),
 }
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from abut.backends.cpu.backend import CpuProgram
 from abut.joins import compiled, functions
+from abut.lowering import moves
 
 PRICES = ("WAKING_EFFORT", "PLANNING_EFFORT", "COMPILING_EFFORT")
 
@@ -30,7 +31,7 @@ def kernels(monkeypatch):
 
 @pytest.fixture(params=["library", "kernels", "unplanned"])
 def route(request, monkeypatch):
-    """As in a fresh process; with the kernels forced; and with dense inputs left unplanned too."""
+    """As in a fresh process; with the kernels forced; and also unplanned if dense, in tiny tasks."""
     if request.param == "library":
         monkeypatch.setattr(compiled, "_walks", {})
         monkeypatch.setattr(compiled, "_spent", collections.Counter())
@@ -40,4 +41,7 @@ def route(request, monkeypatch):
     if request.param == "unplanned":
         monkeypatch.setattr(compiled, "_programs", {})
         monkeypatch.setattr(compiled, "DENSE_SIGHTINGS", float("inf"))
+        # Small inputs then meet the edges between tasks that otherwise only large ones do.
+        for size in ("_TASK_BYTES", "_NARROW_TASK_BYTES", "_LEAST_PIECE_BYTES"):
+            monkeypatch.setattr(moves, size, 50)
     return request.param

@@ -100,6 +100,14 @@ def test_results_beyond_the_cache(widths, misalign):
     assert np.array_equal(abut.concatenate(inputs, 1, out), expected)
 
 
+def test_a_cast_and_a_fill_beyond_the_cache():
+    length = compiled._backend().target.shared_cache // 8 + 3
+    inputs = [random_array(length, "u1"), random_array(1001, "u1")]
+    expected = np.full((2, length), 0.5, "f4")
+    expected[0], expected[1, :1001] = inputs
+    assert np.array_equal(abut.stack(inputs, dtype="f4", pad="end", fill=0.5), expected)
+
+
 def test_a_join_is_one_launch_however_many_inputs(launches):
     inputs = [random_array((n % 37, 8), ("f4", "u1")[n % 2]) for n in range(1000)]
     assert_same(abut.concatenate(inputs), np.concatenate(inputs))

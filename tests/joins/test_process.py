@@ -48,6 +48,11 @@ def test_an_impossible_result_is_a_memory_error(kernels):
         abut.concatenate([np.broadcast_to(np.uint8(1), 2**58)] * 2)
 
 
+def test_sizes_that_overflow_are_refused(kernels):
+    with pytest.raises(abut.ShapeError, match="overflow"):
+        abut.concatenate([np.broadcast_to(np.uint8(1), 2**62)] * 4)
+
+
 def test_a_small_join_loads_no_heavy_module():
     printed = run_python("""
         import sys, numpy as np, abut

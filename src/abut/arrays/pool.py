@@ -47,11 +47,8 @@ class _Pool:
     def __init__(self) -> None:
         self.idle: dict[int, list[_Block]] = {}  # by capacity, the longest unused first
         self.idle_bytes = 0
+        self.limit = 0  # set with the first mapping
         self.spare: list[tuple[mmap.mmap, int]] = []  # the newest mapping, from its first free byte
-
-    @functools.cached_property
-    def limit(self) -> int:
-        return available_bytes() // IDLE_SHARE
 
     def take(self, capacity: int) -> _Block | None:
         try:
@@ -107,7 +104,6 @@ def release_memory() -> None:
 def _lease_type(capacity: int) -> Any:
     """The base of a result. Each view of the result keeps it alive, and its end frees the block."""
     give = _pool.give  # bound now, since globals may be gone when the last result dies
-    _pool.limit  # noqa: B018 (so may the means to work this out)
 
     class Lease(ctypes.c_char * capacity):  # type: ignore[misc]
         __slots__ = ("block",)
@@ -133,11 +129,10 @@ def _carve(capacity: int) -> _Block:
 
 def _map(capacity: int) -> tuple[mmap.mmap, int]:
     """Private pages, and where to start in them. Huge pages are several times faster to get."""
-    size = (
-        round_up(max(capacity, _MAPPING_BYTES), _HUGE_PAGE) + _HUGE_PAGE if _IS_LINUX else capacity
-    )
+    _pool.limit = _pool.limit or available_bytes() // IDLE_SHARE
+    shared = round_up(max(capacity, _MAPPING_BYTES), _HUGE_PAGE) + _HUGE_PAGE
     try:
-        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        mapping = mmap.mmap(-1, shared if _IS_LINUX else capacity, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {capacity:,} bytes for a result") from error
     if not _IS_LINUX:

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import ctypes
-import sys
 from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
 
-from abut.arrays import pool
 from abut.arrays.host import (
     as_numpy,
     as_tensor,
@@ -26,8 +23,6 @@ from abut.core.spec import Spec
 from abut.joins import direct, functions
 from abut.joins.dispatch import as_inputs, join
 from abut.joins.request import Request
-
-_MADV_POPULATE_WRITE = 23  # Linux's
 
 
 def collate(
@@ -130,8 +125,4 @@ def _stack_in_worker(inputs: tuple[Any, ...], request: Request, tensors: bool) -
 def _shared_tensor(spec: Spec) -> Any:
     torch = loaded_torch()
     storage = torch.UntypedStorage._new_shared(spec.nbytes)
-    if sys.platform == "linux" and spec.nbytes >= pool.LEAST_BYTES:
-        # One call for all the pages is faster than a fault for each. An old kernel refuses it.
-        start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(spec.nbytes)
-        ctypes.CDLL(None).madvise(start, size, _MADV_POPULATE_WRITE)
     return torch.empty(0, dtype=torch_dtype(spec.dtype)).set_(storage, 0, spec.shape)

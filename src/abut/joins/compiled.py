@@ -19,6 +19,7 @@ from abut.arrays.headers import Headers, overlaps
 from abut.arrays.host import (
     as_tensor,
     byte_strides,
+    is_plain_tensor,
     is_torch_recording,
     loaded_torch,
     numpy_dtype,
@@ -99,7 +100,7 @@ def join(request: Request, parts: tuple[Any, ...], whole: Any) -> Any:
 def wake(request: Request, parts: tuple[Any, ...]) -> bool:
     """Counts a join of plain arrays or tensors, and tells whether `join` now takes their kind."""
     kind: Any = type(parts[0])
-    if kind in _walks or (kind is not np.ndarray and is_torch_recording()):
+    if kind in _walks or (kind is not np.ndarray and not is_plain_tensor(parts[0])):
         return False
     nbytes = sum(math.prod(part.shape) * part.itemsize for part in parts)
     if not _repays([kind], _effort(request, parts, nbytes), WAKING_EFFORT):
@@ -134,7 +135,7 @@ def _keep(key: _Key, ready: _Ready, inputs: int) -> _Ready:
     _spent["weight"] += inputs + _PROGRAM_WEIGHT
     if _spent["weight"] > _MOST_KEPT_WEIGHT:
         _programs.clear()
-        del _spent["weight"]
+        _spent["weight"] = 0
     _programs[key] = ready
     return ready
 

@@ -105,6 +105,8 @@ def _check_padding(extents: Array, pad: str | None, free_axis: int | None) -> No
 def _end_to_end(extents: Array, axis: int, pad: str | None) -> Layout:
     lengths = extents[:, axis]
     ends = lengths.cumsum()
+    if np.count_nonzero(ends < 0):
+        raise ShapeError(f"the extents along axis {axis} overflow; expected a sum below 2**63")
     shape = extents[0].copy() if pad is None else extents.max(axis=0)
     origins = (shape - extents) // 2 if pad == "center" else np.zeros(extents.shape, np.int64)
     shape[axis], origins[:, axis] = ends[-1], ends - lengths

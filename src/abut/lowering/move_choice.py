@@ -130,9 +130,10 @@ def _transposed(words: Batch, target: Target, large: bool) -> Choice | None:
             if choice := _woven(strands, short.extent, target):
                 return choice
 
-    height = min(_power_of_two_within(rows.extent), words.conversion.lanes(target.vector_bytes))
+    lanes = words.conversion.lanes(target.vector_bytes)
+    height = min(_power_of_two_within(rows.extent), lanes)
     width = min(_power_of_two_within(columns.extent), height, _WIDEST_TILE)
-    if width < _NARROWEST_TILE or not every((rows.source > 0) & (columns.target > 0)):
+    if width < min(_NARROWEST_TILE, lanes) or not every((rows.source > 0) & (columns.target > 0)):
         return None
     kernel = move_transposed(words.conversion, height, width, listed, large)
     return Choice(kernel, words._replace(axes=[columns, rows, *others]), tile=(64, 64))

@@ -97,30 +97,39 @@ def _step(choice: Choice, views: dict[str, View]) -> Step:
     batch = choice.batch
     source_size, target_size = batch.conversion.itemsizes
     rows = math.prod(axis.extent for axis in batch.axes[1:])
-    words = [*batch.slots, *batch.offsets, rows, *sum(batch.axes, ()), *batch.quants]
-    moves = View.dense((batch.size, len(words)), _NO_ADDRESSES.dtype)
-    table = moves.allocate_constant()
-    table[:] = [word if is_uniform(word) else 0 for word in words]
-    for position, word in enumerate(words):
-        if not is_uniform(word):
-            table[:, position] = word
-
     sizes = rows * batch.axes[0].extent * target_size
     total = sizes * batch.size if is_uniform(sizes) else int(sizes.sum())
+
     rows_first = _interleaves(batch)
     is_narrow = rows_first and total < largest(rows) * batch.size * _NARROW_ROW_BYTES
     task_bytes = _NARROW_TASK_BYTES if is_narrow else _TASK_BYTES
     parts = (total if rows_first else largest(sizes)) // task_bytes
     parts = max(1, min(parts, total // (batch.size * _LEAST_PIECE_BYTES), MOST_PARTS))
     row_parts, column_parts = choice.cut(parts, largest(rows))
-    runs = min(ceil_divide(total, row_parts * column_parts * task_bytes), batch.size)
-    bounds = _even_runs(sizes, batch.size // choice.group, runs, choice.group)
-    runs = len(bounds) - 1
-
+    groups = batch.size // choice.group
+    runs = min(ceil_divide(total, row_parts * column_parts * task_bytes), groups)
     grid = (row_parts, runs, column_parts) if rows_first else (runs, row_parts, column_parts)
-    arguments: dict[str, Argument] = {"moves": moves, "bounds": View.of_constant(bounds), **views}
-    arguments |= {"rank": len(batch.axes), "rows_first": int(rows_first)}
+
+    arguments: dict[str, Argument] = {
+        **views,
+        "moves": _table(batch, rows),
+        "bounds": View.of_constant(_even_runs(sizes, groups, runs, choice.group)),
+        "rank": len(batch.axes),
+        "rows_first": int(rows_first),
+    }
     return Step(choice.kernel, grid, arguments, traffic=total + total // target_size * source_size)
+
+
+def _table(batch: Batch, rows: Column) -> View:
+    """The moves as `abut.kernels.moves.table` reads them."""
+    words = [*batch.slots, *batch.offsets, rows, *sum(batch.axes, ()), *batch.quants]
+    view = View.dense((batch.size, len(words)), _NO_ADDRESSES.dtype)
+    table = view.allocate_constant()
+    table[:] = [word if is_uniform(word) else 0 for word in words]
+    for position, word in enumerate(words):
+        if not is_uniform(word):
+            table[:, position] = word
+    return view
 
 
 def _interleaves(batch: Batch) -> bool:
@@ -132,8 +141,7 @@ def _interleaves(batch: Batch) -> bool:
 
 
 def _even_runs(sizes: Column, groups: int, runs: int, group: int) -> Array:
-    """Where each of at most `runs` runs of whole groups starts, so that they hold equal bytes."""
-    runs = min(runs, groups)
+    """Where each of `runs` runs of whole groups starts, so that they hold equal bytes."""
     if is_uniform(sizes) or runs == 1:
         return np.arange(runs + 1) * groups // runs * group
     ends = sizes.cumsum()[group - 1 :: group]

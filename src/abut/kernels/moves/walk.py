@@ -130,7 +130,7 @@ def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
 def _write_record(k: Builder, header: _Header, record: Pointer) -> _Extent:
     record[COUNT], record[TYPE] = 1, header.type
     low, high = k.variable(header.address), k.variable(header.address + header.itemsize)
-    nbytes, misfit = k.variable(header.itemsize), k.variable(0)
+    nbytes, misfit, least = k.variable(header.itemsize), k.variable(0), k.variable(1)
     for inward in k.range(header.rank):
         axis = header.rank - 1 - inward
         extent, stride = header.shape[axis], header.strides[axis] * header.stride_unit
@@ -138,10 +138,9 @@ def _write_record(k: Builder, header: _Header, record: Pointer) -> _Extent:
         low.value += minimum((extent - 1) * stride, 0)
         high.value += maximum((extent - 1) * stride, 0)
         misfit.value |= select(extent > 1, stride ^ nbytes.value, 0)
-        nbytes.value *= extent
-    return _Extent(
-        low.value, high.value, nbytes.value, misfit.value.equals(0) | nbytes.value.equals(0)
-    )
+        nbytes.value, least.value = nbytes.value * extent, minimum(least.value, extent)
+    is_empty = least.value.equals(0)
+    return _Extent(low.value, high.value, nbytes.value, misfit.value.equals(0) | is_empty)
 
 
 def _compare(k: Builder, record: Pointer, other: Pointer, rank: Value, varying: Pointer) -> Value:
