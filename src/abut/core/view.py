@@ -23,6 +23,10 @@ class Buffer:
     is_lasting: bool = False  # a constant of the model, not of one plan
 
 
+class Table(Buffer):
+    """A small constant that tells a GPU kernel what to do. It may travel with the launch."""
+
+
 class View(NamedTuple):
     """Part of a buffer. The offset and the strides count bytes, as NumPy's do."""
 
@@ -53,7 +57,7 @@ class View(NamedTuple):
     @staticmethod
     def over(values: Array, *, is_lasting: bool = False) -> View:
         """A constant view of `values`, which are copied only if they are not C-ordered."""
-        flat = np.require(values, requirements="CA").reshape(-1).view(np.uint8)
+        flat = np.require(values, requirements=["C", "A"]).reshape(-1).view(np.uint8)
         strides = dense_strides(values.shape, values.itemsize)
         return View(Buffer(flat.size, flat, is_lasting), 0, values.shape, strides, values.dtype)
 
@@ -83,15 +87,20 @@ class View(NamedTuple):
         return sorted(range(len(keys)), key=lambda axis: (-keys[axis], self.shape[axis] == 1))
 
     def is_inside_buffer(self) -> bool:
+        low, high = self.reach()
+        return low >= 0 and high <= self.buffer.nbytes
+
+    def reach(self) -> tuple[int, int]:
+        """The offset of the lowest byte, and of the one after the highest. Zeros if it is empty."""
         low = high = self.offset
         for extent, stride in zip(self.shape, self.strides, strict=True):
             if extent == 0:
-                return True
+                return 0, 0
             if stride < 0:
                 low += (extent - 1) * stride
             else:
                 high += (extent - 1) * stride
-        return low >= 0 and high + self.dtype.itemsize <= self.buffer.nbytes
+        return low, high + self.dtype.itemsize
 
     def is_contiguous_along(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == self.dtype.itemsize

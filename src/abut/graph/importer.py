@@ -56,7 +56,7 @@ def import_model(model: onnx.ModelProto) -> Network:
 
 
 def _is_numeric(value: Value) -> bool:
-    return value.dtype is not None and (value.dtype.kind in "biufc" or value.dtype in _HALVES)
+    return value.is_kind("biufc") or value.dtype in _HALVES
 
 
 class _Importer:
@@ -79,8 +79,14 @@ class _Importer:
             if info.name not in self.values:
                 self.values[info.name] = self.typed(info.name, info.type)
                 inputs[schemas.port_of(info.name, info.type)] = self.values[info.name]
-        for name, proto in named_in_order(graph, set(self.values)):
-            node = Node(str(proto.op_type), name, [], [], opset=self.opsets.get("", 0))
+        nodes = named_in_order(graph, set(self.values))
+        used = {name for _, proto in nodes for name in schemas.input_names(proto)}
+        used.update(info.name for info in graph.output)
+        for name, proto in nodes:
+            # Old exporters name a mask or indices that nothing reads, and that no kernel makes.
+            if proto.op_type in ("Dropout", "MaxPool") and used.isdisjoint(proto.output[1:]):
+                del proto.output[1:]
+            node = Node(proto.op_type, name, [], [], opset=self.opsets.get("", 0))
             with blamed_on(node):
                 self.add(node, proto)
         ports = [schemas.port_of(info.name, info.type) for info in graph.output]
@@ -120,11 +126,6 @@ class _Importer:
         )
 
     def add(self, node: Node, proto: onnx.NodeProto) -> None:
-        if not all(
-            isinstance(text, str)
-            for text in (proto.op_type, proto.domain, *proto.input, *proto.output)
-        ):
-            raise ModelError("a name in it is not valid text")
         proto.domain = proto.domain.removesuffix("ai.onnx")
         if proto.domain and (proto.domain, node.op) != ("com.microsoft", "QLinearConcat"):
             node.op = f"{proto.domain}.{node.op}"
@@ -305,12 +306,8 @@ def _folded(node: Node) -> Sequence[Any]:
 
 def _is_identity(node: Node) -> bool:
     if node.op == "Dropout":
-        is_off = node.input(2) is None or (
-            node.constant(2) is not None and not node.constant(2).any()
-        )
-        if is_off and len(node.writes()) == 2:
-            return False
-        return is_off
+        training = np.False_ if node.input(2) is None else node.constant(2)
+        return training is not None and not training.any() and len(node.writes()) == 1
     return node.op == "Identity" or (node.op == "Cast" and node.data.dtype == node.result.dtype)
 
 
@@ -321,10 +318,7 @@ def _formula(node: Node) -> Formula | None:
             x.constant is not None and x.constant.size == 1 for x in node.reads()[1:]
         )
         return linear_formula(node) if is_per_tensor and is_plain_linear(node) else None
-    is_real = all(
-        value.dtype == FLOAT32 or (value.dtype and value.dtype.kind in "biu")
-        for value in node.reads()
-    )
+    is_real = all(value.dtype == FLOAT32 or value.is_kind("biu") for value in node.reads())
     if node.op not in FORMULAS or node.result.dtype != FLOAT32 or not is_real:
         return None
 

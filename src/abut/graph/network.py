@@ -37,6 +37,10 @@ class Value:
     def of(name: str, constant: Array) -> Value:
         return Value(name, constant.dtype, constant.ndim, constant, is_static=True)
 
+    def is_kind(self, kinds: str) -> bool:
+        """Whether it has one of NumPy's own types, of these kinds."""
+        return self.dtype is not None and self.dtype.isbuiltin == 1 and self.dtype.kind in kinds
+
     @functools.cached_property
     def view(self) -> View:
         """A constant's view. There is only one, so that plans share what is packed from it."""

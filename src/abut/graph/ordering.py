@@ -56,7 +56,7 @@ def named_in_order(graph: onnx.GraphProto, given: set[str]) -> list[tuple[str, o
 def _unique_names(graph: onnx.GraphProto) -> list[str]:
     names: dict[str, None] = {}
     for number, node in enumerate(graph.node):
-        name = str(node.name or next(iter(node.output), "") or node.op_type)
+        name = node.name or next(iter(node.output), "") or node.op_type or "node"
         while name in names:
             name = f"{name}#{number}"
         names[name] = None

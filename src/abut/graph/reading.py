@@ -42,6 +42,10 @@ def read_model(source: Source, external_data: ExternalData = None) -> onnx.Model
         )
     if not model.graph.output:
         raise ModelError(f"{what} is empty, or not ONNX: it has no graph with outputs")
+    # Protobuf hands over as bytes any string that is not valid text.
+    names = [*(entry.domain for entry in model.opset_import), *_names(model.graph)]
+    if damaged := [name for name in names if not isinstance(name, str)]:
+        raise ModelError(f"{what} is damaged: the name {damaged[0]!r} is not UTF-8")
     if isinstance(external_data, str | os.PathLike):
         folders = [Path(external_data).resolve()]
     files = external_data if isinstance(external_data, Mapping) else None
@@ -49,6 +53,15 @@ def read_model(source: Source, external_data: ExternalData = None) -> onnx.Model
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _load_external(tensor, folders, files)
     return model
+
+
+def _names(graph: onnx.GraphProto) -> Iterator[object]:
+    yield from (value.name for value in (*graph.input, *graph.output, *graph.initializer))
+    for node in graph.node:
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+        for attribute in node.attribute:
+            yield attribute.name
+            yield from _names(attribute.g) if attribute.HasField("g") else ()
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

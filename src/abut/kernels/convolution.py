@@ -74,9 +74,8 @@ def convolve(k: Builder, panels: Panels, depth: Depth, before: Fusion, after: Fu
                     rows = [host.pointer(table[row], F32) + group_start for row in range(height)]
                     tap_weights = weights + tap * channels * width
                     if depth.is_whole:
-                        for channel in range(depth.unroll):
-                            offset = source.stride(4) * channel
-                            sums.add(rows, offset, tap_weights + channel * width)
+                        for plane in range(depth.unroll):
+                            sums.add(rows, source.stride(4) * plane, tap_weights + plane * width)
                         continue
                     for start in k.range(0, channels, depth.unroll):
                         for channel in (start + extra for extra in range(depth.unroll)):

@@ -28,6 +28,7 @@ from abut.graph.network import Port, Value
 from abut.graph.passes.fuse import fuse
 from abut.graph.passes.linear import simplify_convolutions
 from abut.graph.passes.stages import Stretch
+from abut.graph.passes.transposes import cancel_transposes
 from abut.graph.reading import ExternalData, Source, read_model
 from abut.lowering.peaks import measure_peaks
 from abut.model.plan import Plan
@@ -93,6 +94,7 @@ class Model:
                 raise UnsupportedError(f"these nodes have no kernel, and fallback is off: {slow}")
             message = f"these nodes have no kernel, and run slowly through onnx.reference: {slow}"
             warnings.warn(message, FallbackWarning, stacklevel=3)
+        cancel_transposes(network)
         simplify_convolutions(network)
         fuse(network)
         self.inputs: tuple[Port, ...] = tuple(network.inputs)

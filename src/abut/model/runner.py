@@ -90,7 +90,7 @@ class Runner:
     def _run_stretch(self, stretch: Stretch, values: dict[Value, Any], log: Log | None) -> None:
         plan = self.plan(stretch, values)
         program = plan.program
-        inputs = [np.require(values[value], requirements="CA") for value in stretch.inputs]
+        inputs = [np.require(values[value], requirements=["C", "A"]) for value in stretch.inputs]
         for value, spec in zip(stretch.outputs, plan.outputs, strict=True):
             if value not in values:
                 values[value] = pool.empty(spec.shape, spec.dtype)

@@ -41,11 +41,14 @@ def _elu(x: Symbol, alpha: float) -> Symbol:
     return _if_negative(x, (apply("exp", x) - 1) * alpha)
 
 
+def log_one_plus(x: Symbol) -> Symbol:
+    """For x >= 0. Where 1 + x would round, the series keeps the digits."""
+    series = x * (x * (x * (1 / 3) + -0.5) + 1)
+    return apply("if_less", x, 0.02, series, apply("log", x + 1))
+
+
 def _softplus(x: Symbol) -> Symbol:
-    small = apply("exp", apply("negate", apply("abs", x)))
-    # Where 1 + small would round, the series of its logarithm keeps the digits.
-    series = small * (small * (small * (1 / 3) + -0.5) + 1)
-    return clamp(x, 0, None) + apply("if_less", small, 0.02, series, apply("log", small + 1))
+    return clamp(x, 0, None) + log_one_plus(apply("exp", apply("negate", apply("abs", x))))
 
 
 def _gelu(node: Node, x: Symbol) -> Symbol:
@@ -108,7 +111,7 @@ FORMULAS.update(
 @rule(
     "Cast",
     any_type=True,
-    accepts=lambda node: all(v.dtype and v.dtype.kind != "c" for v in (node.data, node.result)),
+    accepts=lambda node: not (node.data.is_kind("c") or node.result.is_kind("c")),
     limits="between real types",
 )
 def cast(scope: Scope, node: Node, x: View) -> View:

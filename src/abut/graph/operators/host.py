@@ -23,13 +23,13 @@ from abut.graph.scope import broadcast_shapes
 from abut.joins.rules import normalize_axis
 
 _Function = Callable[..., Any]
+_COMBINATIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def serves(node: Node) -> bool:
-    is_plain = all(
-        v.dtype is not None and v.dtype.kind in "biuf" for v in node.reads() + node.writes()
-    )
-    return is_plain and node.op in FUNCTIONS and not node.attributes.get("block_size")
+    is_real = all(value.is_kind("biuf") for value in node.reads() + node.writes())
+    is_known = node.attributes.get("reduction", "none") in ("none", *_COMBINATIONS)
+    return node.op in FUNCTIONS and is_real and is_known and not node.attributes.get("block_size")
 
 
 def run(node: Node, *arrays: Array) -> Sequence[Array]:
@@ -149,14 +149,12 @@ def _tuple_positions(node: Node, x: Array, indices: Array) -> tuple[Array, ...]:
 
 
 def _scattering(positions: _Function) -> _Function:
-    combine = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-
     def apply(node: Node, x: Array, indices: Array, updates: Array) -> Array:
         result, where = x.copy(), positions(node, x, indices)
-        if (reduction := node.attributes.get("reduction")) in combine:
-            combine[reduction].at(result, where, updates)
-        else:
+        if (reduction := node.attributes.get("reduction", "none")) == "none":
             result[where] = updates
+        else:
+            _COMBINATIONS[reduction].at(result, where, updates)
         return result
 
     return apply

@@ -81,9 +81,10 @@ def pad(
     before, after = [0] * rank, [0] * rank
     for axis, start, end in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
         first, stop = max(-start, 0), x.shape[axis] - max(-end, 0)
-        if first > stop:
+        if (extent := start + x.shape[axis] + end) < 0:
             raise ShapeError(f"pads is {amounts}, which crops more than all of {x.shape}")
-        x, before[axis], after[axis] = cut(x, axis, range(first, stop)), max(start, 0), max(end, 0)
+        x, before[axis] = cut(x, axis, range(first, stop)), min(max(start, 0), extent)
+        after[axis] = extent - before[axis] - x.shape[axis]
     if not any(before + after):
         return x
     if mode == "constant":
@@ -91,7 +92,9 @@ def pad(
             scalar(0, x.dtype) if value is None or value.size == 0 else single("the value", value)
         )
         return padded(scope, x, before, after, fill)
-    if mode not in ("edge", "reflect", "wrap") or 0 in x.shape[1:]:
+    if mode not in ("edge", "reflect", "wrap") or any(
+        n == 0 < a + b for n, a, b in zip(x.shape, before, after, strict=True)
+    ):
         raise ModelError(f"mode is {mode!r}, for shape {x.shape}; expected edge, reflect or wrap")
     for axis, widths in enumerate(zip(before, after, strict=True)):
         if any(widths):

@@ -16,15 +16,15 @@ from abut.graph.scope import NO_CHAIN, Scope, broadcast_shapes, chain, fits, fol
 
 @rule("Gemm", fuses=("after",))
 def gemm(scope: Scope, node: Node, left: View, right: View, addend: View | None = None) -> View:
-    expect_rank("input A", left, 2)
     expect_rank("input B", right, 2)
-    left = left.transpose((1, 0)) if node.attributes.get("transA") else left
+    if node.attributes.get("transA") and (rank := len(left.shape)) > 1:
+        left = left.transpose([*range(rank - 2), -1, -2])
     right = right.transpose((1, 0)) if node.attributes.get("transB") else right
     alpha, beta = (node.attributes.get(name, 1.0) for name in ("alpha", "beta"))
     first = NO_CHAIN if alpha == 1 else chain(lambda product: product * alpha)
     if addend is not None and beta != 0:
         first = followed_by(first, chain(lambda x, c: x + (c if beta == 1 else c * beta), addend))
-        if not fits(first, shape := (left.shape[0], right.shape[1])):
+        if not fits(first, shape := (*left.shape[:-1], right.shape[1])):
             raise ShapeError(
                 f"input C has shape {addend.shape}; expected one that broadcasts to {shape}"
             )

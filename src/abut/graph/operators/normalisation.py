@@ -11,6 +11,7 @@ from abut.core.operations import Chain
 from abut.core.view import View
 from abut.graph.limits import LARGEST_WINDOW
 from abut.graph.network import Node
+from abut.graph.operators.elementwise import log_one_plus
 from abut.graph.operators.joining import padded
 from abut.graph.operators.registry import along, distinct_axes, integers, regroup, rule
 from abut.graph.scope import NO_CHAIN, Scope, chain, fits, followed_by, scalar
@@ -82,7 +83,14 @@ def softmax(scope: Scope, node: Node, x: View) -> View:
     top = scope.reduce("maximum", x, axes)
     weigh = chain(lambda x, top: apply("exp", x - top), top)
     if node.op == "LogSoftmax":
-        total = scope.reduce("add", x, axes, weigh, _of("log"))
+        # The largest elements each add 1, which would swamp the rest, so they are counted apart.
+        ties = scope.reduce(
+            "add", x, axes, chain(lambda x, top: apply("if_less", x, top, 0, 1), top)
+        )
+        rest = chain(lambda x, top: apply("if_less", x, top, apply("exp", x - top), 0), top)
+        total = scope.reduce(
+            "add", x, axes, rest, chain(lambda x, n: log_one_plus(x + (n - 1)), ties)
+        )
         return scope.finish(x, chain(lambda x, top, total: x - top - total, top, total))
     share = scope.reduce("add", x, axes, weigh, chain(lambda total: apply("divide", 1, total)))
     return scope.finish(x, followed_by(weigh, chain(Symbol.__mul__, share)))

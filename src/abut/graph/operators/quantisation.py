@@ -34,7 +34,7 @@ def linear_formula(node: Node) -> Formula:
 
 def is_plain_linear(node: Node) -> bool:
     real, stored = (node.data, node.result)[:: 1 if node.op == "QuantizeLinear" else -1]
-    is_integer = stored.dtype is not None and stored.dtype.kind in "iu"
+    is_integer = stored.is_kind("iu")
     has_float_scale = node.reads()[1].dtype == FLOAT32
     return (
         real.dtype == FLOAT32

@@ -29,7 +29,7 @@ def stages(network: Network) -> list[Stretch | Node]:
             [
                 -1,
                 *(made[x] for x in node.reads()),
-                *(made[x] + 1 for x in _known(node) if not x.is_static),
+                *(made[x] + 1 for x in known_inputs(node) if not x.is_static),
             ]
         )
         is_host = node.engine in (Engine.NUMPY, Engine.REFERENCE)
@@ -47,7 +47,7 @@ def stages(network: Network) -> list[Stretch | Node]:
             continue
         reads = dict.fromkeys(x for node in nodes for x in node.reads())
         entering = [x for x in reads if made[x] != level and x.constant is None]
-        deciding = {x for node in nodes for x in _known(node)}
+        deciding = {x for node in nodes for x in known_inputs(node)}
         known = [x for x in entering if x.is_static or x in deciding]
         outputs = [x for node in nodes for x in node.writes() if x in leaving]
         result.append(
@@ -58,7 +58,7 @@ def stages(network: Network) -> list[Stretch | Node]:
     return result
 
 
-def _known(node: Node) -> list[Value]:
+def known_inputs(node: Node) -> list[Value]:
     if node.engine is not Engine.KERNEL or node.formula is not None:
         return []
     return [value for value in map(node.input, RULES[node.op].known) if value is not None]

@@ -1,0 +1,146 @@
+"""Small models that between them reach every kernel, with ragged sizes on every axis."""
+
+import numpy as np
+from oracle import model_of, node, normal, weights
+
+
+def convolution(shape, outputs, window, op="Conv", before=(), after=(), **attributes):
+    groups, channels = attributes.get("group", 1), shape[1]
+    sizes = (outputs, channels // groups) if op == "Conv" else (channels, outputs // groups)
+    constants = {
+        "w": weights(*sizes, *window),
+        "b": normal(outputs),
+        "ps": normal(channels, *[1] * len(window)),
+    }
+    # The first node brings the input's channels innermost, as they are inside a network.
+    nodes = [node("MaxPool", "x", "t0", kernel_shape=[1] * len(window))] if channels > 4 else []
+    steps = [*before, (op, "w b"), *after]
+    for number, (name, *others) in enumerate(steps):
+        source, options = f"t{number}" if nodes else "x", attributes if name == op else {}
+        nodes.append(node(name, " ".join([source, *others]), f"t{number + 1}", **options))
+    inputs = {"x": normal(*shape)}
+    return model_of(nodes, inputs, f"t{len(steps)}", constants), inputs
+
+
+def single(op, inputs, constants=None, outputs="y", opset=21, **attributes):
+    """One node. `inputs` and `constants` are by name, and the node takes them in name order."""
+    inputs = {
+        name: normal(*x, seed=ord(name)) if isinstance(x, tuple) else x
+        for name, x in inputs.items()
+    }
+    last = max([*inputs, *(constants or {})])
+    names = (
+        name if name in inputs or name in constants else "-"
+        for name in map(chr, range(97, ord(last) + 1))
+    )
+    nodes = [node(op, " ".join(names), outputs, **attributes)]
+    return model_of(nodes, inputs, outputs, constants, opset), inputs
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+NORM = (("Mul", "ps"), ("Add", "ps"), ("Relu",))
+ONES, IMAGE = [1, 1, 1, 1], (2, 19, 9, 11)
+CASES = {
+    "first layer": convolution((2, 3, 21, 18), 20, (7, 7), strides=[2, 2], pads=[3, 3, 3, 3]),
+    "first layer, normalised": convolution((1, 3, 9, 9), 16, (3, 3), before=NORM, pads=ONES),
+    "one channel": convolution((1, 1, 5, 30), 1, (1, 3)),
+    "pointwise": convolution((3, 37, 5, 7), 83, (1, 1), after=[("Relu",)]),
+    "pointwise, wide": convolution((1, 600, 3, 3), 320, (1, 1), after=[("Sigmoid",)]),
+    "pointwise, strided": convolution((1, 16, 9, 9), 32, (1, 1), strides=[2, 2]),
+    "pointwise, padded": convolution((1, 16, 4, 4), 16, (1, 1), pads=[1, 0, 2, 1]),
+    "pointwise with prologue": convolution((2, 40, 11, 11), 64, (1, 1), before=NORM),
+    "residual": convolution((2, 24, 10, 10), 24, (1, 1), after=[("Add", "t0"), ("Relu",)]),
+    "residual of the input": convolution(
+        (2, 24, 9, 9), 24, (3, 3), after=[("Add", "x")], pads=ONES
+    ),
+    "strided with prologue": convolution(IMAGE, 20, (3, 3), before=NORM, strides=[2, 2], pads=ONES),
+    "dilated": convolution(IMAGE, 16, (3, 2), dilations=[2, 3], pads=[2, 0, 1, 4]),
+    "same lower": convolution(IMAGE, 16, (2, 4), strides=[2, 1], auto_pad="SAME_LOWER"),
+    "grouped": convolution((2, 24, 7, 7), 60, (3, 3), group=3, pads=ONES),
+    "channel multiplier": convolution((1, 6, 7, 7), 12, (3, 3), group=6, pads=ONES),
+    "one axis": convolution((2, 9, 40), 17, (5,), pads=[2, 1]),
+    "3x3": convolution((2, 35, 23, 26), 83, (3, 3), after=[("Relu",)], pads=ONES),
+    "3x3, unpadded": convolution((1, 32, 19, 19), 32, (3, 3)),
+    "3x3, small and deep": convolution((1, 160, 6, 7), 128, (3, 3), pads=ONES),
+    "3x3 with prologue": convolution((1, 35, 22, 22), 32, (3, 3), before=NORM, pads=ONES),
+    "5x5": convolution((1, 48, 21, 21), 64, (5, 5), pads=[2, 2, 2, 2]),
+    "1x7": convolution((1, 64, 17, 17), 64, (1, 7), pads=[0, 3, 0, 3]),
+    "7x1": convolution((1, 64, 17, 17), 64, (7, 1), pads=[3, 0, 3, 0]),
+    "2x2": convolution((1, 64, 17, 17), 64, (2, 2)),
+    "depthwise": convolution((2, 35, 9, 30), 35, (3, 3), after=[("Relu",)], group=35, pads=ONES),
+    "depthwise, strided": convolution(
+        IMAGE, 19, (5, 5), before=NORM, group=19, strides=[2, 2], pads=[2, 2, 2, 2]
+    ),
+    "depthwise, long": convolution(
+        (1, 16, 3, 30), 16, (1, 11), group=16, dilations=[1, 2], pads=[0, 9, 0, 3]
+    ),
+    "transposed": convolution(
+        (2, 16, 5, 6), 24, (2, 2), "ConvTranspose", after=[("Relu",)], strides=[2, 2]
+    ),
+    "transposed, overlapping": convolution(
+        IMAGE, 5, (4, 3), "ConvTranspose", strides=[2, 3], pads=[1, 0, 1, 2], output_padding=[1, 2]
+    ),
+    "transposed, with gaps": convolution(
+        (1, 8, 4, 4), 6, (2, 3), "ConvTranspose", group=2, strides=[3, 2], dilations=[1, 2]
+    ),
+    "transposed, depthwise": convolution(
+        (1, 8, 4, 4), 8, (4, 4), "ConvTranspose", group=8, strides=[2, 2], pads=ONES
+    ),
+    "weights as inputs": single(
+        "Conv", {"a": (2, 6, 5, 5), "b": (140, 3, 3, 3), "c": (140,)}, group=2
+    ),
+    "max pool": single(
+        "MaxPool", {"a": IMAGE}, kernel_shape=[3, 3], strides=[2, 2], pads=ONES, ceil_mode=1
+    ),
+    "max pool, wide": single("MaxPool", {"a": IMAGE}, kernel_shape=[13, 13], pads=[6, 6, 6, 6]),
+    "mean pool": single(
+        "AveragePool", {"a": IMAGE}, kernel_shape=[3, 2], strides=[1, 2], pads=[1, 0, 1, 1]
+    ),
+    "mean pool, padded": single(
+        "AveragePool", {"a": IMAGE}, kernel_shape=[3, 3], pads=ONES, count_include_pad=1
+    ),
+    "product": single("MatMul", {"a": (3, 7, 33)}, {"b": normal(33, 70)}),
+    "batched product": single("MatMul", {"a": (2, 3, 7, 15), "b": (3, 15, 9)}),
+    "product of nothing": single("MatMul", {"a": (3, 0), "b": (0, 4)}),
+    "gemm": single(
+        "Gemm",
+        {"a": (9, 5)},
+        {"b": normal(21, 9), "c": normal(5, 1)},
+        transA=1,
+        transB=1,
+        alpha=0.5,
+    ),
+    "broadcast": single("Div", {"a": (5, 1, 37), "b": (3, 1)}),
+    "softmax": single("Softmax", {"a": (3, 5, 6625)}),
+    "softmax across": single("Softmax", {"a": IMAGE}, axis=1),
+    "softmax, flattened": single("Softmax", {"a": IMAGE}, axis=2, opset=11),
+    "long sum": single("ReduceMean", {"a": (2, 90, 70, 5)}, {"b": [1, 2]}),
+    "sum of all": single("ReduceL2", {"a": (10007,)}),
+    "layer norm": single(
+        "LayerNormalization", {"a": (2, 5, 37)}, {"b": normal(37), "c": normal(37)}
+    ),
+    "instance norm": single(
+        "InstanceNormalization", {"a": IMAGE}, {"b": normal(19), "c": normal(19)}
+    ),
+    "response norm": single("LRN", {"a": IMAGE}, size=5, alpha=0.1),
+    "nearest": single("Resize", {"a": IMAGE}, {"c": floats(1, 1, 2, 3)}),
+    "nearest, uneven": single("Resize", {"a": IMAGE}, {"d": [2, 19, 14, 4]}, nearest_mode="floor"),
+    "linear": single("Resize", {"a": IMAGE}, {"c": floats(1, 1, 1.7, 0.6)}, mode="linear"),
+    "linear, corners": single(
+        "Resize",
+        {"a": (5, 7, 3)},
+        {"d": [9, 4, 8]},
+        mode="linear",
+        coordinate_transformation_mode="align_corners",
+    ),
+    "reflect": single("Pad", {"a": IMAGE}, {"b": [0, 0, 2, 3, 0, 1, -1, 4]}, mode="reflect"),
+    "gather": single("Gather", {"a": IMAGE}, {"b": [[3, 1, -1], [0, 0, 7]]}, axis=1),
+    "tile": single("Tile", {"a": (2, 3, 5)}, {"b": [2, 1, 3]}),
+    "depth to space": single("DepthToSpace", {"a": (1, 20, 3, 5)}, blocksize=2, mode="CRD"),
+    "backwards": single(
+        "Slice", {"a": IMAGE}, {"b": [-1, 7], "c": [-99, 1], "d": [1, 3], "e": [-2, -3]}
+    ),
+}

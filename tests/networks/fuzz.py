@@ -1,0 +1,158 @@
+"""Damages valid models at random. A mutant may run or raise an abut error, and do nothing else."""
+
+import random
+import warnings
+
+import numpy as np
+import onnx
+from cases import CASES, floats
+from onnx import helper, numpy_helper
+from oracle import model_of, node, normal, weights
+
+import abut
+from abut.graph.operators import FORMULAS, RULES, host
+
+NUMBERS = [0, 1, -1, 2, 3, -2, 7, 100, -100, 2**31, 2**40, 2**63 - 1, -(2**63)]
+OPS = sorted({*RULES, *FORMULAS, *host.FUNCTIONS})
+ATTRIBUTES = [
+    "axis",
+    "group",
+    "strides",
+    "pads",
+    "dilations",
+    "kernel_shape",
+    "perm",
+    "axes",
+    "keepdims",
+    "mode",
+]
+
+
+def mixed_model():
+    nodes = [
+        node("Pad", "x pads", "p"),
+        node("Conv", "p w b", "c", strides=[1, 1], pads=[1, 1, 1, 1]),
+        node("BatchNormalization", "c b b b v", "n"),
+        node("Split", "n sizes", "s t", axis=1),
+        node("Resize", "s - scales", "r"),
+        node("AveragePool", "r", "m", kernel_shape=[2, 2], strides=[2, 2]),
+        node("Concat", "m t", "j", axis=1),
+        node("Shape", "j", "shape"),
+        node("Reshape", "j groups", "g"),
+        node("Transpose", "g", "u", perm=[0, 2, 1, 3, 4]),
+        node("Reshape", "u shape", "h"),
+        node("Conv", "h w1", "k"),
+        node("QuantizeLinear", "k step zero", "q"),
+        node(
+            "QLinearConcat",
+            "step zero q step zero q step zero",
+            "qq",
+            axis=1,
+            domain="com.microsoft",
+        ),
+        node("DequantizeLinear", "qq step zero", "d"),
+        node("TopK", "d top", "y z", axis=1),
+    ]
+    constants = {
+        **{
+            "w": weights(8, 3, 3, 3),
+            "w1": weights(4, 8, 1, 1),
+            "b": normal(8),
+            "v": floats(*[1] * 8),
+        },
+        **{
+            "pads": [0, 0, 1, 0, 0, 0, 0, 1],
+            "sizes": [4, 4],
+            "groups": [1, 2, 4, 6, 6],
+            "top": [2],
+        },
+        **{"scales": floats(1, 1, 2, 2), "step": np.float32(0.1), "zero": np.uint8(3)},
+    }
+    return model_of(nodes, {"x": normal(1, 3, 5, 5)}, "y z", constants)
+
+
+def mutate(model, choose):
+    graph = model.graph
+    victim, number = choose.choice(graph.node), choose.choice(NUMBERS)
+    kind = choose.randrange(9)
+    if kind == 0 and victim.attribute:
+        attribute = choose.choice(victim.attribute)
+        attribute.i = number
+        if attribute.ints:
+            attribute.ints[choose.randrange(len(attribute.ints))] = number
+    elif kind == 1:
+        value = choose.choice([number, [number] * choose.choice([1, 2, 4]), "edge", 0.5])
+        victim.attribute.append(helper.make_attribute(choose.choice(ATTRIBUTES), value))
+    elif kind == 2 and victim.input:
+        names = ["", *(name for one in graph.node for name in (*one.input, *one.output))]
+        victim.input[choose.randrange(len(victim.input))] = choose.choice(names)
+    elif kind == 3:
+        victim.op_type = choose.choice(OPS)
+    elif kind == 4:
+        items = choose.choice(
+            [
+                victim.input,
+                victim.output,
+                victim.attribute,
+                graph.input[0].type.tensor_type.shape.dim,
+            ]
+        )
+        del items[choose.randrange(len(items) + 1) :]
+    elif kind == 5 and (sizes := choose.choice(graph.input).type.tensor_type.shape.dim):
+        choose.choice(sizes).dim_value = number
+    elif kind == 6:
+        model.opset_import[0].version = choose.randrange(6, 32)
+    elif graph.initializer:
+        tensor = choose.choice(graph.initializer)
+        values = numpy_helper.to_array(tensor).copy()
+        if kind == 7 and values.size:
+            values.flat[choose.randrange(values.size)] = np.array(number).astype(values.dtype)
+        else:
+            values = choose.choice(
+                [
+                    values.ravel(),
+                    values[None],
+                    values.T,
+                    values.ravel()[1:],
+                    values.astype("i4"),
+                    values.ravel()[:0],
+                ]
+            )
+        tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+
+
+def mutant(seed, originals):
+    choose, model = random.Random(seed), onnx.ModelProto()
+    model.CopyFrom(originals[0] if seed % 2 else choose.choice(originals))
+    for _ in range(choose.choice([0, 1, 1, 1, 2, 3])):
+        mutate(model, choose)
+    content = bytearray(model.SerializeToString())
+    for _ in range(choose.choice([0, 0, 0, 1, 4])):
+        content[choose.randrange(min(len(content), 900))] = choose.randrange(256)
+    return bytes(content)
+
+
+def survive(seeds):
+    """Gives how many of the mutants ran."""
+    originals = [
+        mixed_model(),
+        *(model for model, _ in CASES.values() if model.ByteSize() < 40_000),
+    ]
+    ran = 0
+    for seed in seeds:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                model = abut.load(mutant(seed, originals))
+                shapes = {
+                    p.name: [n if isinstance(n, int) else 3 for n in p.shape or ()]
+                    for p in model.inputs
+                }
+                if sum(np.prod(shape, dtype=float) for shape in shapes.values()) < 1e7:
+                    model.run({p.name: np.ones(shapes[p.name], p.dtype) for p in model.inputs})
+                    ran += 1
+        except abut.Error:
+            pass
+        except Exception as error:
+            error.add_note(f"from mutant {seed}")
+            raise
+    return ran

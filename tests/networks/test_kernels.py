@@ -1,0 +1,124 @@
+"""Every kernel against ONNX Runtime, inside its bounds, and on processors other than this one."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cases import CASES, single
+from oracle import assert_close, check, expected
+from support import against_guard_page, guard_bytes
+
+import abut
+from abut.backends.cpu import compiler
+from abut.backends.cpu.backend import CpuBackend
+from abut.backends.cpu.render import render
+from abut.backends.cpu.scheduler import launch, work
+from abut.backends.interface import Place
+from abut.core.target import Target
+from abut.core.view import View
+from abut.lang import trace
+from abut.lowering.operations import lower
+
+
+def plan_of(model):
+    runner = abut.load(model)._runner
+    (stretch,) = runner.stages
+    return runner.plan(
+        stretch, {x: abut.Spec(p.shape, p.dtype) for p, x in runner.network.inputs.items()}
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_agrees_with_onnx_runtime(name, device):
+    model, inputs = CASES[name]
+    check(model, inputs, device)
+    ((output, want),) = expected(model, inputs).items()
+    with guard_bytes(want.shape, want.dtype) as out:
+        abut.load(model, device=device).run(inputs, {output: out})
+    assert_close({output: out}, {output: want})
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("name", CASES)
+def test_stays_inside_every_buffer(name, side):
+    """Each buffer, weights too, touches a page that would crash the process."""
+    model, inputs = CASES[name]
+    plan = plan_of(model)
+    views = [x for step in plan.steps for x in step.arguments.values() if isinstance(x, View)]
+    given = {view.buffer: inputs[x.name] for x, view in plan.views.items() if x.name in inputs}
+    places, memories = {}, []
+    for buffer in dict.fromkeys(view.buffer for view in views):
+        if buffer.constant is None:
+            places[buffer] = Place(len(memories))
+            values = given.get(buffer, np.full(buffer.nbytes, 0xFF, np.uint8))
+            memories.append(against_guard_page(values, side))
+        elif buffer.nbytes < 1 << 20:  # but not the zeros that all models share
+            buffer.constant = against_guard_page(buffer.constant, side)
+    CpuBackend().prepare(plan.steps, places).run(memories)
+    ((output, want),) = expected(model, inputs).items()
+    result = memories[places[plan.operations[-1].target.buffer].slot]
+    assert_close({output: result.view(want.dtype).reshape(want.shape)}, {output: want})
+
+
+def test_the_cases_reach_every_method():
+    kernels = {step.kernel for model, _ in CASES.values() for step in plan_of(model).steps}
+    assert {"convolve", "winograd", "slide_window", "sweep", "resample"} <= {
+        k.name for k in kernels
+    }
+    assert len({k.structure[0] for k in kernels if k.name == "winograd"}) >= 4
+
+
+SAMPLE = ("first layer", "pointwise with prologue", "3x3", "depthwise", "softmax", "linear", "tile")
+
+
+def test_compiles_for_neon():
+    neon = compiler.Processor.with_features("aarch64-unknown-linux-gnu", "generic", "neon")
+    target = Target("cpu", neon.vector_bytes, 4, neon.registers, 1 << 20, 8 << 20, neon.features)
+    steps = [
+        step for name in SAMPLE for step in lower(plan_of(CASES[name][0]).operations, target, {})
+    ]
+    for kernel in {launch(), work(), *(step.kernel for step in steps)}:
+        code = compiler.object_code(render(trace(kernel), neon.triple), neon)
+        assert code[:4] == b"\x7fELF" and code[18] == 183  # the ELF number of AArch64
+
+
+@pytest.mark.parametrize("limit", ["avx2", "sse"])
+def test_older_processors(limit):
+    if {"avx2": "avx2", "sse": "sse2"}[limit] not in compiler.host_processor().features:
+        pytest.skip(f"this processor cannot run {limit} code")
+    program = f"import cases, oracle\nfor name in {SAMPLE}: oracle.check(*cases.CASES[name])"
+    here = Path(__file__).parent
+    settings = {
+        "ABUT_CPU_LIMIT": limit,
+        "PYTHONPATH": os.pathsep.join([str(here), str(here.parent), *sys.path]),
+    }
+    assert (
+        subprocess.run([sys.executable, "-c", program], env=os.environ | settings).returncode == 0
+    )
+
+
+SPECIAL = [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-40, 88.5, -88.5, 200, -200, 3e38]
+FUNCTIONS = {
+    "Exp": np.exp,
+    "Log": np.log,
+    "Tanh": np.tanh,
+    "Sqrt": np.sqrt,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Softplus": lambda x: np.logaddexp(0, x),
+    "Erf": np.vectorize(math.erf),
+    "Relu": lambda x: np.maximum(x, 0),
+}
+
+
+@pytest.mark.parametrize("op", FUNCTIONS)
+def test_functions_are_accurate_and_keep_nan(op):
+    sizes = np.geomspace(1e-6, 80, 2000)
+    x = np.concatenate([SPECIAL, sizes, -sizes]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        want = FUNCTIONS[op](x.astype(np.float64)).astype(np.float32)
+    got = abut.load(single(op, {"a": x})[0])(x)
+    np.testing.assert_allclose(got, want, rtol=1e-5 if op == "Softplus" else 2e-6, atol=1e-38)

@@ -1,0 +1,190 @@
+"""What callers do with a loaded model."""
+
+import json
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+from oracle import assert_close, expected, model_of, node, normal, weights
+from support import run_python
+
+import abut
+from abut.model.runner import MOST_PLANS
+
+FREE = (np.float32, ("batch", 3, None, "width"))
+X = normal(2, 3, 5, 6)
+
+
+@pytest.fixture
+def proto():
+    nodes = [node("Conv", "x w", "a"), node("Relu", "a", "b"), node("Concat", "a b", "y", axis=1)]
+    model = model_of(nodes, {"x": FREE}, "y b", {"w": weights(400, 3, 1, 1)})
+    onnx.helper.set_model_props(model, {"classes": "cat,dog"})
+    return model
+
+
+def test_every_kind_of_source(proto, tmp_path):
+    path, before = tmp_path / "modèle 1.ONNX", proto.SerializeToString()
+    path.write_bytes(before)
+    for source in (proto, before, bytearray(before), path, str(path)):
+        assert_close(abut.load(source).run({"x": X}), expected(proto, {"x": X}))
+    assert proto.SerializeToString() == before
+
+
+def test_description(proto):
+    model = abut.load(proto)
+    assert [(port.name, port.dtype, port.shape) for port in model.inputs] == [("x", *FREE)]
+    assert [(port.name, port.dtype) for port in model.outputs] == [
+        ("y", "float32"),
+        ("b", "float32"),
+    ]
+    assert model.metadata == {"classes": "cat,dog"}
+    report = json.loads(json.dumps(model.explain({"x": X.shape}).to_dict()))
+    assert report["joins"][0] | {"reason": ""} == {
+        "name": "y",
+        "op": "Concat",
+        "bytes": 192000,
+        "copied_bytes": 0,
+        "reason": "",
+    }
+    assert (report["arena_bytes"], report["fallbacks"]) == (192000, [])
+    with pytest.raises(abut.ArgumentError, match="'x'"):
+        model.explain()
+
+
+def test_profile_has_a_row_for_each_step(proto, device):
+    model = abut.load(proto, device=device)
+    profile = model.profile({"x": X}, repeats=2)
+    assert [step.name for step in profile.steps] == model.explain({"x": X.shape}).steps
+    assert profile.steps[0].flops == 2 * 60 * 3 * 400
+    assert all(step["seconds"] > 0 for step in json.loads(json.dumps(profile.to_dict()))["steps"])
+    assert "GFLOP/s" in str(profile)
+
+
+def test_inputs_of_any_strides(proto, device):
+    model, wanted = abut.load(proto, device=device), expected(proto, {"x": X})
+    unaligned = np.ndarray(X.shape, X.dtype, np.empty(X.nbytes + 1, np.uint8), 1)
+    unaligned[...] = X
+    for x in (
+        np.asfortranarray(X),
+        X[..., ::-1].copy()[..., ::-1],
+        X.repeat(2, 2)[:, :, ::2],
+        unaligned,
+    ):
+        assert_close(model.run({"x": x}), wanted)
+
+
+def test_tensors_in_tensors_out(proto):
+    torch = pytest.importorskip("torch")
+    y, _ = abut.load(proto)(torch.from_numpy(X).to(memory_format=torch.channels_last))
+    assert_close({"y": y.numpy()}, {"y": expected(proto, {"x": X})["y"]})
+
+
+@pytest.mark.parametrize(
+    ("inputs", "error", "words"),
+    [
+        ({"x": X.astype(np.float64)}, TypeError, "'x' has dtype float64; expected float32"),
+        ({"x": X[0]}, abut.ShapeError, r"'x' has shape \(3, 5, 6\)"),
+        ({"x": X[:, :2]}, abut.ShapeError, r"expected \('batch', 3"),
+        ({"input": X}, abut.ArgumentError, r"\['input'\]; expected \['x'\]"),
+        (X, TypeError, "dictionary"),
+    ],
+)
+def test_wrong_inputs(proto, inputs, error, words):
+    with pytest.raises(error, match=words) as caught:
+        abut.load(proto).run(inputs)
+    assert isinstance(caught.value, abut.Error)
+
+
+def test_out(proto, device):
+    model, wanted = abut.load(proto, device=device), expected(proto, {"x": X})
+    out = {"y": np.empty((2, 800, 5, 6), np.float32), "b": np.empty((6, 5, 400, 2), np.float32).T}
+    results = model.run({"x": X}, out)
+    assert all(results[name] is out[name] for name in out)
+    assert_close({name: np.ascontiguousarray(x) for name, x in out.items()}, wanted)
+    out["y"][...] = 0
+    for wrong, error in (
+        (out["b"][1:], abut.ShapeError),
+        (out["b"].astype("f8"), TypeError),
+        (np.broadcast_to(out["b"], out["b"].shape), ValueError),
+    ):
+        with pytest.raises(error, match="'b'"):
+            model.run({"x": X}, out | {"b": wrong})
+    assert not out["y"].any()
+
+
+def test_out_may_be_the_input(device):
+    x = normal(40, 40)
+    model, want = (
+        abut.load(model_of([node("Transpose", "x", "y")], {"x": x}, "y"), device=device),
+        x.T.copy(),
+    )
+    model(x, out={"y": x})
+    np.testing.assert_array_equal(x, want)
+
+
+def test_results_share_memory_with_nothing(device):
+    nodes = [
+        node("Identity", "x", "same"),
+        node("Flatten", "x", "view"),
+        node("Identity", "view", "again"),
+        node("Identity", "c", "constant"),
+        node("Sum", "n", "host"),
+    ]
+    inputs = {"x": normal(2, 3), "n": np.ones(3, np.float64)}
+    proto = model_of(nodes, inputs, "same view again constant host", {"c": normal(4)})
+    model = abut.load(proto, device=device)
+    arrays = [*model.run(inputs).values(), *model.run(inputs).values(), *inputs.values()]
+    assert all(x.flags.writeable for x in arrays)
+    assert not any(np.shares_memory(a, b) for n, a in enumerate(arrays) for b in arrays[:n])
+
+
+def test_plans_are_bounded_and_share_their_weights(proto):
+    model = abut.load(proto)
+    for width in range(1, MOST_PLANS + 20):
+        model(normal(1, 3, 1, width))
+    (plans,) = model._runner._plans.values()
+    assert len(plans) == MOST_PLANS
+    assert len({plan.steps[0].arguments["weights"] for plan in plans.values()}) == 1
+
+
+def test_fallback_is_never_silent():
+    proto = model_of([node("Atan", "x", "odd")], {"x": X}, "odd")
+    with pytest.warns(UserWarning, match="'odd' .Atan.") as warned:
+        assert_close(abut.load(proto).run({"x": X}), expected(proto, {"x": X}))
+    assert [warning.filename for warning in warned] == [__file__]
+    with pytest.raises(abut.UnsupportedError, match="'odd'"):
+        abut.load(proto, fallback=False)
+
+
+def test_pickles_as_its_content(proto, tmp_path):
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    model = abut.load(tmp_path / "m.onnx", elide=False, threads=1)
+    for path in tmp_path.iterdir():
+        path.unlink()
+    twin = pickle.loads(pickle.dumps(model))
+    assert_close(twin.run({"x": X}), model.run({"x": X}))
+    assert twin.explain({"x": X.shape}).joins[0].copied_bytes
+
+
+def test_closed(proto):
+    with abut.load(proto) as model:
+        model(X)
+    with pytest.raises(abut.ModelError, match="closed"):
+        model(X)
+
+
+def test_stale_annotations_and_a_newer_format_number_do_no_harm(proto):
+    wanted = expected(proto, {"x": X})
+    proto.graph.value_info.append(
+        onnx.helper.make_tensor_value_info("a", onnx.TensorProto.INT8, [7])
+    )
+    proto.ir_version = 99
+    proto.graph.node.reverse()
+    assert_close(abut.load(proto).run({"x": X}), wanted)
+
+
+def test_import_loads_neither_onnx_nor_llvm():
+    loaded = run_python("import abut, sys; print(*sys.modules)").split()
+    assert "abut" in loaded and not {"onnx", "llvmlite", "torch"} & set(loaded)

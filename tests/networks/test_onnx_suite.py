@@ -1,0 +1,98 @@
+"""ONNX's own node tests, for every operator that abut has natively, and its light models."""
+
+import functools
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+from oracle import check, normal
+
+import abut
+import abut.onnx_backend
+from abut.graph.operators import FORMULAS, RULES, host
+
+NATIVE = {*RULES, *FORMULAS, *host.FUNCTIONS, "CastLike", "Dropout", "Identity"}
+# ONNX has no node tests for these. test_operators.py has.
+UNTESTED = {"ConcatFromSequence", "QLinearConcat"}
+LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
+# Cases past the limits in docs/operators.md. They may fall back, and must still be right.
+PAST_LIMITS = re.compile(
+    "3d|antialias|with_argmax|blocked|cubic|tf_crop|maxpool_2d_uint8|e2m|e3m|e4m|e5m|e8m|int2|int4"
+    "|string|mask|training|identity_(opt|seq)|float64|tied_maxima|log_sum_exp|scatter.*_mean",
+    re.IGNORECASE,
+)
+
+
+@functools.cache
+def node_cases():
+    with warnings.catch_warnings(action="ignore"):
+        return [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def assert_matches(got, want, case):
+    if not isinstance(want, np.ndarray | np.generic):
+        np.testing.assert_equal(got, want, case.name)
+        return
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), case.name
+    if want.dtype.kind in "biuO":
+        np.testing.assert_array_equal(got, want, case.name)
+    else:
+        # ONNX's runner allows as much, and more for bfloat16.
+        relative = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        np.testing.assert_allclose(got, want, relative, case.atol, err_msg=case.name)
+
+
+@pytest.mark.filterwarnings("ignore::abut.model.model.FallbackWarning")
+@pytest.mark.parametrize("op", sorted(NATIVE - UNTESTED))
+def test_node_cases(op, device):
+    cases = [case for case in node_cases() if case.model.graph.node[0].op_type == op]
+    assert cases
+    for case in cases:
+        if case.model.opset_import[0].version < 7:
+            with pytest.raises(abut.UnsupportedError, match="opset"):
+                abut.onnx_backend.prepare(case.model)
+            continue
+        fallback = bool(PAST_LIMITS.search(case.name))
+        prepared = abut.onnx_backend.prepare(case.model, device, fallback=fallback)
+        for inputs, outputs in case.data_sets:
+            results = prepared.run(list(map(as_array, inputs)))
+            for got, want in zip(results, map(as_array, outputs), strict=True):
+                assert_matches(got, want, case)
+
+
+def test_run_node():
+    concat = onnx.helper.make_node("Concat", ["a", "b"], ["c"], axis=1)
+    a, b = normal(2, 3), normal(2, 4)
+    (c,) = abut.onnx_backend.run_node(concat, [a, b])
+    np.testing.assert_array_equal(c, np.concatenate([a, b], 1))
+    assert abut.onnx_backend.supports_device("CPU")
+
+
+LARGE = ("bvlc_alexnet", "densenet121", "inception_v2", "resnet50", "vgg19", "zfnet512")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "inception_v1",
+        "shufflenet",
+        "squeezenet",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in LARGE),
+    ],
+)
+def test_light_models(name):
+    model = onnx.load(LIGHT / f"light_{name}.onnx")
+    # Their weights are all equal, so a softmax would hide every mistake before it.
+    if model.graph.node[-1].op_type == "Softmax":
+        model.graph.output[0].name = model.graph.node.pop().input[0]
+    (port,) = abut.load(model).inputs
+    check(model, {port.name: normal(*port.shape)}, tolerance=1e-4)

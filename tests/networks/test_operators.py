@@ -1,0 +1,290 @@
+"""Operators and rewrites that ONNX's own node tests do not reach."""
+
+import numpy as np
+import onnx
+import pytest
+from cases import floats, single
+from onnx import TensorProto, helper
+from oracle import (
+    assert_close,
+    check,
+    check_nodes,
+    copied,
+    expected,
+    model_of,
+    node,
+    normal,
+    weights,
+)
+from support import assert_same, random_array
+
+import abut
+
+TYPES = ["bool", "int8", "uint16", "int32", "int64", "float16", "float64", "complex64"]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_movement_of_every_type_is_exact(dtype, device):
+    x = random_array((2, 6, 5), dtype)
+    nodes = [
+        node("Split", "x", "a b", axis=1, num_outputs=2),
+        node("Transpose", "b", "t", perm=[0, 2, 1]),
+        node("Reshape", "t shape", "r"),
+        node("Pad", "a pads", "p"),
+        node("Concat", "r p", "y", axis=1),
+    ]
+    constants = {"shape": [2, 3, 5], "pads": [0, 1, 0, 0, 0, 0]}
+    got = abut.load(model_of(nodes, {"x": x}, "y", constants), device=device, fallback=False)(x)
+    parts = [x[:, 3:].transpose(0, 2, 1).reshape(2, 3, 5), np.zeros((2, 1, 5), dtype), x[:, :3]]
+    assert_same(got, np.concatenate(parts, 1))
+
+
+@pytest.mark.parametrize(("new_axis", "axis"), [(0, -1), (1, 0), (1, 1), (1, -1)])
+def test_concat_from_sequence(new_axis, axis, device):
+    nodes = [
+        node("Relu", "x", "a"),
+        node("SequenceConstruct", "a x", "s"),
+        node("SequenceInsert", "s a", "longer"),
+        node("ConcatFromSequence", "longer", "y", axis=axis, new_axis=new_axis),
+    ]
+    check_nodes(nodes, {"x": normal(3, 4)}, "y", None, device)
+
+
+def test_split_sizes():
+    def sizes(extent, count):
+        names = " ".join("abcd"[:count])
+        model = model_of(
+            [node("Split", "x", names, num_outputs=count)], {"x": normal(extent)}, names
+        )
+        return [len(part) for part in abut.load(model)(normal(extent))]
+
+    assert sizes(10, 4) == [3, 3, 3, 1]
+    assert sizes(4, 3) == [2, 2, 0]
+    with pytest.raises(abut.ShapeError, match=r"\[2, 2, 2, -1\]"):
+        sizes(5, 4)
+
+
+@pytest.mark.parametrize(
+    ("op", "opset", "attributes", "outputs"),
+    [
+        ("Split", 7, {"axis": 1, "split": [1, 3]}, "y z"),
+        ("Split", 13, {"axis": -1}, "y z"),
+        ("Slice", 9, {"starts": [1], "ends": [-1], "axes": [2]}, "y"),
+        ("Pad", 7, {"pads": [0, 0, 1, 2, 0, 1, 0, 0], "value": 2.5}, "y"),
+        ("Clip", 7, {"max": 0.5}, "y"),
+        ("Squeeze", 11, {"axes": [0]}, "y"),
+        ("Unsqueeze", 11, {"axes": [-1, 1]}, "y"),
+        ("Upsample", 7, {"scales": [1.0, 1.0, 2.0, 1.5]}, "y"),
+        ("Upsample", 7, {"scales": [1.0, 1.0, 2.0, 2.0], "mode": "linear"}, "y"),
+        ("ReduceMean", 11, {"axes": [2, 3], "keepdims": 0}, "y"),
+        ("ReduceLogSumExp", 11, {"axes": [1]}, "y"),
+        ("TopK", 7, {"k": 2}, "y z"),
+    ],
+)
+def test_old_spellings(op, opset, attributes, outputs):
+    check(*single(op, {"a": (1, 4, 5, 6)}, outputs=outputs, opset=opset, **attributes))
+
+
+def test_quantised_concat_places_only_inputs_that_match(device):
+    nodes = [
+        node("QuantizeLinear", "x tenth zero", "a"),
+        node("QuantizeLinear", "x one zero", "b"),
+        node(
+            "QLinearConcat",
+            "tenth zero a tenth zero b one zero",
+            "y",
+            axis=1,
+            domain="com.microsoft",
+        ),
+    ]
+    constants = {"tenth": np.float32(0.1), "one": np.float32(1), "zero": np.uint8(9)}
+    (join,) = check_nodes(nodes, {"x": normal(2, 3, 8) * 9}, "y", constants, device).joins
+    assert (join.bytes, join.copied_bytes) == (96, 48)
+    assert "scale" in join.reason
+
+
+def test_qdq_model(device):
+    def rounded(name):
+        return [
+            node("QuantizeLinear", f"{name} s z", f"{name}q"),
+            node("DequantizeLinear", f"{name}q s z", f"{name}d"),
+        ]
+
+    nodes = [
+        *rounded("x"),
+        node("DequantizeLinear", "w ws", "wd", axis=0),
+        node("Conv", "xd wd", "a"),
+        node("MaxPool", "xd", "b", kernel_shape=[1, 1]),
+        *rounded("a"),
+        node("Concat", "ad b", "j", axis=1),
+        node("QuantizeLinear", "j s z", "y"),
+    ]
+    # Powers of two keep every sum exact, so that no rounding tie can go two ways.
+    constants = {
+        "s": np.float32(1 / 16),
+        "z": np.int8(-3),
+        "w": random_array((2, 4, 1, 1), np.int8),
+        "ws": floats(1 / 128, 1 / 256),
+    }
+    report = check_nodes(nodes, {"x": normal(2, 4, 5, 5)}, "y", constants, device)
+    assert copied(report) == {"j": 0}
+    assert "float32" in " ".join(report.notes)
+
+
+def test_float16_model(device):
+    nodes = [
+        node("Conv", "x w", "a"),
+        node("Relu", "x", "b"),
+        node("Concat", "a b x", "j", axis=1),
+        node("Sigmoid", "j", "y"),
+    ]
+    inputs, constants = (
+        {"x": normal(1, 4, 3, 3).astype(np.float16)},
+        {"w": weights(3, 4, 1, 1).astype(np.float16)},
+    )
+    model = model_of(nodes, inputs, "y", constants)
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT16
+    assert "float32" in " ".join(check(model, inputs, device, tolerance=1e-3).notes)
+
+
+def test_shape_arithmetic_is_folded_for_each_shape(device):
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Gather", "shape one", "width"),
+        node("Div", "width two", "half"),
+        node("Unsqueeze", "half axes", "halves"),
+        node("Concat", "rest halves", "new", axis=0),
+        node("Reshape", "x new", "r"),
+        node("Cast", "half", "factor", to=TensorProto.FLOAT),
+        node("Mul", "r factor", "y"),
+    ]
+    constants = {"one": np.int64(1), "two": np.int64(2), "axes": [0], "rest": [-1]}
+    model = model_of(nodes, {"x": (np.float32, ("n", "n"))}, "y new", constants)
+    loaded = abut.load(model, device=device, fallback=False)
+    for shape in [(3, 4), (5, 10), (3, 4)]:
+        assert_close(loaded.run({"x": normal(*shape)}), expected(model, {"x": normal(*shape)}))
+
+
+def test_shapes_that_come_from_data(device):
+    nodes = [
+        node("Mul", "sizes two", "shape"),
+        node("Relu", "x", "a"),
+        node("Reshape", "a shape", "y"),
+    ]
+    model = model_of(nodes, {"x": normal(24), "sizes": (np.int64, (2,))}, "y", {"two": np.int64(2)})
+    loaded = abut.load(model, device=device, fallback=False)
+    for sizes in ([1, 6], [3, 2], [1, 6]):
+        assert loaded(normal(24), np.array(sizes)).shape == (2 * sizes[0], 2 * sizes[1])
+
+
+@pytest.mark.parametrize("threshold", [0.0, 1.5, 9.0])
+def test_a_detectors_tail(threshold, device):
+    nodes = [
+        node("Abs", "boxes", "corners"),
+        node("NonMaxSuppression", "corners scores most overlap least", "kept"),
+        node("Gather", "kept two", "chosen", axis=1),
+        node("Gather", "corners chosen", "found", axis=1),
+        node("Mul", "found overlap", "y"),
+        node("TopK", "scores k", "best where"),
+        node("Greater", "best least", "above"),
+        node("NonZero", "above", "positions"),
+    ]
+    constants = {
+        "most": [150],
+        "overlap": floats(0.4),
+        "least": floats(threshold),
+        "two": np.int64(2),
+        "k": [20],
+    }
+    inputs = {"boxes": normal(1, 700, 4), "scores": normal(1, 3, 700).round(1)}
+    check_nodes(nodes, inputs, "kept y best where positions", constants, device)
+
+
+REWRITES = {
+    "padding into a convolution": [
+        node("Pad", "x pads", "p"),
+        node("Conv", "p w3 b", "y", pads=[1, 0, 0, 1]),
+    ],
+    "scaling into a convolution": [
+        node("Conv", "x w3", "c"),
+        node("Add", "column c", "a"),
+        node("Mul", "a column", "y"),
+    ],
+    "scaling along the width": [node("Conv", "x w1", "c"), node("Mul", "c b", "y")],
+    "mean before": [
+        node("Conv", "x w1 b", "c"),
+        node("AveragePool", "c", "y", kernel_shape=[2, 2], strides=[2, 2]),
+    ],
+    "padded mean stays after": [
+        node("Conv", "x w1 b", "c"),
+        node(
+            "AveragePool",
+            "c",
+            "y",
+            kernel_shape=[3, 3],
+            strides=[2, 2],
+            pads=[1] * 4,
+            count_include_pad=1,
+        ),
+    ],
+    "mean after": [
+        node("AveragePool", "x", "m", kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1),
+        node("Conv", "m w1 b", "y"),
+    ],
+    "mean between": [
+        node("AveragePool", "x", "m", kernel_shape=[2, 2]),
+        node("Conv", "m w1 b", "c"),
+        node("AveragePool", "c", "y", kernel_shape=[2, 2], strides=[2, 2]),
+    ],
+    "an epilogue that broadcasts": [
+        node("Conv", "x whole", "c"),
+        node("Sigmoid", "c", "s"),
+        node("Mul", "s x", "y"),
+    ],
+    "a prologue that broadcasts": [
+        node("Add", "x batches", "a"),
+        node("MaxPool", "a", "y", kernel_shape=[2, 2]),
+    ],
+    "squeeze and excite": [
+        node("GlobalAveragePool", "x", "m"),
+        node("HardSigmoid", "m", "s"),
+        node("Mul", "s x", "e"),
+        node("Conv", "e w1", "y"),
+    ],
+    "a tensor times itself": [node("Conv", "x w1", "c"), node("Mul", "c c", "y")],
+}
+
+
+@pytest.mark.parametrize("name", REWRITES)
+def test_rewrites_keep_the_result(name, device):
+    constants = {
+        "pads": [0, 0, 1, 2, 0, 0, 0, 1],
+        "w1": weights(6, 8, 1, 1),
+        "w3": weights(6, 8, 3, 3),
+        "whole": weights(8, 8, 6, 6),
+        "b": normal(6),
+        "column": normal(6, 1, 1),
+        "batches": normal(3, 1, 1, 1),
+    }
+    check_nodes(REWRITES[name], {"x": normal(1, 8, 6, 6)}, "y", constants, device)
+
+
+def test_control_flow_falls_back_with_the_values_that_it_captures():
+    def branch(op):
+        result = helper.make_tensor_value_info(op, TensorProto.FLOAT, None)
+        return helper.make_graph([node(op, "a", op)], op, [], [result])
+
+    choice = node("If", "flag", "b", then_branch=branch("Neg"), else_branch=branch("Abs"))
+    nodes = [node("Tanh", "x", "a"), choice, node("Exp", "b", "y")]
+    for flag in (True, False):
+        with pytest.warns(UserWarning, match="If"):
+            check_nodes(nodes, {"x": normal(5), "flag": np.array(flag)}, "y", fallback=True)
+
+
+def test_local_functions_are_inlined():
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 18, "mine" : 1]>
+        main (float[3] x) => (float[3] y) { y = mine.twice(x) }
+        <domain: "mine", opset_import: ["" : 18]> twice (a) => (b) { b = Add(a, a) }"""
+    )
+    check(model, {"x": normal(3)})
