@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from abut.arrays.pool import release_memory
+from abut.backends.registry import Device, devices
 from abut.core.errors import (
     ArgumentError,
     DeviceError,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ArgumentError",
     "DTypeError",
+    "Device",
     "DeviceError",
     "Error",
     "Graph",
@@ -43,6 +45,7 @@ __all__ = [
     "column_stack",
     "concat",
     "concatenate",
+    "devices",
     "dstack",
     "hstack",
     "load",

@@ -28,9 +28,7 @@ def compiled(source: str, compiler: str, build: Callable[[], bytes]) -> bytes:
     """The code for `source`, from the cache or from `build`. `compiler` names all else it needs."""
     key = hashlib.sha256(f"{compiler}\n{source}".encode()).digest()
     path = folder() / f"{key.hex()}.kernel"
-    if dump := os.environ.get("ABUT_DUMP_DIR"):
-        Path(dump).mkdir(parents=True, exist_ok=True)
-        Path(dump, f"{key.hex()[:16]}.txt").write_text(source)
+    dump(source)
     # A cache that cannot be read or written is an empty one.
     with contextlib.suppress(OSError):
         if _is_private(path.parent):
@@ -42,6 +40,13 @@ def compiled(source: str, compiler: str, build: Callable[[], bytes]) -> bytes:
     with contextlib.suppress(OSError):
         _store(path, _seal(key, code) + code)
     return code
+
+
+def dump(source: str) -> None:
+    """Keeps a kernel's source for reading, if `ABUT_DUMP_DIR` asks for that."""
+    if where := os.environ.get("ABUT_DUMP_DIR"):
+        Path(where).mkdir(parents=True, exist_ok=True)
+        Path(where, f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.txt").write_text(source)
 
 
 def _seal(key: bytes, code: bytes) -> bytes:

@@ -9,11 +9,16 @@ from dataclasses import dataclass
 class Target:
     kind: str  # "cpu", "vulkan", "opencl" or "cuda"
     vector_bytes: int
-    threads: int = 1
+    threads: int = 1  # of a CPU; on a GPU, how many multiprocessors there are
     registers: int = 0  # vector registers of a CPU core
     core_cache: int = 0  # bytes in the largest cache that a CPU core has to itself
     shared_cache: int = 0  # bytes in the last level of cache
     features: frozenset[str] = frozenset()
+    group_threads: int = 0  # the most threads in a GPU's group
+    group_bytes: int = 0  # the memory that they can share
+    bindings: int = 0  # how many memories one GPU kernel can reach
+    binding_bytes: int = 0  # and how much of each
+    table_bytes: int = 0  # the most that the `Table`s of one step may hold
 
     @property
     def is_cpu(self) -> bool:

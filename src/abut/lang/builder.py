@@ -51,6 +51,7 @@ class Function:
     parameters: Mapping[Parameter, Instruction]
     body: Sequence[Instruction]
     group_size: int
+    divides_exactly: bool
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Builder(Recorder):
         super().__init__()
         self.parameters: dict[Parameter, Any] = {}
         self.group_size = 0
+        self.divides_exactly = False  # a GPU's own float division may be a few bits off
 
     def parameter(self, kind: type[_Kind], parameter: Parameter) -> _Kind:
         if parameter not in self.parameters:
@@ -197,4 +199,6 @@ def kernel(
 def trace(kernel: Kernel) -> Function:
     builder = Builder()
     kernel.build(builder, *kernel.structure)
-    return Function(kernel.name, builder.parameters, builder.block, builder.group_size)
+    return Function(
+        kernel.name, builder.parameters, builder.block, builder.group_size, builder.divides_exactly
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from abut.lang.types import BOOL, INDEX, Type
+from abut.lang.types import BOOL, I64, INDEX, Type
 
 Operand: TypeAlias = "Value | int | float"
 _Kind = TypeVar("_Kind", bound="Instruction")
@@ -133,7 +133,8 @@ class Pointer(Instruction):
     __slots__ = ()
 
     def __add__(self, offset: Value | int) -> Pointer:
-        index = self.recorder.convert(offset, INDEX)
+        is_long = isinstance(offset, Value) and offset.type == I64  # wider than a GPU's index
+        index = self.recorder.convert(offset, I64 if is_long else INDEX)
         if _is_constant(index, 0):
             return self
         return self.recorder.record(Pointer, "advance", self.type, self, index)

@@ -1,0 +1,203 @@
+"""What the GPU runtimes share: constants, staging, compiled kernels and submission."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from abut.backends.gpu import process
+from abut.backends.gpu.memory import GRAIN, Block, Pool, Span
+from abut.backends.gpu.program import Call, GpuProgram
+from abut.backends.interface import Place
+from abut.core.errors import DeviceError
+from abut.core.spec import Array, round_up
+from abut.core.step import Step
+from abut.core.target import Target
+from abut.core.view import Buffer, Table
+
+# Memory of the caller's, on the host or on the device, and the span that it goes to or comes from.
+Transfer: TypeAlias = tuple[Array | Span, Span]
+Copy: TypeAlias = tuple[Span, Span]  # from, to
+
+KEPT_STAGING_BYTES = 64 << 20
+
+
+class Adapter(NamedTuple):
+    """A device that a driver offers."""
+
+    description: str
+    is_software: bool
+    open: Callable[[str], GpuBackend]
+
+
+class Staging(NamedTuple):
+    """Host memory that the device can copy from or to."""
+
+    block: Block
+    bytes: Callable[[], Array]  # valid from one wait to the next submission
+
+
+class GpuBackend(process.Holder, ABC):
+    """One device with one queue. A lock makes its submissions one at a time."""
+
+    def __init__(self, name: str, target: Target, largest_block: int, memory_bytes: int) -> None:
+        self.name, self.target, self._largest_block = name, target, largest_block // GRAIN * GRAIN
+        self.lock = threading.RLock()
+        self.pool = Pool(self.allocate, self._largest_block, memory_bytes // 16)
+        self._constants = weakref.WeakKeyDictionary[Buffer, Span]()
+        self._kernels: dict[Hashable, Any] = {}
+        self._staging: dict[bool, Staging] = {}
+
+    # What each runtime does in its own way. All but the first two are called under the lock.
+
+    @abstractmethod
+    def _create(self, nbytes: int) -> Block:
+        """Raises MemoryError if the device is full."""
+
+    @abstractmethod
+    def _compile(self, variant: Any) -> Any: ...
+
+    @abstractmethod
+    def _create_staging(self, nbytes: int, is_upload: bool) -> Staging: ...
+
+    @abstractmethod
+    def bind(self, calls: Sequence[Call], table: Table | None) -> process.Holder:
+        """Commands that make `calls`, as often as they are executed. They keep no `Block` alive.
+
+        The content of `table` may change in between, with notice through `update`.
+        """
+
+    @abstractmethod
+    def update(self, table: Table) -> None:
+        """Lets the next commands see a table's new content, without waiting for earlier ones."""
+
+    @abstractmethod
+    def _execute(
+        self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], stream: int | None
+    ) -> None: ...
+
+    @abstractmethod
+    def _wait(self, stream: int | None) -> None: ...
+
+    def allocate(self, nbytes: int) -> Span:
+        process.check()
+        if nbytes > self._largest_block:
+            raise DeviceError(
+                f"{nbytes:,} bytes are needed in one piece; {self.name} allows "
+                f"{self._largest_block:,}"
+            )
+        for _ in range(2):
+            try:
+                return Span(self._create(round_up(max(nbytes, 1), GRAIN)), 0, nbytes)
+            except MemoryError:
+                self.pool.release()
+        raise DeviceError(f"{self.name} has no room for {nbytes:,} more bytes")
+
+    def prepare(
+        self, steps: Sequence[Step], places: Mapping[Buffer, Place], table: Table | None = None
+    ) -> GpuProgram:
+        """`table` is a constant whose content each run may replace."""
+        return GpuProgram(self, steps, places, table)
+
+    def resident(self, buffers: Iterable[Buffer]) -> dict[Buffer, Span]:
+        """Where constants lie on the device. Each is uploaded once, and stays while it lives."""
+        process.check()
+        wanted = dict.fromkeys(buffers)
+        with self.lock:
+            missing = [buffer for buffer in wanted if buffer not in self._constants]
+            limit = min(self.target.binding_bytes, KEPT_STAGING_BYTES)
+            for batch in in_batches([buffer.nbytes for buffer in missing], limit):
+                spans = _laid_out(self.allocate, [buffer.nbytes for buffer in missing[batch]])
+                values: list[Any] = [buffer.constant for buffer in missing[batch]]
+                self.submit(None, list(zip(values, spans, strict=True)))
+                self._constants.update(zip(missing[batch], spans, strict=True))
+            return {buffer: self._constants[buffer] for buffer in wanted}
+
+    def submit(
+        self,
+        commands: object,
+        inbound: Sequence[Transfer] = (),
+        outbound: Sequence[Transfer] = (),
+        stream: int | None = None,
+    ) -> None:
+        """Queues the transfers in, the commands and the transfers out. Waits if any is the host's.
+
+        An array to be written is C-ordered. `stream` is a CUDA stream, instead of the own queue.
+        """
+        process.check()
+        with self.lock:
+            if not inbound and not outbound:
+                self._execute((), commands, (), stream)
+                return
+            before, uploads = self._staged(inbound, True)
+            after, downloads = self._staged(outbound, False)
+            for array, staged in uploads:
+                self._on_host(staged, array, True)[...] = array
+            self._execute(before, commands, [copy[::-1] for copy in after], stream)
+            if uploads or downloads:
+                self._wait(stream)
+            for array, staged in downloads:
+                array[...] = self._on_host(staged, array, False)
+            for is_upload, staging in list(self._staging.items()):
+                if staging.block.nbytes > KEPT_STAGING_BYTES:
+                    del self._staging[is_upload]
+
+    def synchronize(self) -> None:
+        """Waits for all that is in the device's own queue."""
+        process.check()
+        with self.lock:
+            self._wait(None)
+
+    def kernels(self, variants: Sequence[Hashable]) -> list[Any]:
+        """What `_compile` makes of each variant. Drivers compile without the GIL."""
+        if missing := [one for one in dict.fromkeys(variants) if one not in self._kernels]:
+            with ThreadPoolExecutor() as workers:
+                self._kernels.update(zip(missing, workers.map(self._compile, missing), strict=True))
+        return [self._kernels[variant] for variant in variants]
+
+    def _staged(
+        self, transfers: Sequence[Transfer], is_upload: bool
+    ) -> tuple[list[Copy], list[tuple[Array, Span]]]:
+        """The transfers with staging in the place of host arrays, and each array with its own."""
+
+        def staging(nbytes: int) -> Span:
+            if is_upload not in self._staging or self._staging[is_upload].block.nbytes < nbytes:
+                size = 1 << nbytes.bit_length() if nbytes < KEPT_STAGING_BYTES else nbytes
+                self._staging[is_upload] = self._create_staging(size, is_upload)
+            return Span(self._staging[is_upload].block, 0, nbytes)
+
+        copies = [(one, span) for one, span in transfers if isinstance(one, Span) and one.nbytes]
+        hosted = [(one, span) for one, span in transfers if not isinstance(one, Span) and one.size]
+        staged = _laid_out(staging, [array.nbytes for array, _ in hosted]) if hosted else []
+        pairs = list(zip(hosted, staged, strict=True))
+        copies += [(own, span.part(0, own.nbytes)) for (_, span), own in pairs]
+        return copies, [(array, own) for (array, _), own in pairs]
+
+    def _on_host(self, staged: Span, like: Array, is_upload: bool) -> Array:
+        return np.ndarray(like.shape, like.dtype, self._staging[is_upload].bytes(), staged.offset)
+
+
+def in_batches(sizes: Sequence[int], limit: int) -> list[slice]:
+    """Runs of neighbours that together stay within `limit`, unless one alone exceeds it."""
+    starts, total = [], limit + 1
+    for index, size in enumerate(sizes):
+        total += round_up(size, GRAIN)
+        if total > limit:
+            starts.append(index)
+            total = round_up(size, GRAIN)
+    return list(map(slice, starts, [*starts[1:], len(sizes)]))
+
+
+def _laid_out(allocate: Callable[[int], Span], sizes: Sequence[int]) -> list[Span]:
+    """Spans of those sizes, in one allocation."""
+    starts, total = [], 0
+    for size in sizes:
+        starts.append(total)
+        total += round_up(size, GRAIN)
+    return list(map(allocate(total).part, starts, sizes))

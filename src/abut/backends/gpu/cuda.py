@@ -1,0 +1,258 @@
+"""The CUDA runtime: NVRTC through cuda-core, and the driver in each device's primary context."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from cuda.bindings import driver, nvrtc
+from cuda.core import Program, ProgramOptions
+
+from abut.backends import cache
+from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
+from abut.backends.gpu.c import CudaC
+from abut.backends.gpu.memory import Block
+from abut.backends.gpu.process import Holder
+from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
+from abut.backends.gpu.render import ENTRY, WIDEST_BYTES
+from abut.core.errors import DeviceError
+from abut.core.spec import round_up
+from abut.core.step import Kernel
+from abut.core.target import Target
+from abut.core.view import Table
+
+# Tables travel among a kernel's parameters, which the driver copies at the launch. They need no
+# memory that must outlive it, then, not even while a graph is captured.
+_TABLE_SIZES = (0, 512, 3 << 10, 12 << 10, 31 << 10)
+_Variant = tuple[Kernel, tuple[bool, ...], tuple[bool, ...], int]  # as `CudaC` takes them
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    """The value that follows a driver call's status."""
+    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("the CUDA device is full")
+    if result[0]:
+        raise DeviceError(f"CUDA reports {result[0].name}")
+    return result[-1]
+
+
+def adapters() -> list[Adapter]:
+    try:
+        _checked(driver.cuInit(0))
+    except RuntimeError:  # also where there is no driver to load
+        return []
+    found = [_checked(driver.cuDeviceGet(n)) for n in range(_checked(driver.cuDeviceGetCount()))]
+    names = [_checked(driver.cuDeviceGetName(128, one)).partition(b"\0")[0] for one in found]
+    return [
+        Adapter(name.decode(), False, functools.partial(CudaBackend, device))
+        for name, device in zip(names, found, strict=True)
+    ]
+
+
+def target_of(multiprocessors: int) -> Target:
+    return Target(
+        "cuda",
+        16,
+        multiprocessors,
+        features=frozenset({"long pointers", "carried tables", "int64", "float64"}),
+        group_threads=256,
+        group_bytes=48 << 10,
+        bindings=128,
+        binding_bytes=LARGEST_INDEX,
+        table_bytes=_TABLE_SIZES[-1],
+    )
+
+
+def variant_of(call: Call) -> _Variant:
+    carried = tuple(isinstance(view.buffer, Table) for view in call.views)
+    needed = sum(_room(view) for view in call.views if isinstance(view.buffer, Table))
+    return call.step.kernel, call.aligned, carried, next(n for n in _TABLE_SIZES if n >= needed)
+
+
+def _room(view: Any) -> int:
+    low, high = view.reach()
+    return round_up(high - low, WIDEST_BYTES)
+
+
+def machine_code(variant: _Variant, architecture: str) -> tuple[bytes, int]:
+    """A kernel's code and the size of its groups. This needs no GPU."""
+    renderer = CudaC(recent_trace(variant[0]), *variant[1:])
+    source = renderer.render()
+
+    def build() -> bytes:
+        return bytes(
+            Program(source, "c++", ProgramOptions(arch=architecture)).compile("cubin").code
+        )
+
+    compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {architecture}"
+    return cache.compiled(source, compiler, build), renderer.group_size
+
+
+class _Launch(NamedTuple):
+    shape: tuple[Any, ...]  # cuLaunchKernel's arguments before the stream
+    parameters: int  # the address of the parameters' addresses
+    slices: list[tuple[Table, slice, Any]]  # parts of tables, and the parameters that they fill
+    owners: object
+
+
+class _Launches(Holder):
+    def __init__(self, launches: list[_Launch]) -> None:
+        self.launches = launches
+
+
+class CudaBackend(GpuBackend):
+    def __init__(self, device: Any, name: str) -> None:
+        def attribute(what: str) -> int:
+            key = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{what}"]
+            return int(_checked(driver.cuDeviceGetAttribute(key, device)))
+
+        version = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self._architecture = "sm_{}{}".format(*version)
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
+        memory_bytes = _checked(driver.cuDeviceTotalMem(device))
+        target = target_of(attribute("MULTIPROCESSOR_COUNT"))
+        super().__init__(name, target, memory_bytes, memory_bytes)
+        with self._current():
+            alone = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self._stream, self._capturing = (
+                _checked(driver.cuStreamCreate(alone)) for _ in range(2)
+            )
+            untimed = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+            self._graph_done = _checked(driver.cuEventCreate(untimed))
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """For set-up, which must not disturb a graph that the caller is capturing."""
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _checked(driver.cuCtxPushCurrent(self._context))
+        mode = _checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+        try:
+            yield
+        finally:
+            driver.cuThreadExchangeStreamCaptureMode(mode)
+            driver.cuCtxPopCurrent()
+
+    def _owned(self, handle: Any, nbytes: int, free: Any) -> Block:
+        def release(handle: Any) -> None:
+            if driver is not None:  # else the interpreter is ending, and the driver will free it
+                with self._current():
+                    free(handle)
+
+        return Block(handle, nbytes, release)
+
+    def _create(self, nbytes: int) -> Block:
+        with self._current():
+            return self._owned(int(_checked(driver.cuMemAlloc(nbytes))), nbytes, driver.cuMemFree)
+
+    def _create_staging(self, nbytes: int, is_upload: bool) -> Staging:
+        with self._current():
+            address = int(_checked(driver.cuMemAllocHost(nbytes)))
+        pinned = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
+        return Staging(self._owned(address, nbytes, driver.cuMemFreeHost), lambda: pinned)
+
+    def _compile(self, variant: _Variant) -> tuple[Any, int]:
+        code, group_size = machine_code(variant, self._architecture)
+        with self._current():
+            module = _checked(driver.cuModuleLoadData(code))
+            return _checked(driver.cuModuleGetFunction(module, ENTRY.encode())), group_size
+
+    def bind(self, calls: Sequence[Call], table: Table | None) -> Holder:
+        """Calls that never change become one graph, whose handle a `Block` holds."""
+        variants = list(map(variant_of, calls))
+        kernels = self.kernels(variants)
+        launches = list(map(_launch, calls, kernels, (variant[-1] for variant in variants)))
+        if table is not None:
+            return _Launches([_only_changing(launch, table) for launch in launches])
+        with self._current():
+            mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            _checked(driver.cuStreamBeginCapture(self._capturing, mode))
+            try:
+                _launch_all(launches, self._capturing)
+            finally:
+                graph = _checked(driver.cuStreamEndCapture(self._capturing))
+            replay = _checked(driver.cuGraphInstantiate(graph, 0))
+            driver.cuGraphDestroy(graph)
+            _checked(driver.cuGraphUpload(replay, self._stream))
+        return self._owned(replay, 0, driver.cuGraphExecDestroy)
+
+    def update(self, table: Table) -> None:
+        """Each launch takes the content as it is then."""
+
+    def _execute(
+        self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], stream: int | None
+    ) -> None:
+        queue = self._stream if stream is None else stream
+        _checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            if isinstance(commands, Block):
+                self._replay(before, commands.handle, after, queue)
+            else:
+                _copy_all(before, queue)
+                _launch_all(commands.launches if commands else (), queue)
+                _copy_all(after, queue)
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def _replay(
+        self, before: Sequence[Copy], graph: Any, after: Sequence[Copy], queue: Any
+    ) -> None:
+        if _checked(driver.cuStreamIsCapturing(queue)):
+            raise DeviceError("a model is a CUDA graph already, and cannot be captured in another")
+        # The graph before may be using the same arena, on another stream.
+        _checked(driver.cuStreamWaitEvent(queue, self._graph_done, 0))
+        _copy_all(before, queue)
+        _checked(driver.cuGraphLaunch(graph, queue))
+        _copy_all(after, queue)
+        _checked(driver.cuEventRecord(self._graph_done, queue))
+
+    def _wait(self, stream: int | None) -> None:
+        with self._current():
+            _checked(driver.cuStreamSynchronize(self._stream if stream is None else stream))
+
+
+def _launch(call: Call, kernel: tuple[Any, int], table_bytes: int) -> _Launch:
+    tables, slices, used = np.zeros(table_bytes, np.uint8), [], 0
+    offsets, addresses = [], []
+    for view, span in zip(call.views, call.spans, strict=True):
+        addresses.append(0 if span is None else span.block.handle + span.offset)
+        offsets.append(view.offset)
+        if isinstance(view.buffer, Table):
+            low, high = view.reach()
+            slices.append((view.buffer, slice(low, high), tables[used : used + high - low]))
+            offsets[-1] += used - low
+            used += _room(view)
+    arguments, memories = np.frombuffer(call.arguments(offsets), np.uint8), np.array(addresses, "q")
+    each_memory = range(memories.ctypes.data, memories.ctypes.data + memories.nbytes, 8)
+    parameters = np.array([arguments.ctypes.data, *each_memory, tables.ctypes.data], "q")
+    shape = (kernel[0], call.groups, 1, 1, kernel[1], 1, 1, 0)
+    launch = _Launch(
+        shape, parameters.ctypes.data, slices, (arguments, memories, tables, parameters)
+    )
+    _fill_tables(launch)
+    return launch
+
+
+def _only_changing(launch: _Launch, table: Table) -> _Launch:
+    return launch._replace(slices=[one for one in launch.slices if one[0] is table])
+
+
+def _fill_tables(launch: _Launch) -> None:
+    for table, part, parameter in launch.slices:
+        assert table.constant is not None
+        parameter[:] = table.constant[part]
+
+
+def _launch_all(launches: Sequence[_Launch], stream: Any) -> None:
+    for launch in launches:
+        _fill_tables(launch)
+        _checked(driver.cuLaunchKernel(*launch.shape, stream, launch.parameters, 0))
+
+
+def _copy_all(copies: Sequence[Copy], stream: Any) -> None:
+    for source, target in copies:
+        addresses = (span.block.handle + span.offset for span in (target, source))
+        _checked(driver.cuMemcpyAsync(*addresses, source.nbytes, stream))

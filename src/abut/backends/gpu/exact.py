@@ -1,0 +1,64 @@
+"""Float operations that GPUs round in their own ways, done exactly in integers instead."""
+
+from __future__ import annotations
+
+from abut.lang import F32, I32, U32, Value, maximum, minimum, select
+
+_SIGN, _INFINITY, _FRACTION = 0x8000_0000, 0x7F80_0000, 0x7F_FFFF
+
+
+def widen_half(half: Value) -> Value:
+    """The float32 for the bits of a float16, which are given as a 32-bit word."""
+    size = half & 0x7FFF
+    special = (size << 13) | select(size > 0x7C00, _word(size, 0x7FC0_0000), _INFINITY)
+    subnormal = (size.cast(F32) * 2.0**-24).bitcast(U32)
+    finite = select(size < 0x400, subnormal, (size << 13) + (112 << 23))
+    return (select(size < 0x7C00, finite, special) | ((half & 0x8000) << 16)).bitcast(F32)
+
+
+def narrow_to_half(real: Value) -> Value:
+    """The bits of the nearest float16, ties to even, as a 32-bit word."""
+    bits = real.bitcast(U32)
+    size = bits & ~_SIGN
+    normal = _shift_rounding(size - (112 << 23), _word(size, 13))
+    subnormal = _shift_rounding((size & _FRACTION) | (1 << 23), minimum(126 - (size >> 23), 25))
+    finite = select(size < (113 << 23), subnormal, minimum(normal, 0x7C00))
+    return select(size > _INFINITY, (size >> 13) & 0x3FF | 0x7E00, finite) | (bits >> 16) & 0x8000
+
+
+def divide(dividend: Value, divisor: Value) -> Value:
+    """The nearest float32 to the quotient, for a positive and normal divisor.
+
+    A quotient beyond the normal range comes out at the end of that range.
+    """
+    bits = dividend.bitcast(U32)
+    size = bits & ~_SIGN
+    is_subnormal = size <= _FRACTION
+    top, top_exponent = _parts(select(is_subnormal, size.cast(F32).bitcast(U32), size))
+    bottom, bottom_exponent = _parts(divisor.bitcast(U32))
+    is_smaller = top < bottom
+    rest = select(is_smaller, top << 1, top) - bottom
+    fraction = _word(rest, 0)
+    for digits in (8, 8, 7):  # long division, by as many bits as a word has to spare
+        digit = (rest << digits) // bottom
+        fraction, rest = (fraction << digits) | digit, (rest << digits) - digit * bottom
+    exponent = top_exponent - bottom_exponent + 127 - is_smaller.cast(I32)
+    exponent = select(is_subnormal, exponent - 149, select(size < _INFINITY, exponent, 253))
+    quotient = (minimum(maximum(exponent, 1), 253).cast(U32) << 23) + fraction
+    # No quotient of two floats lies half-way between two others, so there is no tie to break.
+    quotient += (rest << 1 > bottom).cast(U32)
+    return (select(size.equals(0), size, quotient) | bits & _SIGN).bitcast(F32)
+
+
+def _parts(bits: Value) -> tuple[Value, Value]:
+    """The 24-bit mantissa and the biased exponent of a positive float32."""
+    return bits & _FRACTION | 1 << 23, (bits >> 23).cast(I32)
+
+
+def _shift_rounding(value: Value, places: Value) -> Value:
+    almost_half = (_word(value, 1) << (places - 1)) - 1
+    return (value + almost_half + ((value >> places) & 1)) >> places
+
+
+def _word(like: Value, number: int) -> Value:
+    return like.recorder.constant(number, like.type)

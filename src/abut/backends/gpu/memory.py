@@ -1,0 +1,92 @@
+"""Device memory: a driver's blocks, spans of them, and the pool that device arrays come from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from abut.backends.gpu.process import Holder
+
+GRAIN = 256  # the size of every block, and the start of every array, is a multiple
+_SLAB_BYTES = 32 << 20
+_MOST_IN_SLAB = _SLAB_BYTES // 8
+
+
+class Block(Holder):
+    """One allocation of a driver's. `release` is called with the handle when the block has gone."""
+
+    def __init__(self, handle: Any, nbytes: int, release: Callable[[Any], object] | None = None):
+        self.handle, self.nbytes, self._release = handle, nbytes, release
+
+    def __del__(self) -> None:
+        if self._release is not None:
+            self._release(self.handle)
+
+
+class Span(NamedTuple):
+    block: Block
+    offset: int
+    nbytes: int
+
+    def part(self, offset: int, nbytes: int) -> Span:
+        return Span(self.block, self.offset + offset, nbytes)
+
+
+class Lease:
+    """An array's memory. Each view of the array keeps it alive, and its end frees the span."""
+
+    __slots__ = ("_pool", "span")
+
+    def __init__(self, pool: Pool, span: Span) -> None:
+        self._pool, self.span = pool, span
+
+    def __del__(self) -> None:
+        self._pool.give(self.span)
+
+
+class Pool:
+    """Small arrays share slabs, so that one binding reaches many. Freed spans are kept for reuse.
+
+    A span may be reused while work on it is still queued, since the queue keeps its order. Spans
+    return in any thread at any time, so each change is one operation on a list or a dictionary.
+    """
+
+    def __init__(self, allocate: Callable[[int], Span], largest: int, idle_limit: int) -> None:
+        self._allocate, self._largest, self._idle_limit = allocate, largest, idle_limit
+        self._idle: dict[int, list[Span]] = {}
+        self._idle_bytes = 0
+        self._spare: list[Span] = []  # what is left of the newest slab
+
+    def lease(self, nbytes: int) -> Lease:
+        # Four sizes to each doubling, as on the host.
+        step = max(1 << max(nbytes.bit_length() - 3, 0), GRAIN)
+        capacity = max(min((max(nbytes, 1) + step - 1) & -step, self._largest), nbytes)
+        try:
+            span = self._idle[capacity].pop()
+            self._idle_bytes -= capacity
+        except LookupError:
+            span = self._carve(capacity)
+        return Lease(self, span)
+
+    def give(self, span: Span) -> None:
+        if span.nbytes > self._idle_limit:
+            return
+        if self._idle_bytes + span.nbytes > self._idle_limit:
+            self.release()
+        self._idle.setdefault(span.nbytes, []).append(span)
+        self._idle_bytes += span.nbytes
+
+    def release(self) -> None:
+        self._idle, self._idle_bytes, self._spare = {}, 0, []
+
+    def _carve(self, capacity: int) -> Span:
+        if capacity > _MOST_IN_SLAB:
+            return self._allocate(capacity)
+        try:
+            rest = self._spare.pop()
+        except IndexError:
+            rest = None
+        if rest is None or rest.nbytes < capacity:
+            rest = self._allocate(_SLAB_BYTES)
+        self._spare = [rest.part(capacity, rest.nbytes - capacity)]
+        return rest.part(0, capacity)

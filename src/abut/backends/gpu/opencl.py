@@ -1,0 +1,143 @@
+"""The OpenCL runtime, on pyopencl."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from abut.backends import cache
+from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
+from abut.backends.gpu.c import OpenClC
+from abut.backends.gpu.memory import Block
+from abut.backends.gpu.process import Holder
+from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
+from abut.backends.gpu.render import ENTRY
+from abut.core.spec import Array
+from abut.core.step import Kernel
+from abut.core.target import Target
+from abut.core.view import Table
+
+_GROUP_THREADS = 256
+
+
+def adapters() -> list[Adapter]:
+    try:
+        found = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    except cl.Error:  # which is how the loader says that there is no driver
+        return []
+    usable = [one for one in found if one.compiler_available and one.profile == "FULL_PROFILE"]
+    usable.sort(key=lambda device: (_is_software(device), -device.max_compute_units))
+    return [
+        Adapter(device.name.strip(), _is_software(device), functools.partial(_open, device))
+        for device in usable
+    ]
+
+
+def _is_software(device: Any) -> bool:
+    return bool(device.type & cl.device_type.CPU)
+
+
+def _open(device: Any, name: str) -> OpenClBackend:
+    return OpenClBackend(name, cl.CommandQueue(cl.Context([device])))
+
+
+class _Launches(Holder):
+    def __init__(self, launches: list[tuple[Any, tuple[int], tuple[int]]]) -> None:
+        self.launches = launches
+
+
+class OpenClBackend(GpuBackend):
+    """`queue` must keep its order."""
+
+    def __init__(self, name: str, queue: Any) -> None:
+        device, self.queue = queue.device, queue
+        target = Target(
+            "opencl",
+            16,
+            device.max_compute_units,
+            features=frozenset({"long pointers", "int64", *["float64"][: device.double_fp_config]}),
+            group_threads=min(device.max_work_group_size, _GROUP_THREADS),
+            group_bytes=min(device.local_mem_size, 48 << 10) - 256,  # drivers keep a little
+            bindings=device.max_parameter_size // 32,
+            binding_bytes=LARGEST_INDEX,
+            table_bytes=1 << 24,
+        )
+        super().__init__(name, target, device.max_mem_alloc_size, device.global_mem_size)
+        self._writes: collections.deque[Any] = collections.deque()
+
+    def _create(self, nbytes: int) -> Block:
+        try:
+            buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, nbytes)
+            # Drivers find the memory only at its first use, and would fail then.
+            cl.enqueue_fill_buffer(self.queue, buffer, np.uint32(0), 0, 4)
+        except cl.MemoryError:
+            raise MemoryError from None
+        return Block(buffer, nbytes)
+
+    def _create_staging(self, nbytes: int, is_upload: bool) -> Staging:
+        """Its handle is the mapped array, from and to which drivers copy fastest."""
+        buffer = cl.Buffer(self.queue.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped: Array = cl.enqueue_map_buffer(self.queue, buffer, access, 0, nbytes, np.uint8)[0]
+        return Staging(Block(mapped, nbytes), lambda: mapped)
+
+    def _compile(self, variant: tuple[Kernel, tuple[bool, ...]]) -> tuple[Any, int]:
+        renderer = OpenClC(recent_trace(variant[0]), variant[1])
+        source = renderer.render()
+        cache.dump(source)
+        return cl.Program(self.queue.context, source).build("-w"), renderer.group_size
+
+    def bind(self, calls: Sequence[Call], table: Table | None) -> _Launches:
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            programs = self.kernels([(call.step.kernel, call.aligned) for call in calls])
+        launches = []
+        for call, (program, group_size) in zip(calls, programs, strict=True):
+            kernel, spans = cl.Kernel(program, ENTRY), list(filter(None, call.spans))
+            offsets = [span.offset + v.offset for span, v in zip(spans, call.views, strict=True)]
+            kernel.set_arg(0, call.arguments(offsets))
+            for number, span in enumerate(spans, 1):
+                kernel.set_arg(number, span.block.handle)
+            launches.append((kernel, (call.groups * group_size,), (group_size,)))
+        return _Launches(launches)
+
+    def update(self, table: Table) -> None:
+        span = self.resident([table])[table]
+        # An event waits when it is dropped, so each is kept until it has happened.
+        while self._writes and self._writes[0].command_execution_status <= 0:
+            self._writes.popleft()
+        self._writes.append(self._write(span.block.handle, span.offset, table.constant))
+
+    def _write(self, buffer: Any, offset: int, values: Any) -> Any:
+        return cl.enqueue_copy(self.queue, buffer, values, dst_offset=offset, is_blocking=False)
+
+    def _execute(
+        self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], stream: int | None
+    ) -> None:
+        queue, enqueue = self.queue, cl.enqueue_nd_range_kernel
+        self._writes.extend(map(self._copy, before))
+        for launch in commands.launches if commands else ():
+            enqueue(queue, *launch)
+        self._writes.extend(map(self._copy, after))
+        queue.flush()
+
+    def _copy(self, copy: Copy) -> Any:
+        (source, start, nbytes), (target, offset, _) = copy
+        if isinstance(source.handle, np.ndarray):
+            return self._write(target.handle, offset, source.handle[start : start + nbytes])
+        if isinstance(target.handle, np.ndarray):
+            into = target.handle[offset : offset + nbytes]
+            return cl.enqueue_copy(
+                self.queue, into, source.handle, src_offset=start, is_blocking=False
+            )
+        where = {"src_offset": start, "dst_offset": offset, "byte_count": nbytes}
+        return cl.enqueue_copy(self.queue, target.handle, source.handle, **where)
+
+    def _wait(self, stream: int | None) -> None:
+        self.queue.finish()
+        self._writes.clear()

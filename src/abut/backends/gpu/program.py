@@ -1,0 +1,165 @@
+"""Steps for a GPU, with their arguments worked out and their memories still to be given."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+import time
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from abut.backends.gpu import process
+from abut.backends.gpu.memory import Span
+from abut.backends.gpu.render import GROUP_SIZE, WIDEST_BYTES
+from abut.backends.interface import Place
+from abut.core.errors import DeviceError
+from abut.core.spec import Array, ceil_divide
+from abut.core.step import Kernel, Step
+from abut.core.view import Buffer, Table, View
+from abut.lang import Parameter, trace
+
+if TYPE_CHECKING:
+    from abut.backends.gpu.backend import GpuBackend, Transfer
+
+LARGEST_INDEX = 2**31 - 1
+_MOST_BOUND = 16  # sets of memories for which a program keeps its commands
+_TIMED_SECONDS, _MOST_REPEATS = 1e-3, 20
+
+recent_trace = functools.lru_cache(64)(trace)
+
+
+class Call(NamedTuple):
+    """A step, with the memory of each of its pointers."""
+
+    step: Step
+    groups: int
+    views: list[View]
+    aligned: tuple[bool, ...]
+    words: bytes  # the arguments other than pointers
+    # Where each view's buffer lies. None for a `Table` that travels with the launch.
+    spans: Sequence[Span | None] = ()
+
+    def arguments(self, offsets: Sequence[int]) -> bytes:
+        """As the renderers expect them, for each pointer's offset in its memory."""
+        return struct.pack(f"{len(offsets)}q", *offsets) + self.words + bytes(len(self.words) % 8)
+
+
+class GpuProgram:
+    def __init__(
+        self,
+        backend: GpuBackend,
+        steps: Sequence[Step],
+        places: Mapping[Buffer, Place],
+        table: Table | None,
+    ) -> None:
+        self._backend, self._places, self._table = backend, places, table
+        self._calls = [_call(step) for step in steps if 0 not in step.grid]
+        self._steps = steps
+        carried = Table if "carried tables" in backend.target.features else ()
+        self._constants = backend.resident(
+            view.buffer
+            for call in self._calls
+            for view in call.views
+            if view.buffer.constant is not None and not isinstance(view.buffer, carried)
+        )
+        self._bound: dict[Hashable, tuple[process.Holder, object]] = {}
+
+    def run(
+        self,
+        memories: Sequence[Span],
+        inbound: Sequence[Transfer] = (),
+        outbound: Sequence[Transfer] = (),
+        stream: int | None = None,
+        table: Array | None = None,
+    ) -> None:
+        """See `GpuBackend.submit`. `table` is the content of the program's table this time."""
+        process.check()
+        with self._backend.lock:
+            commands = self._commands(memories)
+            if self._table is not None:
+                self._table.constant = table
+                self._backend.update(self._table)
+            self._backend.submit(commands, inbound, outbound, stream)
+
+    def time(
+        self,
+        memories: Sequence[Span],
+        inbound: Sequence[Transfer] = (),
+        outbound: Sequence[Transfer] = (),
+        stream: int | None = None,
+    ) -> list[float]:
+        """A short step is timed over several launches in a row, as it would run among others."""
+        backend = self._backend
+
+        def seconds(calls: list[Call]) -> float:
+            commands = backend.bind(calls, None)
+            backend.synchronize()
+            start = time.perf_counter()
+            backend.submit(commands)
+            backend.synchronize()
+            return time.perf_counter() - start
+
+        def steady(call: Call) -> float:
+            if (once := seconds([call])) > _TIMED_SECONDS:
+                return once
+            return (seconds([call] * (_MOST_REPEATS + 1)) - once) / _MOST_REPEATS
+
+        self.run(memories, inbound, outbound, stream)
+        with backend.lock:
+            times = map(steady, self._placed(memories))
+            return [0.0 if 0 in step.grid else next(times) for step in self._steps]
+
+    def _commands(self, memories: Sequence[Span]) -> process.Holder:
+        key = tuple([(id(span.block), span.offset) for span in memories])
+        if (found := self._bound.get(key)) is None:
+            commands = self._backend.bind(self._placed(memories), self._table)
+            if len(self._bound) >= _MOST_BOUND:
+                self._bound.clear()
+            forget = functools.partial(_forget, weakref.ref(self), key)
+            watchers = [weakref.ref(span.block, forget) for span in memories]
+            found = self._bound[key] = (commands, watchers)
+        return found[0]
+
+    def _placed(self, memories: Sequence[Span]) -> list[Call]:
+        def span_of(buffer: Buffer) -> Span | None:
+            if buffer.constant is not None:
+                return self._constants.get(buffer)
+            slot, offset = self._places[buffer]
+            return memories[slot].part(offset, buffer.nbytes)
+
+        return [
+            call._replace(spans=[span_of(view.buffer) for view in call.views])
+            for call in self._calls
+        ]
+
+
+def _forget(program: weakref.ref[GpuProgram], key: Hashable, _: object) -> None:
+    if (alive := program()) is not None:
+        alive._bound.pop(key, None)
+
+
+@functools.cache
+def _outline(kernel: Kernel) -> tuple[list[Parameter], int]:
+    function = recent_trace(kernel)
+    return list(function.parameters), function.group_size
+
+
+def _call(step: Step) -> Call:
+    parameters, group_size = _outline(step.kernel)
+    views: list[Any] = [step.arguments[one.name] for one in parameters if one.field == "pointer"]
+    words = [one.word(step) for one in parameters if one.field != "pointer"]
+    tasks = math.prod(step.grid)
+    if (largest := max(tasks, *map(abs, words))) > LARGEST_INDEX:
+        raise DeviceError(f"a step counts to {largest:,}; a GPU counts to {LARGEST_INDEX:,}")
+    groups = tasks if group_size else ceil_divide(tasks, GROUP_SIZE)
+    packed = struct.pack(f"{len(words)}i", *words)
+    return Call(step, groups, views, tuple(map(is_aligned, views)), packed)
+
+
+def is_aligned(view: View) -> bool:
+    """Whether every row starts on a vector. Kernels cut rows into vectors from their start."""
+    rows = zip(view.shape[:-1], view.strides, strict=False)
+    steps = [stride for extent, stride in rows if extent > 1]
+    return math.gcd(view.offset, *steps) % WIDEST_BYTES == 0
