@@ -10,11 +10,14 @@ import ctypes
 import statistics
 import time
 import timeit
+import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 import abut
 from abut.backends.cpu.backend import CpuBackend
@@ -160,6 +163,8 @@ def report_joins(cases: dict[str, tuple], seconds: float, kept: bool) -> dict[st
         mean, least = statistics.geometric_mean(ratios), min(ratios)
         print(f"{column}: {mean:.2f} times as fast as the faster peer; at least {least:.2f}")
     if not kept:
+        ceiling = statistics.geometric_mean(speed_up(times, "copy") for times in results.values())
+        print(f"copy: {ceiling:.2f} times as fast as the faster peer")
         ratios = [times["out="] / times["copy"] for times in results.values()]
         print(
             f"out=: {statistics.geometric_mean(ratios):.2f} times a copy; at most {max(ratios):.2f}"
@@ -188,16 +193,10 @@ def ragged_calls() -> Calls:
     arrays = [random_array((length, 80), "f4") for length in GENERATOR.integers(100, 1000, 64)]
     tensors = list(map(torch.from_numpy, arrays))
 
-    def by_numpy() -> np.ndarray:
-        batch = np.empty((len(arrays), max(map(len, arrays)), 80), "f4")
-        for row, array in zip(batch, arrays, strict=True):
-            row[: len(array)], row[len(array) :] = array, 0
-        return batch
-
     return (
         lambda: abut.stack(arrays, pad="end"),
-        by_numpy,
-        lambda: torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True),
+        lambda: pad_by_numpy(arrays),
+        lambda: pad_sequence(tensors, batch_first=True),
     )
 
 
@@ -218,6 +217,7 @@ def centring_calls() -> Calls:
 
 
 def requantising_calls() -> Calls:
+    warnings.filterwarnings("ignore", ".*quantized tensor creation functions")
     output, inputs, tables, tensors = abut.Quant(0.25, 100), [], [], []
     for quant in (abut.Quant(0.125, 128), abut.Quant(0.5, 90), output):
         values, scale, zero = random_array((8, 64, 56, 56), "u1"), quant.scale, quant.zero_point
@@ -292,31 +292,51 @@ def report_calls(cases: dict[str, Callable[[], Calls]], seconds: float) -> None:
     print_table(results)
 
 
+def pad_by_numpy(arrays: list[np.ndarray]) -> np.ndarray:
+    batch = np.empty((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+    for row, array in zip(batch, arrays, strict=True):
+        row[: len(array)], row[len(array) :] = array, 0
+    return batch
+
+
 def report_changing() -> None:
-    """Joins whose shapes do not come again, so that abut has to plan each one or decline it."""
+    """Joins whose shapes do not come again, so that no plan is ever used twice."""
+    rows = (np.concatenate, torch.cat, abut.concatenate)
+    columns = (np.hstack, partial(torch.cat, dim=1), partial(abut.concatenate, axis=1))
+    padded = (pad_by_numpy, partial(pad_sequence, batch_first=True), partial(abut.stack, pad="end"))
     results = {}
-    for name, axis, count, (rows, width), dtype in [
-        ("2 x (~2000,64), axis 0", 0, 2, (2000, 64), "f4"),
-        ("2 x (~20000,128), axis 0", 0, 2, (20_000, 128), "f4"),
-        ("1000 x (~20,64), axis 0", 0, 1000, (20, 64), "f4"),
-        ("26 x (~4096,16), axis 1", 1, 26, (4096, 16), "f4"),
-        ("3 x uint8 (~300000,1), axis 1", 1, 3, (300_000, 1), "u1"),
+    for name, functions, count, (length, width), dtype in [
+        ("2 x (~2000,64), axis 0", rows, 2, (2000, 64), "f4"),
+        ("2 x (~20000,128), axis 0", rows, 2, (20_000, 128), "f4"),
+        ("1000 x (~20,64), axis 0", rows, 1000, (20, 64), "f4"),
+        ("26 x (~4096,16), axis 1", columns, 26, (4096, 16), "f4"),
+        ("3 x uint8 (~300000,1), axis 1", columns, 3, (300_000, 1), "u1"),
+        ("pad 64 x int64 (~100,1)", padded, 64, (100, 1), "i8"),
+        ("pad 32 x (~200,80)", padded, 32, (200, 80), "f4"),
     ]:
-        arrays = [random_array((rows * 2, width), dtype) for _ in range(count)]
-        lengths = GENERATOR.integers(rows // 2, rows * 3 // 2, (100, count))
-        batches = [[x[: n[0 if axis else i]] for i, x in enumerate(arrays)] for n in lengths]
+        arrays = [random_array((length * 2, width), dtype) for _ in range(count)]
+        shape = (100, 1 if functions is columns else count)
+        lengths = np.broadcast_to(
+            GENERATOR.integers(length // 2, length * 3 // 2, shape), (100, count)
+        )
+        batches = [[x[:n] for x, n in zip(arrays, row, strict=True)] for row in lengths]
         tensors = [list(map(torch.from_numpy, batch)) for batch in batches]
-        results[name] = {}
-        for column, function, inputs in [
-            ("NumPy", np.concatenate, batches),
-            ("PyTorch", torch.cat, tensors),
-            ("arrays", abut.concatenate, batches),
-            ("tensors", abut.concatenate, tensors),
-        ]:
-            time.sleep(0.02)
-            times = [timeit.timeit(lambda: function(one, axis), number=1) for one in inputs]  # noqa: B023
-            results[name][column] = statistics.median(times) * 1e6
+        numpys, torchs, ours = functions
+        results[name] = {
+            "NumPy": time_each_once(numpys, batches),
+            "PyTorch": time_each_once(torchs, tensors),
+            "arrays": time_each_once(ours, batches),
+            "tensors": time_each_once(ours, tensors),
+        }
+        check(partial(ours, batches[0]), numpys(batches[0]))
     print_table(results)
+
+
+def time_each_once(function: Callable, batches: list) -> float:
+    time.sleep(0.01)
+    return (
+        statistics.median(timeit.timeit(partial(function, one), number=1) for one in batches) * 1e6
+    )
 
 
 def print_table(results: dict[str, dict[str, float]]) -> None:

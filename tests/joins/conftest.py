@@ -31,7 +31,7 @@ def kernels(monkeypatch):
 
 @pytest.fixture(params=["library", "kernels", "unplanned"])
 def route(request, monkeypatch):
-    """As in a fresh process; with the kernels forced; and also unplanned if dense, in tiny tasks."""
+    """As in a fresh process; with the kernels forced; and so, but unplanned if dense."""
     if request.param == "library":
         monkeypatch.setattr(compiled, "_walks", {})
         monkeypatch.setattr(compiled, "_spent", collections.Counter())

@@ -69,6 +69,23 @@ def test_dense_inputs_need_no_plan(prepared, launches, monkeypatch, widths, rows
     assert set(prepared) <= {"move_dense"}
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f2", "c8"])
+@pytest.mark.parametrize("lengths", [(0, 1), range(70), (3, 50_001, 0, 20_000)])
+def test_sequences_are_padded_without_a_plan(prepared, launches, monkeypatch, dtype, lengths):
+    monkeypatch.setattr(compiled, "DENSE_SIGHTINGS", float("inf"))
+    expected = np.full((len(lengths), max(lengths), 3), 201, dtype)
+    for row, length in zip(expected, lengths, strict=True):
+        row[:length] = random_array((length, 3), dtype, length)
+    for side in ("start", "end"):
+        inputs = [
+            against_guard_page(row[:n], side) for row, n in zip(expected, lengths, strict=True)
+        ]
+        out = against_guard_page(np.zeros_like(expected), side)
+        assert_same(abut.stack(inputs, out=out, pad="end", fill=201), expected)
+    assert len(launches) == 2
+    assert set(prepared) <= {"move_padded"}
+
+
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4"])
 def test_every_alignment_of_the_second_input(dtype):
     for width in range(1, 18):

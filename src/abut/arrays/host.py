@@ -16,6 +16,10 @@ _SHARED_TYPES = "?BHIQbhiqefdFD"
 _BFLOAT16 = "bfloat16"
 
 
+class ForeignTypeError(DTypeError):
+    """An element type that only one of NumPy and PyTorch has."""
+
+
 def is_real(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == _BFLOAT16)
 
@@ -101,7 +105,7 @@ def numpy_dtype(dtype: Any) -> DType:
     torch = loaded_torch()
     if torch is not None and isinstance(dtype, torch.dtype):
         if dtype not in _tensor_types():
-            raise DTypeError(f"{dtype} has no counterpart in NumPy")
+            raise ForeignTypeError(f"{dtype} has no counterpart in NumPy")
         dtype = _tensor_types()[dtype]
     if isinstance(dtype, str) and dtype == _BFLOAT16:
         import ml_dtypes
@@ -114,7 +118,7 @@ def numpy_dtype(dtype: Any) -> DType:
 @functools.lru_cache
 def torch_dtype(dtype: DType) -> Any:
     if not dtype.isnative or dtype.name not in _tensor_types().values():
-        raise DTypeError(f"{dtype} has no counterpart in PyTorch")
+        raise ForeignTypeError(f"{dtype} has no counterpart in PyTorch")
     return getattr(loaded_torch(), dtype.name)
 
 

@@ -17,22 +17,21 @@ import numpy as np
 from abut.arrays import pool
 from abut.arrays.headers import Headers, overlaps
 from abut.arrays.host import (
+    ForeignTypeError,
     as_tensor,
     byte_strides,
     is_plain_tensor,
     is_torch_recording,
     loaded_torch,
-    numpy_dtype,
 )
 from abut.arrays.walks import Walk, first_field, load_walk
 from abut.backends.interface import Place
-from abut.core.errors import DTypeError
 from abut.core.spec import Array, DType, Quant, Shape
 from abut.core.view import Buffer, View, dense_strides
-from abut.joins import direct
+from abut.joins import dense, direct
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, resolve
-from abut.joins.steps import Operands, has_kernels, is_kernel_type, lower_join
+from abut.joins.steps import Operands, has_kernels, lower_join
 from abut.kernels.moves import walk
 from abut.lowering.moves import dense_step
 
@@ -43,12 +42,9 @@ if TYPE_CHECKING:
 WAKING_EFFORT = 16 << 20  # spent in all, before LLVM is loaded
 COMPILING_EFFORT = 64 << 20  # spent on joins seen once, before a kernel is compiled for them
 PLANNING_EFFORT = 16 << 20  # of one join, for it to be planned at first sight
-_CALL_EFFORT, _INPUT_EFFORT, ROW_EFFORT = 512 << 10, 8 << 10, 256
+_CALL_EFFORT, _INPUT_EFFORT, _ASSIGNMENT_EFFORT, ROW_EFFORT = 512 << 10, 8 << 10, 128 << 10, 256
 
-# Dense inputs need no plan. One helps if they interleave, so they get it at this sighting, or at
-# once if their rows are many and narrow.
-DENSE_SIGHTINGS = 8
-_NARROW_BYTES, _MANY_ROWS = 32, 1 << 16
+DENSE_SIGHTINGS = 8  # after which even dense inputs get a plan, if that saves editing the table
 
 _MOST_SEEN = 4096
 _MOST_KEPT_WEIGHT, _PROGRAM_WEIGHT = 1 << 18, 512  # a program weighs that, and 1 for each input
@@ -84,7 +80,10 @@ def join(request: Request, parts: tuple[Any, ...], whole: Any) -> Any:
     if found is None:
         return None
     key = (request, kind, found)
-    ready = _programs.get(key) or _without_program(key, parts, whole, table)
+    try:
+        ready = _programs.get(key) or _without_program(key, parts, whole, table)
+    except ForeignTypeError:
+        return None
     if ready is None:
         return None
     program, allocation, quant = ready
@@ -117,16 +116,18 @@ def _without_program(key: _Key, parts: tuple[Any, ...], whole: Any, table: Array
     if len(_sightings) >= _MOST_SEEN:
         _sightings.clear()
     sightings = _sightings[hash(key)] = _sightings.get(hash(key), 0) + 1
-    try:
-        ready = _dense(key, parts[0], whole, table, sightings)
-        if ready is not None:
-            return ready
-        effort = _effort(request, parts, table.item(walk.TOTAL_BYTES))
-        if sightings == 1 and effort < PLANNING_EFFORT:
-            return None
-        headers = Headers.of_walk(found, parts, whole)
-    except DTypeError:  # a type that only PyTorch has
+    simple = dense.recognise(request, parts[0], whole, table)
+    if simple is not None and (sightings < DENSE_SIGHTINGS or not simple.edits_table):
+        simple.edit(table)
+        nbytes, fill_size = simple.nbytes, 0 if simple.fill is None else simple.dtype.itemsize
+        program = _dense_program(nbytes.bit_length(), fill_size)
+        shortcut = _Ready(program, (simple.shape, simple.dtype, None, nbytes))
+        return shortcut if simple.edits_table else _keep(key, shortcut, len(parts))
+
+    effort = _effort(request, parts, table.item(walk.TOTAL_BYTES))
+    if sightings == 1 and effort < PLANNING_EFFORT:
         return None
+    headers = Headers.of_walk(found, parts, whole)
     ready = _plan(key, headers, whole, effort if sightings == 1 else COMPILING_EFFORT)
     return None if ready is None else _keep(key, ready, len(parts))
 
@@ -140,39 +141,10 @@ def _keep(key: _Key, ready: _Ready, inputs: int) -> _Ready:
     return ready
 
 
-def _dense(key: _Key, first: Any, whole: Any, table: Array, sightings: int) -> _Ready | None:
-    """A plain copy of dense inputs that differ in nothing but their length along the axis.
-
-    The walk has seen to that, so the rules could find no fault. This prepares `table` for the run.
-    """
-    request = key[0]
-    stacks, nbytes = request.kind == "stack", table.item(walk.TOTAL_BYTES)
-    rank, dtype = first.ndim + stacks, numpy_dtype(first.dtype)
-    if not (request.is_copy and nbytes and -rank <= request.axis < rank):
-        return None
-    axis, count = request.axis % rank, table.item(walk.PARTS)
-    if table.item(walk.VARYING) not in (0, (not stacks) << axis):
-        return None
-    before, after = tuple(first.shape[:axis]), tuple(first.shape[axis + 1 - stacks :])
-    rows = math.prod(before)
-    is_narrow = rows * count > max(_MANY_ROWS, nbytes // _NARROW_BYTES)
-    if (rows > 1 and (is_narrow or sightings >= DENSE_SIGHTINGS)) or not is_kernel_type(dtype):
-        return None
-    shape = (*before, nbytes // (rows * math.prod(after) * dtype.itemsize), *after)
-    wanted = (shape, first.dtype, dense_strides(shape, dtype.itemsize))
-    if whole is not None and (whole.shape, whole.dtype, byte_strides(whole)) != wanted:
-        return None
-    ready = _Ready(_dense_program(nbytes.bit_length()), (shape, dtype, None, nbytes))
-    if rows == 1:
-        return _keep(key, ready, count)
-    table[walk.FIRST_PART + count : walk.FIRST_PART + 2 * count + 1] //= rows
-    return ready
-
-
 @functools.cache
-def _dense_program(size_bits: int) -> CpuProgram:
-    backend = _backend()
-    return backend.prepare([dense_step(_TABLE, 1 << size_bits, backend.target)], _PLACES)
+def _dense_program(size_bits: int, fill_size: int) -> CpuProgram:
+    step = dense_step(_TABLE, 1 << size_bits, fill_size, _backend().target)
+    return _backend().prepare([step], _PLACES)
 
 
 def _plan(key: _Key, headers: Headers, whole: Any, effort: int) -> _Ready | None:
@@ -200,7 +172,8 @@ def _effort(request: Request, parts: tuple[Any, ...], nbytes: int) -> int:
     rank = parts[0].ndim + (request.kind == "stack")
     rows = math.prod(parts[0].shape[: request.axis % max(rank, 1)])
     passes = 32 if request.quants else 1 if request.is_copy else 4
-    return _CALL_EFFORT + nbytes * passes + len(parts) * (_INPUT_EFFORT + rows * ROW_EFFORT)
+    each = _INPUT_EFFORT if request.is_plain else _ASSIGNMENT_EFFORT
+    return _CALL_EFFORT + nbytes * passes + len(parts) * (each + rows * ROW_EFFORT)
 
 
 def _repays(investments: Iterable[Hashable], effort: int, price: int) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import numbers
 import operator
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -169,12 +168,12 @@ def stored_fill(value: Any, dtype: DType, quant: Quant | None) -> Array:
     if is_number(dtype) and not isinstance(value, numbers.Number):
         raise ArgumentError(refusal)
     try:
-        with warnings.catch_warnings(action="error"):
+        with np.errstate(all="raise", under="ignore"):
             if quant is not None:
                 refusal += f" under {quant}"
                 value = round(np.float32(value) / np.float32(quant.scale)) + quant.zero_point
             stored = np.array(value, dtype)
-    except (ArithmeticError, TypeError, ValueError, Warning) as error:
+    except (ArithmeticError, TypeError, ValueError) as error:
         raise ArgumentError(refusal) from error
     changed = dtype.kind in "biu" and stored.item() != value
     if changed or (is_real(dtype) and np.isinf(stored) and abs(value) != np.inf):

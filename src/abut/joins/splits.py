@@ -103,7 +103,7 @@ def _copies(request: Request, whole: Array, views: Sequence[Array]) -> list[Arra
 
 
 def _repays_a_launch(whole: Array, views: Sequence[Array]) -> bool:
-    if not views or type(whole) is not np.ndarray or type(views[0]) is not np.ndarray:
+    if not whole.size or type(whole) is not np.ndarray or type(views[0]) is not np.ndarray:
         return False
     # NumPy copies a contiguous part as fast as a kernel does, and allocates it sooner.
     least = functions.TINY_EFFORT // 8 * (len(views) if views[0].flags.forc else 1)

@@ -15,7 +15,7 @@ from abut.core.step import Argument, Step
 from abut.core.target import Target
 from abut.core.view import View
 from abut.kernels.moves.convert import Conversion
-from abut.kernels.moves.dense import move_dense
+from abut.kernels.moves.dense import move_dense, move_padded
 from abut.kernels.moves.table import MOST_PARTS
 from abut.lowering.move_batch import Axis, Batch, Column, Pair, entry, is_uniform, largest
 from abut.lowering.move_choice import Choice, choose
@@ -85,10 +85,14 @@ def is_large(nbytes: int, target: Target) -> bool:
     return nbytes > target.shared_cache * 3 // 4
 
 
-def dense_step(table: View, most_bytes: int, target: Target) -> Step:
-    """Joins dense inputs, of between half of `most_bytes` and all, that a walk puts in `table`."""
+def dense_step(table: View, most_bytes: int, fill_size: int, target: Target) -> Step:
+    """Joins the dense inputs in a walk's `table`, into between half of `most_bytes` and all.
+
+    With a `fill_size`, elements of that size pad each input.
+    """
     usual = most_bytes * 3 // 4
-    kernel = move_dense(target.vector_bytes, is_large(usual, target))
+    structure = (target.vector_bytes, is_large(usual, target))
+    kernel = move_padded(fill_size, *structure) if fill_size else move_dense(*structure)
     tasks = min(ceil_divide(most_bytes, _TASK_BYTES), MOST_PARTS)
     return Step(kernel, (tasks,), {"table": table}, traffic=2 * usual)
 

@@ -91,6 +91,11 @@ class RowMover:
                         target.store(column, read(column))
         target.store(last, read(last))
 
+    def move_any(self, row: Sequence[Pointer], width: Value) -> None:
+        """Copies one row, whatever its width."""
+        for lanes, exact in self.width_classes(width):
+            self.move(row, width, lanes, exact, ())
+
     def prefetch(self, row: Sequence[Pointer], width: Value, lanes: int, exact: bool) -> None:
         """Asks for a row that comes soon. Short rows defeat the processor's own prefetcher."""
         itemsize = self.conversion.target.itemsize

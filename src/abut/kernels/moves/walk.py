@@ -25,7 +25,8 @@ from abut.lang import (
 
 # Words of the table. The first three are the bases of a program: null, the table, and all memory.
 # Each part's address follows, and then where each would start if they all lay end to end.
-NULL, OWN_ADDRESS, _ALL_MEMORY, PARTS, TOTAL_BYTES, VARYING, WHOLE, FIRST_PART = range(8)
+NULL, OWN_ADDRESS, _ALL_MEMORY = range(3)
+PARTS, TOTAL_BYTES, MOST_BYTES, VARYING, FILL, WHOLE, FIRST_PART = range(3, 10)
 
 # VARYING has a bit for each axis along which the parts' extents differ. It is -1 unless they all
 # have one type and are dense in C order.
@@ -95,7 +96,7 @@ def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
     table = host.pointer(host.pointer(table_object + head_bytes)[0])
     edges = table + (FIRST_PART + count)
     result = edges + (count + 1)
-    result[0] = edges[0] = table[VARYING] = table[NULL] = table[_ALL_MEMORY] = 0
+    result[0] = edges[0] = table[VARYING] = table[MOST_BYTES] = table[NULL] = table[_ALL_MEMORY] = 0
 
     end, low, high = k.variable(1), k.variable(0), k.variable(0)
     with k.when(whole.differs(reader.context["none"])):
@@ -111,6 +112,7 @@ def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
         reader.refuse_if(header.rank.differs(rank))
         extent = _write_record(k, header, record)
         table[FIRST_PART + index], edges[index + 1] = header.address, edges[index] + extent.nbytes
+        table[MOST_BYTES] = maximum(table[MOST_BYTES], extent.nbytes)
         with k.when((extent.low < high.value) & (low.value < extent.high) & (extent.nbytes > 0)):
             result[0] = 1
         with k.when(~extent.is_dense):
