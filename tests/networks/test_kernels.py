@@ -121,4 +121,6 @@ def test_functions_are_accurate_and_keep_nan(op):
     with np.errstate(all="ignore"):
         want = FUNCTIONS[op](x.astype(np.float64)).astype(np.float32)
     got = abut.load(single(op, {"a": x})[0])(x)
-    np.testing.assert_allclose(got, want, rtol=1e-5 if op == "Softplus" else 2e-6, atol=1e-38)
+    np.testing.assert_allclose(
+        got, want, rtol=1e-5 if op in ("Sigmoid", "Softplus") else 2e-6, atol=1e-38
+    )

@@ -20,8 +20,8 @@ from abut.graph.importer import import_model
 from abut.graph.network import Engine, blamed_on
 from abut.graph.passes.sizes import apply_rules
 from abut.graph.passes.stages import known_inputs
-from abut.graph.scope import Scope
 from abut.graph.schemas import tensor_type
+from abut.graph.scope import Scope
 
 OPSET, _IR_VERSION = 21, 10
 _LARGEST_INLINE = 1024  # larger constants are checked by their shapes alone

@@ -44,7 +44,10 @@ class Value:
     @functools.cached_property
     def view(self) -> View:
         """A constant's view. There is only one, so that plans share what is packed from it."""
-        return View.over(self.constant, is_lasting=True)
+        # Kernels read a bias or a scale in place, and a vector that straddles two lines is slow.
+        is_small = self.constant.nbytes <= 1 << 16
+        values = View.of_constant(self.constant).values() if is_small else self.constant
+        return View.over(values, is_lasting=True)
 
 
 class Attachment(NamedTuple):

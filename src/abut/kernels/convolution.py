@@ -14,6 +14,7 @@ from abut.kernels.strips import Fused, Fusion, Strip, row_at, strips
 from abut.kernels.tile import MOST_ROWS, Lookahead, Panels, Sums, row_tiles
 from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, kernel, minimum, select
 
+TILE_HEIGHTS = 2
 _ADDRESSES = 8  # made at a time
 TABLE_SLACK = MOST_ROWS + 4  # entries past a block's end, for a tile or a vector that overhangs
 
@@ -63,11 +64,11 @@ def convolve(k: Builder, panels: Panels, depth: Depth, before: Fusion, after: Fu
         weights = k.reads("weights").at(group) + first_output * taps * channels
         group_start = group * source.stride(3)
         for vectors, is_ragged in panels.shapes(k, outputs - first_output):
-            width, tallest = vectors * panels.lanes, panels.rows(vectors)
+            width, heights = vectors * panels.lanes, panels.heights(vectors, TILE_HEIGHTS)
             size = taps * channels * width
-            turns = (count + (tallest - 1)) // tallest * taps * channels
+            turns = (count + (heights[0] - 1)) // heights[0] * taps * channels
             lookahead = Lookahead(k, weights + size, size, turns)
-            for first, height in row_tiles(k, count, (tallest, tallest // 2)):
+            for first, height in row_tiles(k, count, heights):
                 sums = Sums(k, height, vectors, panels.lanes)
                 for tap in k.range(taps):
                     table = tables.of_tap(tap) + first

@@ -11,6 +11,8 @@ from abut.lang import F32, I32, Operand, Value, fma, maximum, minimum, select
 # ln 2 in two parts; the first has few enough bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
+# A polynomial for exp on |x| <= ln(2) / 2, exact at 0, with a relative error of 1.2e-7.
+_EXP_FIT = (1.0, 1.0, 0.49999143, 0.16666886, 0.041898578, 0.008333838)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -25,26 +27,23 @@ def _power_of_two(exponent: Value) -> Value:
     return ((exponent + 127) << 23).bitcast(F32)
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """(m, n) such that exp(x) = m * 2**n."""
-    n = (x * math.log2(math.e)).apply("round")
-    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    # A fit on |rest| <= ln(2) / 2, exact at 0, with a relative error of 2e-7.
-    fit = (1.0, 1.0, 0.49999143, 0.16666886, 0.041898578, 0.008333838)
-    # A NaN has no integer; the mantissa carries it instead.
-    return _polynomial(rest, fit), select(n.equals(n), n, 0.0).cast(I32)
-
-
 def exp(x: Value) -> Value:
-    mantissa, n = _exp_parts(minimum(maximum(x, -105.0), 90.0))
+    x = minimum(maximum(x, -105.0), 90.0)
+    whole = (x * math.log2(math.e)).apply("round")
+    mantissa = _polynomial(fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x)), _EXP_FIT)
+    n = select(whole.equals(whole), whole, 0.0).cast(I32)  # the mantissa carries any NaN
     # Two factors reach the subnormals and infinity, which one exponent field cannot.
     return mantissa * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
 
 def sigmoid(x: Value) -> Value:
+    """In as few operations as may be, since some networks take one of every value."""
     # An exponent of 128 makes infinity, and so a result of exactly 0.
-    mantissa, n = _exp_parts(minimum(maximum(-x, -87.0), 88.7))
-    return 1.0 / fma(mantissa, _power_of_two(n), 1.0)
+    exponent = minimum(maximum(x * -math.log2(math.e), -126.0), 128.0)
+    n = exponent.apply("round")
+    mantissa = _polynomial(exponent - n, [c * math.log(2) ** i for i, c in enumerate(_EXP_FIT)])
+    # Adding 2**23 leaves an integer in the low bits, even of a NaN, which a cast would not.
+    return 1.0 / fma(mantissa, ((n + (2.0**23 + 127)).bitcast(I32) << 23).bitcast(F32), 1.0)
 
 
 def tanh(x: Value) -> Value:

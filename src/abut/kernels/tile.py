@@ -12,6 +12,7 @@ from typing import NamedTuple
 from abut.lang import F32, Builder, Host, Pointer, Value, Variable, fma
 
 MOST_ROWS = 12  # each row needs an address register
+LINE = 16  # floats in a cache line
 
 
 class Panels(NamedTuple):
@@ -25,9 +26,10 @@ class Panels(NamedTuple):
     def width(self) -> int:
         return self.vectors * self.lanes
 
-    def rows(self, vectors: int) -> int:
-        """As many as fit beside one row of the panel and one broadcast value."""
-        return min((self.registers - vectors - 1) // vectors, MOST_ROWS) // 2 * 2
+    def heights(self, vectors: int, count: int) -> list[int]:
+        """`count` heights of tile, evenly spaced, from the most rows that the registers hold."""
+        tallest = min((self.registers - vectors - 1) // vectors, MOST_ROWS) // 2 * 2
+        return sorted({-(-tallest * part // count) for part in range(1, count + 1)}, reverse=True)
 
     def shapes(self, k: Builder, channels_left: Value) -> Iterator[tuple[int, bool]]:
         """Records a block for each kind of panel, given its vectors and whether it is ragged."""
@@ -72,6 +74,7 @@ class Lookahead:
         self.host, self.start, self.pace = Host(k), start, (count + turns - 1) // turns
         self.position: Variable = k.variable(0)
 
-    def advance(self) -> None:
-        self.host.prefetch(self.start + self.position.value, level=2)
+    def advance(self, lines: int = 1) -> None:
+        for line in range(lines):
+            self.host.prefetch(self.start + (self.position.value + line * LINE), level=2)
         self.position.value += self.pace

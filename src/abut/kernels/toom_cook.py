@@ -17,7 +17,12 @@ from abut.core.spec import Array
 from abut.lang import Value, fma
 
 # By the number of products. Points that come with their reciprocals round least.
-_POINTS = {4: (1.0,), 6: (math.sqrt(2), math.sqrt(0.5)), 8: (1.0, 2.0, 0.5)}
+_POINTS = {
+    4: (1.0,),
+    6: (math.sqrt(2), math.sqrt(0.5)),
+    8: (1, 2, 0.5),
+    10: (1.25, 0.8, 2.375, 0.42),
+}
 PRODUCT_COUNTS = tuple(_POINTS)
 
 

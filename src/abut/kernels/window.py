@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from contextlib import nullcontext
 from typing import NamedTuple
 
 from abut.kernels.strips import Fused, Fusion, row_at, strips
-from abut.lang import F32, Builder, Value, fma, kernel, maximum, minimum, select
+from abut.lang import F32, I32, Builder, Tensor, Value, fma, kernel, maximum, minimum
 
 
 class Slide(NamedTuple):
@@ -20,8 +22,14 @@ class Slide(NamedTuple):
     lanes: int
     is_ragged: bool
 
-    def column(self, output: int, tap: int) -> int:
-        return output * self.stride + tap * self.dilation
+
+class _Column(NamedTuple):
+    """A column under a task's windows. One in the padding stands on the nearest that is not."""
+
+    users: list[tuple[int, int]]
+    x: Value
+    offset: Value
+    keep: Value | None  # all ones, or zero in the padding
 
 
 @kernel
@@ -31,9 +39,8 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
     prologue, epilogue = Fused(k, "before", before, 3), Fused(k, "after", after, 3)
     height, y_stride, y_dilation, top_padding = k.sizes("y_window", 4)
     width, _, _, left_padding = k.sizes("x_window", 4)
-    neutral = -math.inf if kind == "maximum" else 0.0
+    neutral = k.constant(-math.inf if kind == "maximum" else 0.0, F32.vector(slide.lanes))
     outputs, taps = range(slide.outputs), range(slide.taps)
-    columns = sorted({slide.column(output, tap) for output in outputs for tap in taps})
 
     for image, y, tile, part in k.tasks(4):
         x, top = tile * slide.outputs, y * y_stride - top_padding
@@ -49,9 +56,11 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
                 for edge in (left + output * slide.stride for output in outputs)
             ]
         is_whole = x + slide.outputs <= target.extent(2)
+        results = [target.at(image, y, x + output) for output in outputs]
         for is_inside in k.either((left >= 0) & (last < source.extent(2)) & is_whole):
+            columns = _columns(source, slide, left, is_inside) if slide.taps > 1 else []
             for strip in strips(k, start, stop, slide.lanes, slide.is_ragged):
-                totals = [k.variable(neutral, F32.vector(slide.lanes)) for _ in outputs]
+                totals = [k.variable(neutral) for _ in outputs]
                 enter = prologue.on(strip)
                 for row in k.range(height):
                     source_y = top + row * y_dilation
@@ -61,15 +70,12 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
                             if kind == "weighted":
                                 table = k.reads("weights")
                                 weights = [strip.load(table.at(row, first + tap)) for tap in taps]
-                            for column in columns:
-                                cell = wanted = left + first * slide.dilation + column
-                                if not is_inside:
-                                    cell = minimum(maximum(wanted, 0), source.extent(2) - 1)
-                                value = strip.load(line + cell * source.stride(2))
-                                value = enter(value, row_at(image, source_y, cell))
-                                if not is_inside:
-                                    value = select(cell.equals(wanted), value, neutral)
-                                for output, tap in _users(slide, column):
+                            edge = left + first * slide.dilation
+                            for column in columns or _columns(source, slide, edge, is_inside):
+                                value = strip.load(line + column.offset)
+                                value = enter(value, row_at(image, source_y, column.x))
+                                value = _kept(value, column.keep, neutral)
+                                for output, tap in column.users:
                                     total = totals[output]
                                     if kind == "weighted":
                                         total.value = fma(value, weights[tap], total.value)
@@ -81,13 +87,27 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
                 for output, total in enumerate(totals):
                     with nullcontext() if is_inside else k.when(x + output < target.extent(2)):
                         value = total.value * shares[output] if kind == "mean" else total.value
-                        value = leave(value, row_at(image, y, x + output))
-                        strip.store(target.at(image, y, x + output), value)
+                        strip.store(results[output], leave(value, row_at(image, y, x + output)))
 
 
-def _users(slide: Slide, column: int) -> list[tuple[int, int]]:
-    pairs = ((output, tap) for output in range(slide.outputs) for tap in range(slide.taps))
-    return [pair for pair in pairs if slide.column(*pair) == column]
+def _columns(source: Tensor, slide: Slide, left: Value, is_inside: bool) -> list[_Column]:
+    users: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for output, tap in itertools.product(range(slide.outputs), range(slide.taps)):
+        users[output * slide.stride + tap * slide.dilation].append((output, tap))
+    columns = []
+    for number in sorted(users):
+        x = left + number if is_inside else minimum(maximum(left + number, 0), source.extent(2) - 1)
+        keep = None if is_inside else (-x.equals(left + number).cast(I32)).splat(slide.lanes)
+        columns.append(_Column(users[number], x, x * source.stride(2), keep))
+    return columns
+
+
+def _kept(value: Value, keep: Value | None, neutral: Value) -> Value:
+    """Masks by bits: a compiler would sink a comparison into the loops and make it a branch."""
+    if keep is None:
+        return value
+    bits = value.bitcast(I32) & keep
+    return (bits | (neutral.bitcast(I32) & ~keep) if neutral.detail else bits).bitcast(F32)
 
 
 def _taps_within(

@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from abut.kernels.strips import Fused, Fusion, Strip, row_at, strips
-from abut.kernels.tile import Lookahead, Panels, Sums, row_tiles
+from abut.kernels.tile import LINE, Lookahead, Panels, Sums, row_tiles
 from abut.kernels.toom_cook import Transform
 from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, kernel, minimum, select
 
+MOST_PATCHES = 64  # in one block
+TILE_HEIGHTS = 3
 UNROLL = 2  # input channels are padded to a multiple of this
 
 
@@ -26,11 +28,6 @@ class Patch(NamedTuple):
     @property
     def points(self) -> int:
         return self.down.products * self.across.products
-
-
-def tile_heights(panels: Panels, vectors: int) -> list[int]:
-    tallest = panels.rows(vectors)
-    return sorted({tallest, -(-tallest * 2 // 3), -(-tallest // 3)}, reverse=True)
 
 
 @kernel
@@ -48,7 +45,7 @@ def winograd(
     spread = host.scratch(F32)
     products = spread + spread_pitch * patch.points
 
-    for index, panel in k.tasks(2):
+    for index, _, panel in k.tasks(3):
         first, first_output = index * block, panel * panels.width
         count = minimum(block, k.size("patches") - first)
         with k.when(host.memo()[0].differs(index)):
@@ -56,16 +53,18 @@ def winograd(
             for number, corner in _patches(k, patch, first, count):
                 _spread(k, patch, lanes, is_ragged, before, corner, spread + number * lanes)
 
+        foresight = _Foresight(k, patch, panels, first, count, first_output)
         weights = k.reads("weights").pointer + first_output * depth * patch.points
         for vectors, _ in panels._replace(is_ragged=False).shapes(
             k, k.size("outputs") - first_output
         ):
-            width, heights = vectors * lanes, tile_heights(panels, vectors)
+            width, heights = vectors * lanes, panels.heights(vectors, TILE_HEIGHTS)
             turns = (count + (heights[0] - 1)) // heights[0] * depth
             for point in k.range(patch.points):
                 point_weights = weights + point * depth * width
                 lookahead = Lookahead(k, point_weights + depth * width, depth * width, turns)
                 for first_row, height in row_tiles(k, count, heights):
+                    foresight.prefetch(point, first_row, height)
                     sums = Sums(k, height, vectors, lanes)
                     cells = k.variable(point * spread_pitch + first_row * lanes)
                     for start in k.range(0, depth, lanes):
@@ -74,7 +73,7 @@ def winograd(
                         for pair in k.range(0, minimum(depth - start, lanes), UNROLL):
                             for lane in (pair + extra for extra in range(UNROLL)):
                                 sums.add(rows, lane, vector_weights + lane * width)
-                                lookahead.advance()
+                                lookahead.advance(-(-width // (2 * LINE)))
                         cells.value += vector_pitch
                     results = products + (point * product_pitch + first_row * panels.width)
                     for row, totals in enumerate(sums.rows):
@@ -86,6 +85,50 @@ def winograd(
             results = products + (number * panels.width - first_output)
             for strip in strips(k, first_output, stop, lanes, panels.is_ragged):
                 _collect(k, patch, after, corner, strip, results)
+
+
+class _Foresight:
+    """While products are made, prefetches the block's outputs and the next block's inputs.
+
+    The transforms do so little with each value that they would otherwise wait on memory. Each of a
+    patch's first points stands for one of its pixels.
+    """
+
+    def __init__(
+        self,
+        k: Builder,
+        patch: Patch,
+        panels: Panels,
+        first: Value,
+        count: Value,
+        first_output: Value,
+    ) -> None:
+        self.k, self.patch, self.width, self.count = k, patch, panels.width, count
+        self.source, self.target, host = k.reads("source"), k.writes("target"), Host(k)
+        self.inputs, self.outputs = (k.local(INDEX, MOST_PATCHES) for _ in range(2))
+        top, left = k.sizes("padding", 2)
+        for number, corner in _patches(k, patch, first, count):
+            self.outputs[number] = host.address(self.target.at(*corner) + first_output)
+        for number, (image, y, x) in _patches(k, patch, first + count, count):
+            # The cells above and to the left were read for earlier patches.
+            y, x = y - top + (patch.down.size - 1), x - left + (patch.across.size - 1)
+            self.inputs[number] = host.address(self.source.at(image, y, x))
+        is_last_panel = first_output + panels.width >= self.target.extent(3)
+        has_next = first + count < k.size("patches")
+        self.channels = select(is_last_panel & has_next, self.source.extent(3), 0)
+
+    def prefetch(self, point: Value, first_row: Value, height: int) -> None:
+        k, host, across = self.k, Host(self.k), self.patch.across.outputs
+        with k.when(point < self.patch.down.outputs * across):
+            read, written = (
+                point // across * tensor.stride(1) + point % across * tensor.stride(2)
+                for tensor in (self.source, self.target)
+            )
+            for row in k.range(first_row, minimum(first_row + height, self.count)):
+                for channel in range(0, self.width, LINE):
+                    host.prefetch(host.pointer(self.outputs[row], F32) + written + channel, level=2)
+                for start in k.range(0, self.channels, LINE):
+                    host.prefetch(host.pointer(self.inputs[row], F32) + read + start, level=2)
 
 
 def _patches(
@@ -133,7 +176,10 @@ def _spread(
     (top, left), (spread_pitch, vector_pitch) = k.sizes("padding", 2), k.sizes("pitches", 2)
     zeros = host.address(k.reads("zeros").pointer)
     # Made once for all the channels: the address of each cell, or of zeros for the padding.
-    table, steps = k.local(INDEX, patch.points + 8), k.iota(8)
+    table, steps = (
+        k.local(INDEX, patch.points + 16),
+        k.iota(8 if patch.across.products <= 8 else 16),
+    )
     columns = steps + (x - left)
     is_inside = (columns >= 0) & (columns < source.extent(2))
     offsets = columns * (source.stride(2) * 4)

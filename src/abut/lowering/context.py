@@ -13,12 +13,14 @@ from abut.core.operations import Chain
 from abut.core.spec import FLOAT32, Array, ceil_divide, round_up
 from abut.core.step import Step
 from abut.core.target import Target
-from abut.core.view import View
+from abut.core.view import ALIGNMENT, View, aligned_bytes
 from abut.kernels.strips import Access, Fusion
 from abut.lang import type_of
+from abut.lowering.gpu import moves as gpu_moves
 from abut.lowering.moves import lower_moves
 
 _SPAN = 4096  # elements of the last axis in one CPU task
+_SLAB_BYTES = 16 << 20
 
 
 @dataclass
@@ -26,9 +28,11 @@ class Context:
     device: Target
     packed: dict[Hashable, View]  # weights in the kernels' layouts, shared by a model's plans
     steps: list[Step] = field(default_factory=list)
+    slab: Array = field(default_factory=lambda: aligned_bytes(0))  # what is left of it
 
     def move(self, moves: list[Move]) -> None:
-        self.steps += lower_moves(moves, self.device)
+        lower = lower_moves if self.device.is_cpu else gpu_moves.lower_moves
+        self.steps += lower(moves, self.device)
 
     def contiguous(self, view: View) -> View:
         """`view` if its last axis is dense and no stride is negative, or else a copy of it."""
@@ -45,8 +49,20 @@ class Context:
         if not weights.buffer.is_lasting:
             return View.of_constant(arrange(weights.values()))
         if (weights, layout) not in self.packed:
-            self.packed[weights, layout] = View.of_constant(arrange(weights.values()))
+            self.packed[weights, layout] = self._store(arrange(weights.values()))
         return self.packed[weights, layout]
+
+    def _store(self, values: Array) -> View:
+        """Lays weights end to end, in the order of their use, in slabs that get huge pages."""
+        if values.nbytes > len(self.slab):
+            self.slab = aligned_bytes(max(values.nbytes, _SLAB_BYTES))
+        space, self.slab = (
+            self.slab[: values.nbytes],
+            self.slab[round_up(values.nbytes, ALIGNMENT) :],
+        )
+        stored = space.view(values.dtype).reshape(values.shape)
+        stored[...] = values
+        return View.over(stored)
 
     def spans(self, extent: int) -> tuple[int, int]:
         """The last axis cut for tasks, as (how many parts, elements in each)."""

@@ -1,4 +1,4 @@
-"""Lowers convolutions and matrix products for the CPU: picks the method and shares out the work."""
+"""Lowers convolutions and matrix products: picks the method, and shares out a CPU's work."""
 
 from __future__ import annotations
 
@@ -9,15 +9,18 @@ from abut.core.operations import Chain, Convolution, Sweep, Window
 from abut.core.spec import FLOAT32, ceil_divide, round_up
 from abut.core.step import Step
 from abut.core.view import View, merge_axes
-from abut.kernels.convolution import TABLE_SLACK, Depth, convolve
+from abut.kernels.convolution import TABLE_SLACK, TILE_HEIGHTS, Depth, convolve
 from abut.lowering.context import Context, access, fuse, zeros
-from abut.lowering.panels import choose_panels, pack_weights
+from abut.lowering.gpu.convolution import lower_tiled
+from abut.lowering.panels import pack_weights
+from abut.lowering.sharing import Product, share
 from abut.lowering.sweep import lower_sweep
 from abut.lowering.window import lower_depthwise, traffic
 from abut.lowering.winograd import choose_patch, lower_winograd
 
 _FEW_CHANNELS = 4  # an image's own channels, which are read where they lie
 _SMALL_BLOCK = 96
+_PIXEL_CYCLES = 0.1  # to fetch one channel of a pixel that another core may have made
 
 
 def lower_convolution(context: Context, work: Convolution) -> None:
@@ -25,7 +28,7 @@ def lower_convolution(context: Context, work: Convolution) -> None:
     if groups > 1 and channels == outputs == 1 and work.target.is_contiguous_along(3):
         lower_depthwise(context, work)
         return
-    can_stage = groups == 1 and channels > _FEW_CHANNELS
+    can_stage = not context.device.is_cpu or (groups == 1 and channels > _FEW_CHANNELS)
     is_uniform = all(access(operand, 3).is_uniform for operand in work.before.operands)
     if work.before.formula.terms and not (can_stage and is_uniform):
         source = View.dense(work.source.shape, FLOAT32)
@@ -33,7 +36,10 @@ def lower_convolution(context: Context, work: Convolution) -> None:
         work = replace(work, source=source, before=Chain())
     if channels > _FEW_CHANNELS or min(work.source.strides) < 0:
         work = replace(work, source=context.contiguous(work.source))
-    if patch := choose_patch(work, context.device):
+    if not context.device.is_cpu:
+        work = _with_long_rows(work)
+        lower_tiled(context, work, not _is_pointwise(work) or work.target.shape[:2] != (1, 1))
+    elif patch := choose_patch(work, context.device):
         lower_winograd(context, work, patch)
     else:
         _lower_direct(context, _with_long_rows(work))
@@ -66,24 +72,18 @@ def _lower_direct(context: Context, work: Convolution) -> None:
     device, source, target = context.device, work.source, work.target
     groups, height, width, channels, outputs = work.weights.shape
     pixels, taps = math.prod(target.shape[:3]), height * width
-    panels = choose_panels(outputs, device)
-    weights = pack_weights(context, work.weights, panels)
-    panel_count = ceil_divide(outputs, panels.width)
 
     # Weights that stay in a core's cache cost nothing to read again, so blocks can be small.
     # Larger ones are read once for each block, so blocks are as large as that cache allows.
-    rows, is_staged = panels.rows(panels.vectors), bool(work.before.formula.terms)
-    pixel_bytes = 4 * channels * (taps if is_staged else min(taps, 4)) + 8 * taps
-    largest = max(device.core_cache // 3 // pixel_bytes // rows, 1) * rows
-    if weights.nbytes < device.core_cache // 3:
-        largest = min(largest, _SMALL_BLOCK)
-    blocks = ceil_divide(pixels, largest)
-    # Threads split whichever is larger, the pixels or the weights, and each reads all the other.
-    if pixels > outputs or groups * panel_count < 2 * device.threads:
-        blocks = round_up(blocks, device.threads)
-    block = round_up(
-        ceil_divide(pixels, blocks), rows // 2 if blocks <= 4 * device.threads else rows
+    is_staged = bool(work.before.formula.terms)
+    most = (
+        device.core_cache // 3 // (4 * channels * (taps if is_staged else min(taps, 4)) + 8 * taps)
     )
+    if work.weights.nbytes < device.core_cache // 3 and pixels > 4 * _SMALL_BLOCK:
+        most = min(most, _SMALL_BLOCK)
+    product = Product(pixels, groups, outputs, most, _PIXEL_CYCLES * (1 + is_staged), TILE_HEIGHTS)
+    panels, block, grid = share(product, device)
+    weights = pack_weights(context, work.weights, panels)
 
     (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
     table_bytes = round_up((taps + 1 + len(others)) * (block + TABLE_SLACK) * 8, 64)
@@ -93,7 +93,7 @@ def _lower_direct(context: Context, work: Convolution) -> None:
     context.steps.append(
         Step(
             convolve(panels, depth, before, after),
-            (ceil_divide(pixels, block), groups, panel_count),
+            grid,
             {
                 "source": source,
                 "target": target,

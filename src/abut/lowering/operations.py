@@ -10,6 +10,7 @@ from abut.core.target import Target
 from abut.core.view import View
 from abut.lowering.context import Context
 from abut.lowering.convolution import lower_convolution
+from abut.lowering.gpu.limits import Refusal, check_step
 from abut.lowering.sweep import lower_sweep
 from abut.lowering.window import lower_pool, lower_resample
 
@@ -24,17 +25,26 @@ def lower(
         if not all(view.is_inside_buffer() for view in (operation.target, *operation.sources())):
             raise AssertionError(f"a view of node {operation.label!r} leaves its buffer")
         first = len(context.steps)
-        match operation:
-            case Copy():
-                context.move(operation.moves)
-            case Sweep():
-                lower_sweep(context, operation)
-            case Convolution():
-                lower_convolution(context, operation)
-            case Pool():
-                lower_pool(context, operation)
-            case Resample():
-                lower_resample(context, operation)
-        for step in context.steps[first:]:
-            step.label = operation.label
+        try:
+            _lower_one(context, operation)
+            for step in context.steps[first:]:
+                step.label = operation.label
+                if not device.is_cpu:
+                    check_step(step, device)
+        except Refusal as refusal:
+            raise Refusal(f"node {operation.label!r}: {refusal}", operation.label) from None
     return context.steps
+
+
+def _lower_one(context: Context, operation: Operation) -> None:
+    match operation:
+        case Copy():
+            context.move(operation.moves)
+        case Sweep():
+            lower_sweep(context, operation)
+        case Convolution():
+            lower_convolution(context, operation)
+        case Pool():
+            lower_pool(context, operation)
+        case Resample():
+            lower_resample(context, operation)

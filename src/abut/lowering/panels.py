@@ -1,26 +1,14 @@
-"""Chooses the width of the CPU kernels' weight panels, and packs weights into them."""
+"""Packs weights into the panels that the CPU kernels read."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from abut.core.move import Move
-from abut.core.spec import FLOAT32, Array, ceil_divide, round_up
-from abut.core.target import Target
+from abut.core.spec import FLOAT32, Array, round_up
 from abut.core.view import View
 from abut.kernels.tile import Panels
 from abut.lowering.context import Context
-
-
-def choose_panels(outputs: int, device: Target) -> Panels:
-    """The widest panels that the registers allow, unless they would leave one vector over."""
-    total = ceil_divide(outputs, device.lanes)
-    usual = 4 if device.registers >= 32 else 2
-    vectors = min(total, usual)
-    if total > usual and total % usual == 1 and total % 3 != 1:
-        vectors = 3
-    last = total % vectors or vectors
-    return Panels(device.lanes, device.registers, vectors, last, outputs % device.lanes > 0)
 
 
 def packed(weights: Array, panels: Panels) -> Array:

@@ -21,10 +21,8 @@ class Peaks(NamedTuple):
 
 def measure_peaks(backend: Backend) -> Peaks:
     device = backend.target
-    tasks, rounds = (64 * device.threads, 4096) if device.is_cpu else (1 << 19, 256)
-    elements = max(
-        device.shared_cache // 32 if device.is_cpu else 16 << 20, tasks * CHAINS * device.lanes
-    )
+    tasks, rounds = (64 * device.threads, 4096) if device.is_cpu else (4096 * device.threads, 256)
+    elements = max(device.shared_cache // 32, tasks * CHAINS * device.lanes)
     source, target = (View.dense((elements,), FLOAT32) for _ in range(2))
     clear = Chain(Formula.of(lambda x: apply("same", 0), 1))
     copies = [

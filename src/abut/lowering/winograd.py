@@ -12,16 +12,16 @@ from abut.core.spec import FLOAT32, Array, ceil_divide, round_up
 from abut.core.step import Step
 from abut.core.target import Target
 from abut.core.view import View
-from abut.kernels.tile import Panels
+from abut.kernels.tile import MOST_ROWS, Panels
 from abut.kernels.toom_cook import PRODUCT_COUNTS, Transform
-from abut.kernels.winograd import UNROLL, Patch, tile_heights, winograd
+from abut.kernels.winograd import TILE_HEIGHTS, UNROLL, Patch, winograd
 from abut.lowering.context import Context, fuse, zeros
-from abut.lowering.panels import choose_panels, packed
+from abut.lowering.panels import packed
+from abut.lowering.sharing import PRODUCTS_PER_CYCLE, Product, share
 from abut.lowering.window import traffic
 
 # The cost model, in cycles of one core.
-_PRODUCTS_PER_CYCLE = 2  # vector multiply-adds
-_TRANSFORM_CYCLES = 4.0  # for one vector at one point, in or out
+_TRANSFORM_CYCLES = 4  # for one vector at one point, in or out
 _WEIGHT_BYTES_PER_CYCLE = 10  # weights come from memory, or from a cache that others share
 
 
@@ -35,7 +35,7 @@ def choose_patch(work: Convolution, device: Target) -> Patch | None:
     inputs, results = ceil_divide(channels, device.lanes), ceil_divide(outputs, device.lanes)
 
     def cycles(patches: int, points: int, transform_cycles: float) -> float:
-        products = patches * points * channels * results / _PRODUCTS_PER_CYCLE
+        products = patches * points * channels * results / PRODUCTS_PER_CYCLE
         streaming = points * channels * results * device.vector_bytes / _WEIGHT_BYTES_PER_CYCLE
         transforms = patches * points * (inputs + results) * transform_cycles
         return max(products, streaming) + min(products, streaming) / 4 + transforms
@@ -44,8 +44,8 @@ def choose_patch(work: Convolution, device: Target) -> Patch | None:
         None: cycles(math.prod(work.target.shape[:3]), height * width, 0)
     }
     for patch in itertools.starmap(Patch, itertools.product(*map(_transforms, work.windows))):
-        # Beyond 6 by 6 a 3 by 3 window saves little more, and loses a digit of accuracy.
-        if patch.points <= 36 or min(height, width) > 3:
+        # Rounding errors along the two axes multiply, so only a lone axis goes past six products.
+        if min(height, width) == 1 or max(patch.down.products, patch.across.products) <= 6:
             count = work.target.shape[0] * math.prod(_patches_per_image(work.target, patch))
             costs[patch] = cycles(round_up(count, 2), patch.points, _TRANSFORM_CYCLES)
     return min(costs, key=costs.__getitem__)
@@ -79,29 +79,20 @@ def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:
     device, lanes = context.device, context.device.lanes
     source, target = without_group(work.source), without_group(work.target)
     _, height, width, channels, outputs = work.weights.shape
-    panels = choose_panels(outputs, device)
-    weights = context.pack(work.weights, (patch, panels), lambda w: _transformed(w, patch, panels))
     per_image = _patches_per_image(target, patch)
-    patches, panel_count = (
-        target.shape[0] * math.prod(per_image),
-        ceil_divide(outputs, panels.width),
-    )
+    patches = target.shape[0] * math.prod(per_image)
 
     # A block shares a core's cache with the weights if they fit. If they do not, it has to be
     # large enough for the products to hide the time that the weights take to arrive.
-    tallest, *_, lowest = tile_heights(panels, panels.vectors)
-    patch_bytes = patch.points * (round_up(channels, lanes) + panels.width) * 4
-    room = device.core_cache * 3 // 4 - weights.nbytes
-    largest = min(room // patch_bytes, 24) if room >= 12 * patch_bytes else 36
-    blocks = ceil_divide(patches, largest // tallest * tallest)
-    if panel_count < 2 * device.threads or patches > outputs // 2:
-        blocks = round_up(blocks, device.threads)
-    block = round_up(
-        ceil_divide(patches, blocks), lowest if blocks <= 4 * device.threads else tallest
-    )
+    patch_bytes = patch.points * (round_up(channels, lanes) + min(outputs, 4 * lanes)) * 4
+    room = device.core_cache * 3 // 4 - patch.points * channels * outputs * 4
+    most = min(room // patch_bytes, 24) if room >= 12 * patch_bytes else 36
+    product = Product(patches, 1, outputs, most, _TRANSFORM_CYCLES / lanes, TILE_HEIGHTS)
+    panels, block, grid = share(product, device)
+    weights = context.pack(work.weights, (patch, panels), lambda w: _transformed(w, patch, panels))
 
     # Planes an odd number of cache lines apart stay out of each other's cache sets.
-    rows = block + tallest
+    rows = block + MOST_ROWS
     planes = (rows * round_up(channels, lanes), rows * panels.width)
     spread_pitch, product_pitch = ((ceil_divide(plane, 16) | 1) * 16 for plane in planes)
     before, inputs = fuse("before", work.before.map(without_group))
@@ -109,7 +100,7 @@ def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:
     context.steps.append(
         Step(
             winograd(patch, panels, channels % lanes > 0, before, after),
-            (ceil_divide(patches, block), panel_count),
+            grid,
             {
                 "source": source,
                 "target": target,

@@ -18,6 +18,7 @@ from abut.core.errors import DeviceError
 from abut.core.step import Kernel
 from abut.lang import Parameter, trace
 
+_REVISION = 2  # of the passes and options below, which the cache must tell apart
 _LIMITS = {"avx2": ("haswell", "avx2,fma,f16c"), "sse": ("x86-64", "sse2")}
 
 
@@ -71,7 +72,13 @@ def object_code(source: str, processor: Processor) -> bytes:
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return bytes(machine.emit_object(module))
+    # Kernels come in a good order too. The scheduler would hoist loads until the sums spill.
+    # The option is the whole process's, so it is put back for other users of llvmlite.
+    llvm.set_option("abut", "-enable-misched=false")
+    try:
+        return bytes(machine.emit_object(module))
+    finally:
+        llvm.set_option("abut", "-enable-misched=true")
 
 
 def load(kernel: Kernel) -> Compiled:
@@ -89,7 +96,7 @@ def is_loaded(kernel: Kernel) -> bool:
 def _link(kernel: Kernel) -> Compiled:
     processor, function = host_processor(), trace(kernel)
     source = render(function, processor.triple)
-    compiler = f"{llvm.llvm_version_info} {processor.triple} {processor.name} {processor.settings}"
+    compiler = f"{_REVISION} {llvm.llvm_version_info} {processor.triple} {processor.name} {processor.settings}"
     code = cache.compiled(source, compiler, lambda: object_code(source, processor))
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in re.findall(r"^declare \S+ @(_?Py\w+)", source, re.MULTILINE):

@@ -287,8 +287,8 @@ class _Renderer:
             case "load", 1:
                 return self.emit(f"load {type}, {self.typed(operands[0])}, align 1")
             case "store", 2:
-                pointer, value = map(self.typed, operands)
-                return self.statement(f"store {value}, {pointer}, align 1")
+                pointer, stored = map(self.typed, operands)
+                return self.statement(f"store {stored}, {pointer}, align 1")
             case "load" | "store" | "gather", _:
                 return self.masked(instruction)
         return self.host(instruction)

@@ -17,6 +17,7 @@ class Stretch:
     inputs: list[Value]
     known: list[Value]  # inputs whose values decide shapes
     outputs: list[Value]
+    choice: int = 0  # which of the model's devices runs it
 
 
 def stages(network: Network) -> list[Stretch | Node]:
