@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-DEVICES = ["cpu"]
+from abut.backends.registry import missing_devices
+
+GPUS = ["vulkan", "opencl", "cuda"]
 
 # Kernels survive from one run to the next, but stay out of the user's own cache.
 os.environ.setdefault(
@@ -30,6 +32,23 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-@pytest.fixture(params=DEVICES)
-def device(request):
-    return request.param
+@pytest.fixture
+def require():
+    """Gives a device's name if it is present. CI has drivers for all but CUDA, which needs a GPU."""
+
+    def present(name):
+        if name != "cpu" and (reason := missing_devices().get(name)):
+            (pytest.fail if os.environ.get("CI") and name != "cuda" else pytest.skip)(reason)
+        return name
+
+    return present
+
+
+@pytest.fixture(params=["cpu", *GPUS])
+def device(request, require):
+    return require(request.param)
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request, require):
+    return require(request.param)

@@ -69,8 +69,12 @@ def assert_close(actual, wanted, tolerance=2e-5):
 
 def poison(loaded):
     """Fills the arena with NaNs, so that a step that reads what no step wrote shows."""
-    for _, arena in loaded._runner.idle_arenas:
-        arena[:] = 0xFF
+    runner = loaded._runner
+    for nbytes, arena in runner.idle_arenas[0]:
+        if loaded.device == "cpu":
+            arena[:] = 0xFF
+        else:
+            runner.backend.submit(None, [(np.full(nbytes, 0xFF, np.uint8), arena)])
 
 
 def check(model, inputs, device="cpu", tolerance=2e-5, **options):
@@ -79,8 +83,7 @@ def check(model, inputs, device="cpu", tolerance=2e-5, **options):
     wanted = expected(model, inputs)
     for _ in range(2):
         assert_close(loaded.run(inputs), wanted, tolerance)
-        if device == "cpu":
-            poison(loaded)
+        poison(loaded)
     return loaded.explain({name: x.shape for name, x in inputs.items()})
 
 

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from abut.arrays.device import DeviceArray
 from abut.arrays.pool import release_memory
 from abut.backends.registry import Device, devices
 from abut.core.errors import (
@@ -16,6 +17,7 @@ from abut.core.errors import (
 )
 from abut.core.spec import Quant, Spec
 from abut.joins.collation import collate
+from abut.joins.devices import to_device
 from abut.joins.functions import assemble, column_stack, concatenate, dstack, hstack, stack, vstack
 from abut.joins.plans import Plan, plan
 from abut.joins.quantized import Quantized
@@ -29,6 +31,7 @@ __all__ = [
     "ArgumentError",
     "DTypeError",
     "Device",
+    "DeviceArray",
     "DeviceError",
     "Error",
     "Graph",
@@ -53,6 +56,7 @@ __all__ = [
     "release_memory",
     "split",
     "stack",
+    "to_device",
     "unstack",
     "vstack",
 ]

@@ -38,12 +38,12 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def is_plain_tensor(tensor: Any) -> bool:
-    """Whether a tensor is no more than its elements in host memory, so that NumPy may stand in."""
+def is_plain_tensor(tensor: Any, device: str = "cpu") -> bool:
+    """Whether a tensor is no more than its elements in memory, so that other code may stand in."""
     torch = loaded_torch()
     return (
         type(tensor) is torch.Tensor
-        and tensor.is_cpu
+        and (tensor.is_cpu if device == "cpu" else tensor.is_cuda)
         and tensor.layout is torch.strided
         and tensor.dtype in _tensor_types()
         and not (tensor.requires_grad and torch.is_grad_enabled())
@@ -65,8 +65,8 @@ def is_torch_recording() -> bool:
 
 def byte_strides(array: Any) -> Shape:
     """Of an array or a tensor. A sparse tensor counts as having none."""
-    if isinstance(array, np.ndarray):
-        return array.strides
+    if not is_tensor(array):
+        return tuple(array.strides)
     if array.layout is not loaded_torch().strided:
         return (0,) * int(array.ndim)
     return tuple(stride * array.itemsize for stride in array.stride())

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from abut.backends import registry
 from abut.backends.cpu.machine import available_bytes
 from abut.core.spec import Array, DType, Shape, round_up
 
@@ -95,7 +96,8 @@ def allocate(shape: Shape, dtype: DType, strides: Shape | None, nbytes: int) -> 
 
 
 def release_memory() -> None:
-    """Gives the idle blocks of the result pool back to the system."""
+    """Gives the idle blocks of the result pools back to the system and to the GPUs."""
+    registry.release_pools()
     _pool.spare.clear()
     _pool.shrink(0)
 

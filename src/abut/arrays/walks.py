@@ -22,6 +22,7 @@ _TENSOR_IMPL_WORDS = 22  # TensorImpl has at least as many
 _TORCH_FUNCTIONS = (
     "_ZNK3c1010TensorImpl13requires_gradEv",
     *(f"aoti_torch_get_{name}" for name in ("dim", "sizes", "strides", "dtype", "data_ptr")),
+    "aoti_torch_get_device_index",
     "aoti_torch_dtype_element_size",
 )
 
@@ -41,16 +42,17 @@ def first_field(instance: object) -> int:
 
 
 @functools.cache
-def load_walk(array_type: type) -> Walk | None:
+def load_walk(array_type: type, device: str = "cpu") -> Walk | None:
     """Compiles the walk for arrays or for tensors. None for a PyTorch that it cannot read."""
     from abut.backends.cpu import compiler
 
     tensors = array_type is not np.ndarray
-    particulars = (*_dispatch_keys(), *map(_torch_function, _TORCH_FUNCTIONS)) if tensors else ()
+    functions = map(_torch_function, _TORCH_FUNCTIONS)
+    particulars = (*_dispatch_keys(device), *functions) if tensors else ()
     if not all(particulars):
         return None
     context = np.array(Context(id(None), id(True), id(array_type), *particulars), np.int64)
-    address = compiler.load(walk(_HEAD_BYTES, tensors)).address
+    address = compiler.load(walk(_HEAD_BYTES, tensors, device != "cpu")).address
     definition = _MethodDefinition(b"walk", address, _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # the function only borrows it
     pointer, instance = ctypes.c_void_p, ctypes.py_object
@@ -66,7 +68,7 @@ def _torch_function(name: str) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _dispatch_keys() -> tuple[int, int]:
+def _dispatch_keys(device: str) -> tuple[int, int]:
     """Where a TensorImpl has its dispatch keys, and those that no plain tensor has; or zeros.
 
     They tell at once whether a tensor is sparse, on another device, or lazily negated or
@@ -77,11 +79,12 @@ def _dispatch_keys() -> tuple[int, int]:
     with torch.inference_mode(False):
         plain = torch.zeros(1, dtype=torch.complex64, device="cpu")
         samples = [plain, plain.conj(), plain.conj().imag]
+        usual = torch._C._dispatch_keys(torch.empty(0, device=device)).raw_repr()
     keys = [torch._C._dispatch_keys(sample).raw_repr() for sample in samples]
     pointers = list(map(first_field, samples))
     if pointers == [sample._cdata for sample in samples] and len(set(keys)) == len(keys):
         contents = [(ctypes.c_int64 * _TENSOR_IMPL_WORDS).from_address(one) for one in pointers]
         for word in range(_TENSOR_IMPL_WORDS):
             if [content[word] for content in contents] == keys:
-                return word * 8, ~keys[0]
+                return word * 8, ~usual
     return 0, 0

@@ -9,7 +9,7 @@ from abut.core.step import Step
 from abut.core.target import Target
 from abut.core.view import Buffer
 
-Memory: TypeAlias = Any  # a device's own handle; on the CPU, a NumPy array
+Memory: TypeAlias = Any  # a device's own handle; a NumPy array on the CPU, a `Span` on a GPU
 
 
 class Place(NamedTuple):
@@ -30,6 +30,8 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
+    name: str
+
     @property
     def target(self) -> Target: ...
 

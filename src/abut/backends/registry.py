@@ -24,6 +24,7 @@ _DRIVERS = {
 }
 _NAME = re.compile(rf"cpu|({'|'.join(_DRIVERS)})(?::([0-9]+))?")
 _lock = threading.RLock()
+_opened: dict[str, GpuBackend] = {}
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,16 @@ def open_gpu(name: str) -> GpuBackend:
     """The one back end of a GPU that `choose` has given."""
     process.check()
     with _lock:
-        return _open(name)
+        if name not in _opened:
+            _opened[name] = _open(name)
+        return _opened[name]
 
 
-@functools.cache
+def release_pools() -> None:
+    for backend in list(_opened.values()):
+        backend.pool.release()
+
+
 def _open(name: str) -> GpuBackend:
     kind, _, index = name.partition(":")
     adapters = _adapters(kind)

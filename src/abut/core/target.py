@@ -18,6 +18,7 @@ class Target:
     group_bytes: int = 0  # the memory that they can share
     bindings: int = 0  # how many memories one GPU kernel can reach
     binding_bytes: int = 0  # and how much of each
+    block_bytes: int = 0  # the largest allocation
     table_bytes: int = 0  # the most that the `Table`s of one step may hold
 
     @property

@@ -31,7 +31,7 @@ from abut.core.view import Buffer, View, dense_strides
 from abut.joins import dense, direct
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, resolve
-from abut.joins.steps import Operands, has_kernels, lower_join
+from abut.joins.steps import Operands, Slots, has_kernels, lower_join
 from abut.kernels.moves import walk
 from abut.lowering.moves import dense_step
 
@@ -42,7 +42,9 @@ if TYPE_CHECKING:
 WAKING_EFFORT = 16 << 20  # spent in all, before LLVM is loaded
 COMPILING_EFFORT = 64 << 20  # spent on joins seen once, before a kernel is compiled for them
 PLANNING_EFFORT = 16 << 20  # of one join, for it to be planned at first sight
-_CALL_EFFORT, _INPUT_EFFORT, _ASSIGNMENT_EFFORT, ROW_EFFORT = 512 << 10, 8 << 10, 128 << 10, 256
+ROW_EFFORT, INPUT_EFFORT = 256, 8 << 10
+_CALL_EFFORT = 512 << 10
+_ASSIGNMENT_EFFORT = 128 << 10  # of an input that Python has to place
 
 DENSE_SIGHTINGS = 8  # after which even dense inputs get a plan, if that saves editing the table
 
@@ -51,7 +53,7 @@ _MOST_KEPT_WEIGHT, _PROGRAM_WEIGHT = 1 << 18, 512  # a program weighs that, and 
 
 _WORD = np.dtype(np.int64)
 _MEMORY, _TABLE = (View(Buffer(0), 0, (), (), _WORD) for _ in range(2))
-_OPERANDS = Operands(_MEMORY, _TABLE, walk.NULL, walk.WHOLE, walk.FIRST_PART)
+_OPERANDS = Operands(_MEMORY, _TABLE, Slots(walk.NULL, walk.WHOLE, walk.FIRST_PART))
 _PLACES = {_TABLE.buffer: Place(0), _MEMORY.buffer: Place(1)}
 
 
@@ -172,7 +174,7 @@ def _effort(request: Request, parts: tuple[Any, ...], nbytes: int) -> int:
     rank = parts[0].ndim + (request.kind == "stack")
     rows = math.prod(parts[0].shape[: request.axis % max(rank, 1)])
     passes = 32 if request.quants else 1 if request.is_copy else 4
-    each = _INPUT_EFFORT if request.is_plain else _ASSIGNMENT_EFFORT
+    each = INPUT_EFFORT if request.is_plain else _ASSIGNMENT_EFFORT
     return _CALL_EFFORT + nbytes * passes + len(parts) * (each + rows * ROW_EFFORT)
 
 

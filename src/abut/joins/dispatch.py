@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from abut.arrays.host import as_numpy, byte_strides, is_tensor, loaded_torch
+from abut.arrays.libraries import is_on_device
 from abut.core.errors import ArgumentError, DTypeError, ShapeError
-from abut.joins import compiled, direct
+from abut.joins import compiled, devices, direct
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request
 from abut.joins.rules import normalize_axis
@@ -27,7 +28,7 @@ def as_inputs(arrays: Any) -> tuple[Any, ...]:
 
 def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
     if out is None:
-        result = compiled.join(request, inputs, None)
+        result = None if request.device else compiled.join(request, inputs, None)
         return _join_any(request, inputs, None) if result is None else result
 
     if isinstance(out, Quantized):
@@ -36,7 +37,7 @@ def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
         join(request._replace(quant=out.quant), inputs, out.values)
         return out
     _check_writable(out)
-    result = compiled.join(request, inputs, out)
+    result = None if request.device else compiled.join(request, inputs, out)
     if result is None:
         result = _join_any(request, inputs, out)
     if type(out) is not np.ndarray and is_tensor(out):
@@ -49,10 +50,11 @@ def _check_writable(out: Any) -> None:
     if isinstance(out, np.ndarray):
         if not out.flags.writeable:
             raise ArgumentError("out is read-only; expected a writable array")
-    elif not is_tensor(out):
+    elif is_tensor(out):
+        if out.is_contiguous():
+            return
+    elif not is_on_device(out):
         raise DTypeError(f"out is a {type(out).__name__}; expected an array or a tensor")
-    elif out.is_contiguous():
-        return
     strides = byte_strides(out)
     if 0 in strides and 0 not in out.shape and max(compress(out.shape, map(not_, strides))) > 1:
         raise ShapeError(f"out has strides {strides}; expected no broadcast axis")
@@ -60,17 +62,23 @@ def _check_writable(out: Any) -> None:
 
 def _join_any(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
     """A join that the kernels have declined, at least with the inputs as they are."""
+    if is_on_device(inputs[0]) and (result := devices.join(request, inputs, out)) is not None:
+        return result
     kinds = set(map(type, inputs))
     if Quantized in kinds:
         quants = tuple([one.quant if type(one) is Quantized else None for one in inputs])
         values = tuple([one.values if type(one) is Quantized else one for one in inputs])
         return join(request._replace(quants=quants), values, out)
 
-    if kinds != {np.ndarray} or is_tensor(out):
+    if kinds != {np.ndarray} or not isinstance(out, np.ndarray | None):
+        devices.check_on_host(inputs, out, kinds)
         _check_one_library(inputs, out, kinds)
         adapt = _without_placeholders if is_tensor(inputs[0]) else _from_dlpack
         if adapted := adapt(request, inputs):
             return join(request, adapted, out)
+    if request.device and not is_on_device(inputs[0]):
+        result = devices.there_and_back(request, inputs, out)
+        return join(request._replace(device=()), inputs, out) if result is None else result
     is_native = kinds == {np.ndarray} or kinds == {getattr(loaded_torch(), "Tensor", None)}
     if is_native and compiled.wake(request, inputs):
         return join(request, inputs, out)

@@ -10,16 +10,19 @@ from typing import Any, get_args
 
 import numpy as np
 
-from abut.arrays.host import as_numpy, is_tensor, loaded_torch, numpy_dtype
-from abut.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from abut.arrays.device import DeviceArray
+from abut.arrays.host import loaded_torch, numpy_dtype
+from abut.arrays.libraries import as_array
+from abut.backends import registry
+from abut.core.errors import ArgumentError, DTypeError, ShapeError
 from abut.core.spec import Quant
-from abut.joins.compiled import ROW_EFFORT
+from abut.joins.compiled import INPUT_EFFORT, ROW_EFFORT
 from abut.joins.dispatch import as_inputs, join
 from abut.joins.quantized import Quantized
 from abut.joins.request import Casting, Fill, Request
 
 # Below this effort, counted as `compiled` does, a launch costs more than a kernel could save.
-TINY_EFFORT = 640 << 10
+TINY_EFFORT = 576 << 10
 TINY_COUNT = 32
 _TINY_BYTES = 2 << 10  # so few that no axis or cast can make them slow
 _CASTINGS = get_args(Casting)
@@ -36,7 +39,7 @@ def concatenate(
     pad: str | None = None,
     fill: Any = 0,
     quant: Quant | None = None,
-    device: str | None = None,
+    device: str | Sequence[str] | None = None,
 ) -> Any:
     """Joins arrays or tensors along an existing axis, as `numpy.concatenate` does.
 
@@ -73,7 +76,7 @@ def stack(
     pad: str | None = None,
     fill: Any = 0,
     quant: Quant | None = None,
-    device: str | None = None,
+    device: str | Sequence[str] | None = None,
 ) -> Any:
     """Joins arrays or tensors along a new axis, as `numpy.stack` does. See `concatenate`."""
     if (
@@ -100,7 +103,7 @@ def assemble(
     fill: Any = None,
     dtype: Any = None,
     quant: Quant | None = None,
-    device: str | None = None,
+    device: str | Sequence[str] | None = None,
 ) -> Any:
     """Places each input with its first element at its origin.
 
@@ -143,20 +146,20 @@ def axis_request(
     pad: str | None = None,
     fill: Any = 0,
     quant: Quant | None = None,
-    device: str | None = None,
+    device: str | Sequence[str] | None = None,
 ) -> Request:
     """The options of `concatenate` or `stack`, checked as far as they can be without inputs."""
     if order not in ("K", "C"):
         raise ArgumentError(f"order is {order!r}; expected 'K' or 'C'")
     if casting not in _CASTINGS:
         raise ArgumentError(f"casting is {casting!r}; expected one of {_CASTINGS}")
-    if device is not None and device != "cpu":
-        raise DeviceError(f"device is {device!r}; expected 'cpu'")
     if quant is not None and not isinstance(quant, Quant):
         raise DTypeError(f"quant is {quant!r}; expected an abut.Quant")
     dtype = None if dtype is None else numpy_dtype(dtype)
     border = None if pad is None else Fill.of(fill)
-    return Request(kind, operator.index(axis), dtype, casting, order, pad, border, quant)
+    names = () if device is None else tuple([one.name for one in registry.choose(device)])
+    options = (dtype, casting, order, pad, border, quant)
+    return Request(kind, operator.index(axis), *options, device=names)
 
 
 def assembly_request(
@@ -165,7 +168,7 @@ def assembly_request(
     fill: Any = None,
     dtype: Any = None,
     quant: Quant | None = None,
-    device: str | None = None,
+    device: str | Sequence[str] | None = None,
 ) -> Request:
     try:
         rows = origins.tolist() if hasattr(origins, "tolist") else origins
@@ -187,14 +190,19 @@ def flattened(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
             np.asarray(one, np.result_type(one, *dtypes)) if type(one) in (int, float) else one
             for one in inputs
         )
-    return tuple(_apply(lambda array: array.reshape(-1), one) for one in inputs)
+    return tuple(_apply(_flat, one) for one in inputs)
+
+
+def _flat(array: Any) -> Any:
+    needs_copy = type(array) is DeviceArray and not array.is_c_ordered
+    return (concatenate([array], order="C") if needs_copy else array).reshape(-1)
 
 
 def _apply(function: Callable[[Any], Any], array: Any) -> Any:
     """`function` of an input as an array or a tensor, quantised as the input is."""
     if isinstance(array, Quantized):
         return Quantized(function(array.values), array.quant)
-    return function(array if is_tensor(array) else as_numpy(array))
+    return function(as_array(array))
 
 
 _plain_request = functools.lru_cache(maxsize=256)(Request)
@@ -219,13 +227,15 @@ def join_tiny(arrays: Any, axis: int, out: Any, dtype: Any, stacks: bool) -> Any
                 return None
             if axis:
                 rows = math.prod(array.shape[: axis % (array.ndim + stacks)])
-                effort += rows * len(arrays) * ROW_EFFORT
+                effort += len(arrays) * (INPUT_EFFORT + rows * ROW_EFFORT)
         if effort > TINY_EFFORT:
             return None
 
         if kind is not np.ndarray:
             torch = loaded_torch()
             if kind is not torch.Tensor or out is not None or dtype is not None:
+                return None
+            if effort > TINY_EFFORT // 2:  # PyTorch starts its threads early, and pays for it
                 return None
             for tensor in arrays:
                 if not tensor.is_contiguous():

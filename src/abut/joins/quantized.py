@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays.host import as_numpy, is_real, is_tensor, numpy_dtype
+from abut.arrays.host import is_real, numpy_dtype
+from abut.arrays.libraries import as_array
 from abut.core.errors import DTypeError
 from abut.core.spec import Array, DType, Quant, Shape
 from abut.joins.rules import covering_quant
@@ -24,8 +25,7 @@ class Quantized:
     quant: Quant
 
     def __post_init__(self) -> None:
-        if not is_tensor(self.values):
-            object.__setattr__(self, "values", as_numpy(self.values))
+        object.__setattr__(self, "values", as_array(self.values))
         if not isinstance(self.quant, Quant):
             raise DTypeError(f"quant is {self.quant!r}; expected an abut.Quant")
         _check_storage(numpy_dtype(self.values.dtype), "a Quantized array")

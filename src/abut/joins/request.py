@@ -62,6 +62,7 @@ class Request(NamedTuple):
     quants: tuple[Quant | None, ...] = ()  # of the inputs, if any is quantised
     expected: Expected | None = None
     splits: bool = False  # the data flows backwards, from the whole to the parts
+    device: tuple[str, ...] = ()  # those to try, in order, if the caller has named any
 
     @property
     def is_plain(self) -> bool:

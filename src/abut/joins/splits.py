@@ -12,10 +12,11 @@ import numpy as np
 
 from abut.arrays import pool
 from abut.arrays.host import as_numpy, as_tensor, is_plain_tensor, is_tensor
+from abut.arrays.libraries import as_array, is_on_device
 from abut.core.errors import ShapeError
 from abut.core.spec import Array
 from abut.core.view import dense_strides
-from abut.joins import compiled, functions
+from abut.joins import compiled, devices, functions
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, shared_order
 from abut.joins.rules import normalize_axis
@@ -43,7 +44,7 @@ def unstack(array: Any, *, axis: int = 0, copy: bool = False) -> tuple[Any, ...]
     def views(whole: Any, axis: int) -> Sequence[Any]:
         if is_tensor(whole):
             return tuple(whole.unbind(axis))
-        return tuple(whole.transpose(axis, *range(axis), *range(axis + 1, whole.ndim)))
+        return tuple(whole.transpose((axis, *range(axis), *range(axis + 1, whole.ndim))))
 
     return tuple(_parts(array, axis, views, "stack", copy))
 
@@ -68,11 +69,12 @@ def _parts(
     if isinstance(array, Quantized):
         parts = _parts(array.values, axis, views, undone_by, copy)
         return [Quantized(part, array.quant) for part in parts]
-    tensors = is_tensor(array)
-    array = array if tensors else as_numpy(array)
+    tensors, array = is_tensor(array), as_array(array)
     axis = normalize_axis(axis, array.ndim)
     if not copy:
         return list(views(array, axis))
+    if is_on_device(array):
+        return devices.split(Request(undone_by, axis, splits=True), array, views(array, axis))
     if tensors and (array.ndim == 1 or not is_plain_tensor(array)):
         return [view.clone() for view in views(array, axis)]
     whole = as_numpy(array)

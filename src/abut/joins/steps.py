@@ -19,14 +19,20 @@ from abut.lowering.move_batch import Axis, Batch, Column, Pair, column, columns
 from abut.lowering.moves import can_cast, conversion_of, is_large, lower_batch, quant_words
 
 
+class Slots(NamedTuple):
+    """Which entry of a table of addresses is whose."""
+
+    null: int  # holds zero
+    whole: int
+    first_part: int
+
+
 class Operands(NamedTuple):
     """How steps find a join's arrays: each starts in `memory` where a slot of `addresses` says."""
 
     memory: View
     addresses: View
-    null_slot: int  # holds zero
-    whole_slot: int
-    first_part_slot: int
+    slots: Slots
 
 
 def is_kernel_type(dtype: DType) -> bool:
@@ -47,20 +53,24 @@ def lower_join(
     views = {"source": memory, "target": memory, "addresses": operands.addresses}
     large = is_large(join.output.nbytes, target)
     steps = []
-    for batch in _input_moves(join, request.quants, strides, operands):
-        steps += lower_batch(batch.reversed() if request.splits else batch, views, target, large)
-    if join.layout.unfilled is not None and join.fill is not None:
-        copy, repeated = Conversion(join.fill.dtype, join.fill.dtype), [0] * len(strides)
-        slots = Pair(operands.null_slot, operands.whole_slot)
-        batch = _moves_into(join.layout.unfilled, strides, copy, slots, repeated)
-        steps += lower_batch(batch, {**views, "source": View.of_constant(join.fill)}, target, large)
+    for batch in input_moves(join, request, strides, operands.slots):
+        steps += lower_batch(batch, views, target, large)
+    if (gaps := gap_moves(join, strides, operands.slots)) and join.fill is not None:
+        steps += lower_batch(gaps, {**views, "source": View.of_constant(join.fill)}, target, large)
     return steps
 
 
-def _input_moves(
-    join: Join, quants: Sequence[Quant | None], strides: Shape, operands: Operands
-) -> Iterator[Batch]:
+def gap_moves(join: Join, strides: Shape, slots: Slots) -> Batch | None:
+    """Fills what no input covers, from one element at the null slot."""
+    if join.layout.unfilled is None:
+        return None
+    copy, repeated = Conversion(join.output.dtype, join.output.dtype), [0] * len(strides)
+    return _moves_into(join.layout.unfilled, strides, copy, Pair(slots.null, slots.whole), repeated)
+
+
+def input_moves(join: Join, request: Request, strides: Shape, slots: Slots) -> Iterator[Batch]:
     """A batch for each conversion that some input needs."""
+    quants: Sequence[Quant | None] = request.quants
     headers, output, count = join.headers, join.output, len(join.headers.types)
     kinds, words = headers.types, []
     if quants or output.quant:
@@ -68,7 +78,7 @@ def _input_moves(
         kinds = kinds * 4 + [2 * (one is None) + (one == output.quant) for one in quants]
         table = np.array([quant_words(one) for one in quants])
         words = [*columns(table), *quant_words(output.quant)]
-    slots = Pair(column(np.arange(count) + operands.first_part_slot), operands.whole_slot)
+    places = Pair(column(np.arange(count) + slots.first_part), slots.whole)
     sources = columns(headers.strides)
     remaining = headers.shapes.all(axis=1)
     while np.count_nonzero(remaining):
@@ -77,8 +87,9 @@ def _input_moves(
         remaining ^= chosen
         dtype, quant = headers.dtypes[headers.types[first]], quants[first] if quants else None
         conversion = conversion_of(dtype, output.dtype, quant, output.quant)
-        batch = _moves_into(join.layout.inputs, strides, conversion, slots, sources)
-        yield batch._replace(quants=words).only(chosen)
+        batch = _moves_into(join.layout.inputs, strides, conversion, places, sources)
+        batch = batch._replace(quants=words).only(chosen)
+        yield batch.reversed() if request.splits else batch
 
 
 def _moves_into(

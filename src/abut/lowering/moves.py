@@ -31,7 +31,7 @@ def can_cast(source: DType, target: DType, device: Target) -> bool:
     """Whether a move from `source` to `target` elements has a kernel."""
     if source == target:
         return not source.hasobject
-    has_halves = not device.features.isdisjoint({"f16c", "neon"})
+    has_halves = not device.is_cpu or not device.features.isdisjoint({"f16c", "neon"})
     return all(
         dtype.isnative
         and (dtype.char in "?bBhHiIlLqQfd" + "e" * has_halves or dtype.name == "bfloat16")

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 import onnx
 
+from abut.arrays.device import DeviceArray
 from abut.arrays.host import as_numpy, like
+from abut.arrays.libraries import is_on_device
+from abut.backends import registry
 from abut.backends.cpu.backend import CpuBackend
+from abut.backends.interface import Backend
 from abut.core.errors import (
     ArgumentError,
-    DeviceError,
     DTypeError,
     ModelError,
     ShapeError,
@@ -31,6 +34,7 @@ from abut.graph.passes.stages import Stretch
 from abut.graph.passes.transposes import cancel_transposes
 from abut.graph.reading import ExternalData, Source, read_model
 from abut.lowering.peaks import measure_peaks
+from abut.model import resident
 from abut.model.plan import Plan
 from abut.model.profile import Profile, profile
 from abut.model.report import JOINS, Report, fallbacks, report
@@ -48,7 +52,7 @@ class ModelShapeError(ModelError, ShapeError):
 def load(
     source: Source | Graph,
     *,
-    device: str = "cpu",
+    device: str | Sequence[str] = "cpu",
     threads: int | None = None,
     fallback: bool = True,
     elide: bool | Collection[str] = True,
@@ -57,7 +61,7 @@ def load(
     """Loads an ONNX model from a path, bytes, an `onnx.ModelProto` or an `abut.Graph`.
 
     Args:
-        device: Where it runs.
+        device: Where it runs; or a list, of which each node takes the first that can run it.
         threads: CPU threads; by default `ABUT_NUM_THREADS`, or every core that may be used.
         fallback: Whether nodes without a kernel may run through `onnx.reference`, with a warning.
         elide: Whether joins' inputs are written in place; or the names of the joins to do so for.
@@ -73,14 +77,16 @@ class Model:
     def __init__(
         self,
         proto: onnx.ModelProto,
-        device: str,
+        device: str | Sequence[str],
         threads: int | None,
         fallback: bool,
         elide: bool | Collection[str],
     ) -> None:
-        if device != "cpu":
-            raise DeviceError(f"device is {device!r}; expected 'cpu'")
-        backend, network = CpuBackend(threads), import_model(proto)
+        backends: list[Backend] = [
+            CpuBackend(threads) if one.name == "cpu" else registry.open_gpu(one.name)
+            for one in registry.choose(device)
+        ]
+        network = import_model(proto)
         if not isinstance(elide, bool):
             elide = frozenset([elide] if isinstance(elide, str) else elide)
             if unknown := elide - {
@@ -100,9 +106,12 @@ class Model:
         self.inputs: tuple[Port, ...] = tuple(network.inputs)
         self.outputs: tuple[Port, ...] = tuple(network.outputs)
         self.metadata = {entry.key: entry.value for entry in proto.metadata_props}
-        self.device = device
+        self.device = backends[0].name
         self._options = (device, threads, fallback, elide)
-        self._open: tuple[Runner, onnx.ModelProto] | None = (Runner(network, backend, elide), proto)
+        self._open: tuple[Runner, onnx.ModelProto] | None = (
+            Runner(network, backends, elide),
+            proto,
+        )
         if all(port.fixed_shape is not None for port in self.inputs):
             try:
                 self._first_plan(self._specs({}))
@@ -114,6 +123,8 @@ class Model:
     ) -> dict[str, Any]:
         """Gives each output by name, as a C-ordered array of its own or as the array in `out`."""
         runner, values = self._runner, self._arrays(inputs)
+        if DeviceArray in map(type, values.values()):
+            return resident.run_resident(runner, values, out or {})
         targets = self._targets(out, values) if out else {}
         runner.run(values)
         results, taken = {}, set[Value]()
@@ -205,11 +216,12 @@ class Model:
     def _first_plan(self, values: Mapping[Value, Any]) -> list[Plan]:
         """The plan of the first stage, if the inputs' shapes are enough to make it."""
         stages = self._runner.stages[:1]
-        return [
+        plans = [
             self._runner.plan(stage, values)
             for stage in stages
             if isinstance(stage, Stretch) and not stage.known
         ]
+        return [plan for plan in plans if isinstance(plan, Plan)]
 
     def _specs(self, shapes: Mapping[str, Sequence[int]]) -> dict[Value, Spec]:
         fixed = {
@@ -226,11 +238,14 @@ class Model:
 
     def _arrays(self, inputs: Mapping[str, Any]) -> dict[Value, Any]:
         self._check_names(inputs, "inputs")
-        arrays = {}
-        for port, value in self._runner.network.inputs.items():
+        runner, arrays = self._runner, {}
+        for port, value in runner.network.inputs.items():
             array = inputs[port.name]
             if port.dtype is not None:
-                array = as_numpy(array)
+                is_resident = type(array) is not np.ndarray and is_on_device(array)
+                array = (
+                    resident.as_input(runner, port.name, array) if is_resident else as_numpy(array)
+                )
                 if array.dtype != port.dtype and port.dtype.kind != "O":
                     raise DTypeError(
                         f"input {port.name!r} has dtype {array.dtype}; expected {port.dtype}"
@@ -275,10 +290,7 @@ def _check_shape(port: Port, shape: Shape) -> None:
 
 
 def _check_target(name: str, target: Array, result: Array | Spec) -> None:
-    if target.dtype != result.dtype:
-        raise DTypeError(f"out[{name!r}] has dtype {target.dtype}; expected {result.dtype}")
-    if target.shape != result.shape:
-        raise ShapeError(f"out[{name!r}] has shape {target.shape}; expected {result.shape}")
+    resident.check_target(name, target, result)
     if not target.flags.writeable:
         raise ArgumentError(f"out[{name!r}] is read-only")
 

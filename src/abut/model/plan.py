@@ -8,8 +8,8 @@ from collections.abc import Collection, Hashable, Mapping
 from abut.backends.interface import Backend, Place, Program
 from abut.core.move import Move
 from abut.core.operations import Copy
-from abut.core.spec import Array, Spec
-from abut.core.view import View
+from abut.core.spec import Array, Spec, round_up
+from abut.core.view import ALIGNMENT, View
 from abut.graph.limits import check_memory
 from abut.graph.network import Value
 from abut.graph.passes.arena import arena_bytes, plan_arena
@@ -18,13 +18,17 @@ from abut.graph.passes.shuffles import fold_shuffles
 from abut.graph.passes.sizes import apply_rules
 from abut.graph.passes.stages import Stretch
 from abut.graph.scope import Scope
+from abut.lowering.gpu.limits import check_arena
 from abut.lowering.operations import lower
 
 EDGE = ""  # the label of the copies that put results in C order; no node has an empty name
 
 
 class Plan:
-    """Its program takes the arena, then the stretch's inputs, then its outputs."""
+    """Its program takes the arena, then the stretch's inputs, then its outputs.
+
+    On a GPU those lie at `edges` in the arena instead, so that every run binds the same memory.
+    """
 
     def __init__(
         self,
@@ -35,7 +39,7 @@ class Plan:
         elide: bool | Collection[str],
         packed: dict[Hashable, View],
     ) -> None:
-        self.stretch, self._backend = stretch, backend
+        self.stretch, self.backend = stretch, backend
         self.views = {value: View.dense(spec.shape, spec.dtype) for value, spec in inputs.items()}
         given = [view.buffer for view in self.views.values()]
         self.views.update({value: View.over(array.copy()) for value, array in known.items()})
@@ -65,8 +69,15 @@ class Plan:
         self.arena_bytes = arena_bytes(self.blocks.values())
         needed = self.arena_bytes + sum(spec.nbytes for spec in self.outputs)
         check_memory(needed, "a run of the model on these shapes")
+        self.memory_bytes, self.edges = self.arena_bytes, list[int]()
+        if not backend.target.is_cpu:
+            for buffer in self._outside:
+                self.edges.append(self.memory_bytes)
+                self._outside[buffer] = Place(0, self.memory_bytes)
+                self.memory_bytes += round_up(buffer.nbytes, ALIGNMENT)
+            check_arena(self.memory_bytes, backend.target)
 
     @functools.cached_property
     def program(self) -> Program:
         inside = {buffer: Place(0, block.offset) for buffer, block in self.blocks.items()}
-        return self._backend.prepare(self.steps, inside | self._outside)
+        return self.backend.prepare(self.steps, inside | self._outside)

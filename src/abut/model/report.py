@@ -38,6 +38,16 @@ class BlockReport:
 
 
 @dataclass(frozen=True)
+class TransferReport:
+    """A tensor that is copied between the host and a GPU, when the caller's arrays are the host's."""
+
+    name: str
+    bytes: int
+    source: str
+    target: str
+
+
+@dataclass(frozen=True)
 class Report:
     device: str
     joins: list[JoinReport]
@@ -49,6 +59,8 @@ class Report:
     notes: list[str]
     steps: list[str]
     blocks: list[BlockReport]
+    placement: dict[str, str]  # the device of each node, by name
+    transfers: list[TransferReport]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -64,6 +76,11 @@ class Report:
                 for j in copied
             ),
             *(f"{name!r} falls back to onnx.reference" for name in self.fallbacks),
+            *(f"{name!r} runs on {on}" for name, on in self.placement.items() if on != self.device),
+            *(
+                f"{t.name!r} goes from {t.source} to {t.target}: {t.bytes:,} bytes"
+                for t in self.transfers
+            ),
             *self.notes,
         ]
         return "\n".join(lines)
@@ -90,7 +107,20 @@ def report(network: Network, plans: Sequence[Plan], device: str) -> Report:
         notes=list(network.notes),
         steps=steps,
         blocks=blocks,
+        placement=dict.fromkeys((node.name for node in network.nodes), "cpu")
+        | {node.name: plan.backend.name for plan in plans for node in plan.stretch.nodes},
+        transfers=[transfer for plan in plans for transfer in _transfers(plan)],
     )
+
+
+def _transfers(plan: Plan) -> list[TransferReport]:
+    stretch, device = plan.stretch, plan.backend.name
+    ways = [(stretch.inputs, "cpu", device), (stretch.outputs, device, "cpu")]
+    return [
+        TransferReport(value.name, plan.views[value].nbytes, source, target)
+        for values, source, target in (ways if device != "cpu" else ())
+        for value in values
+    ]
 
 
 def _copied_bytes(plan: Plan) -> Counter[str]:

@@ -3,64 +3,73 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Hashable, Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from abut.arrays import pool
+from abut.arrays.device import DeviceArray, Library
 from abut.backends.interface import Backend, Memory
 from abut.core.errors import DTypeError, ModelError
-from abut.core.spec import Spec
-from abut.core.view import View
+from abut.core.spec import Array, Spec
+from abut.core.view import View, dense_strides
 from abut.graph.network import Network, Node, Value, blamed_on
-from abut.graph.passes.stages import Stretch, stages
+from abut.graph.passes.stages import Stretch, hand_on, stages
+from abut.lowering.gpu.limits import Refusal
 from abut.model.plan import Plan
 
 MOST_PLANS = 64  # for each stretch
 
 # What a run did: each plan with the seconds of its steps, and each host node with its own.
 Log = list[tuple[Plan | Node, list[float]]]
+# A stretch that its device refuses comes in pieces, each with plans of its own.
+_Pieces: TypeAlias = dict[Stretch, "_Plans"]
+_Plans: TypeAlias = dict[Hashable, Plan | _Pieces]
 
 
 class Runner:
     """It takes no locks: each change to what is shared is one operation on a list or dictionary."""
 
-    def __init__(self, network: Network, backend: Backend, elide: bool | Collection[str]) -> None:
-        self.network, self.backend, self.stages = network, backend, stages(network)
-        self._elide = elide
-        self._plans: dict[Stretch | Node, dict[Hashable, Plan]] = {
-            stage: {} for stage in self.stages
-        }
-        self._packed: dict[Hashable, View] = {}
-        self.idle_arenas: list[tuple[int, Memory]] = []
+    def __init__(
+        self, network: Network, backends: Sequence[Backend], elide: bool | Collection[str]
+    ) -> None:
+        """Each node runs on the first of `backends` that can run it."""
+        self.network, self.stages = network, stages(network)
+        self.backend, self.backends, self._elide = backends[0], backends, elide
+        self._plans: dict[Stretch, _Plans] = {x: {} for x in self.stages if isinstance(x, Stretch)}
+        self._packed: list[dict[Hashable, View]] = [{} for _ in backends]
+        self.idle_arenas: list[list[tuple[int, Memory]]] = [[] for _ in backends]
         # After each stage, the values that nothing later reads.
         last_use = {value: stage for stage in self.stages for value in _reads(stage)}
         self._spent: dict[Stretch | Node, list[Value]] = {stage: [] for stage in self.stages}
         for value in last_use.keys() - network.outputs.values():
             self._spent[last_use[value]].append(value)
 
-    def plan(self, stretch: Stretch, values: Mapping[Value, Any]) -> Plan:
+    def plan(
+        self, stretch: Stretch, values: Mapping[Value, Any], plans: _Plans | None = None
+    ) -> Plan | _Pieces:
         """`values` has an array, or for all but the stretch's known inputs just a Spec."""
-        known = {value: values[value] for value in stretch.known}
+        known = {value: _on_host(values[value]) for value in stretch.known}
         key = (
             *[values[value].shape for value in stretch.inputs],
             *[(array.shape, array.tobytes()) for array in known.values()],
         )
-        plans = self._plans[stretch]
+        plans = self._plans[stretch] if plans is None else plans
         if (plan := plans.pop(key, None)) is None:
-            specs = {
-                value: Spec(values[value].shape, values[value].dtype) for value in stretch.inputs
-            }
-            plan = Plan(stretch, specs, known, self.backend, self._elide, self._packed)
-            self._check_outputs(dict(zip(stretch.outputs, plan.outputs, strict=True)))
+            plan = self._new_plan(stretch, values, known)
             for oldest in list(plans)[: max(len(plans) + 1 - MOST_PLANS, 0)]:
                 plans.pop(oldest, None)
         plans[key] = plan
         return plan
 
-    def run(self, values: dict[Value, Any], log: Log | None = None) -> None:
-        """Adds the outputs to `values`. One that is there already, as a C array, is written to."""
+    def run(
+        self, values: dict[Value, Any], log: Log | None = None, library: Library | None = None
+    ) -> None:
+        """Adds the outputs to `values`. One that is there already, as a C array, is written to.
+
+        What is made on the device of `library` stays there, as a `DeviceArray`.
+        """
         for stage in self.stages:
             if isinstance(stage, Node):
                 start = time.perf_counter()
@@ -68,14 +77,28 @@ class Runner:
                 if log is not None:
                     log.append((stage, [time.perf_counter() - start]))
             else:
-                self._run_stretch(stage, values, log)
+                self._run_plan(self.plan(stage, values), values, log, library)
             for value in self._spent[stage]:
                 values.pop(value, None)
+
+    def _new_plan(
+        self, stretch: Stretch, values: Mapping[Value, Any], known: Mapping[Value, Array]
+    ) -> Plan | _Pieces:
+        specs = {value: Spec(values[value].shape, values[value].dtype) for value in stretch.inputs}
+        backend, packed = self.backends[stretch.choice], self._packed[stretch.choice]
+        try:
+            plan = Plan(stretch, specs, known, backend, self._elide, packed)
+        except Refusal as refusal:
+            if backend is self.backends[-1]:
+                raise
+            return {piece: {} for piece in hand_on(stretch, refusal.node)}
+        self._check_outputs(dict(zip(stretch.outputs, plan.outputs, strict=True)))
+        return plan
 
     def _run_node(self, node: Node, values: dict[Value, Any]) -> None:
         assert node.function is not None
         with blamed_on(node):
-            results = node.function(*(values.get(value, value.constant) for value in node.reads()))
+            results = node.function(*(_on_host(values.get(x, x.constant)) for x in node.reads()))
             for value, result in zip(node.writes(), results, strict=True):
                 is_tensor = value.dtype is not None and value.dtype.kind != "O"
                 if is_tensor and not isinstance(result, np.ndarray):
@@ -87,29 +110,43 @@ class Runner:
             {value: values[value] for value in node.writes() if value.dtype is not None}
         )
 
-    def _run_stretch(self, stretch: Stretch, values: dict[Value, Any], log: Log | None) -> None:
-        plan = self.plan(stretch, values)
-        program = plan.program
-        inputs = [np.require(values[value], requirements=["C", "A"]) for value in stretch.inputs]
+    def _run_plan(
+        self,
+        plan: Plan | _Pieces,
+        values: dict[Value, Any],
+        log: Log | None,
+        library: Library | None,
+    ) -> None:
+        if not isinstance(plan, Plan):
+            for piece, plans in plan.items():
+                self._run_plan(self.plan(piece, values, plans), values, log, library)
+            return
+        stretch, backend, program = plan.stretch, plan.backend, plan.program
+        library = library if library and library.backend is backend else None
+        inputs = [values[x] if library else _on_host(values[x]) for x in stretch.inputs]
         for value, spec in zip(stretch.outputs, plan.outputs, strict=True):
             if value not in values:
-                values[value] = pool.empty(spec.shape, spec.dtype)
-        arena = self._take_arena(plan.arena_bytes)
-        memories = [arena[1], *inputs, *[values[value] for value in stretch.outputs]]
-        if log is None:
-            program.run(memories)
+                values[value] = _empty(spec, library)
+        outputs, idle = [values[x] for x in stretch.outputs], self.idle_arenas[stretch.choice]
+        arena = _take_arena(idle, backend, plan.memory_bytes)
+        if backend.target.is_cpu:
+            inputs = [np.require(array, requirements=["C", "A"]) for array in inputs]
+            arguments: tuple[Any, ...] = ([arena[1], *inputs, *outputs],)
         else:
-            log.append((plan, program.time(memories)))
-        self.idle_arenas.append(arena)
-
-    def _take_arena(self, nbytes: int) -> tuple[int, Memory]:
-        try:
-            if (arena := self.idle_arenas.pop())[0] >= nbytes:
-                return arena
-            del arena  # freed before its successor is made
-        except IndexError:
-            pass
-        return nbytes, self.backend.allocate(nbytes)
+            transfers = [
+                (
+                    array.span() if type(array) is DeviceArray else array,
+                    arena[1].part(edge, array.nbytes),
+                )
+                for array, edge in zip([*inputs, *outputs], plan.edges, strict=True)
+            ]
+            stream = library.stream() if library else None
+            arguments = ([arena[1]], transfers[: len(inputs)], transfers[len(inputs) :], stream)
+        if log is None:
+            program.run(*arguments)
+        else:
+            log.append((plan, program.time(*arguments)))
+        idle.append(arena)
 
     def _check_outputs(self, results: Mapping[Value, Any]) -> None:
         for port, value in self.network.outputs.items():
@@ -122,3 +159,26 @@ class Runner:
 
 def _reads(stage: Stretch | Node) -> list[Value]:
     return stage.reads() if isinstance(stage, Node) else stage.inputs + stage.known
+
+
+def _on_host(array: Any) -> Any:
+    return array.numpy() if type(array) is DeviceArray else array
+
+
+def _empty(spec: Spec, library: Library | None) -> Any:
+    if library is None:
+        return pool.empty(spec.shape, spec.dtype)
+    strides = dense_strides(spec.shape, spec.dtype.itemsize)
+    return library.adopt(library.empty(spec.shape, spec.dtype, strides))
+
+
+def _take_arena(
+    idle: list[tuple[int, Memory]], backend: Backend, nbytes: int
+) -> tuple[int, Memory]:
+    try:
+        if (arena := idle.pop())[0] >= nbytes:
+            return arena
+        del arena  # freed before its successor is made
+    except IndexError:
+        pass
+    return nbytes, backend.allocate(nbytes)

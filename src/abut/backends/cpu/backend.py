@@ -26,6 +26,8 @@ _SECONDS_PER_CALL = 0.1  # Python handles Ctrl-C between native calls
 
 
 class CpuBackend:
+    name = "cpu"
+
     def __init__(self, threads: int | None = None) -> None:
         processor = compiler.host_processor()
         self.target = Target(

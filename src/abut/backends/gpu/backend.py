@@ -12,7 +12,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from abut.backends.gpu import process
-from abut.backends.gpu.memory import GRAIN, Block, Pool, Span
+from abut.backends.gpu.memory import (
+    GRAIN,
+    KEPT_STAGING_BYTES,
+    Block,
+    Pool,
+    Span,
+    in_batches,
+    laid_out,
+)
 from abut.backends.gpu.program import Call, GpuProgram
 from abut.backends.interface import Place
 from abut.core.errors import DeviceError
@@ -24,8 +32,6 @@ from abut.core.view import Buffer, Table
 # Memory of the caller's, on the host or on the device, and the span that it goes to or comes from.
 Transfer: TypeAlias = tuple[Array | Span, Span]
 Copy: TypeAlias = tuple[Span, Span]  # from, to
-
-KEPT_STAGING_BYTES = 64 << 20
 
 
 class Adapter(NamedTuple):
@@ -46,10 +52,10 @@ class Staging(NamedTuple):
 class GpuBackend(process.Holder, ABC):
     """One device with one queue. A lock makes its submissions one at a time."""
 
-    def __init__(self, name: str, target: Target, largest_block: int, memory_bytes: int) -> None:
-        self.name, self.target, self._largest_block = name, target, largest_block // GRAIN * GRAIN
+    def __init__(self, name: str, target: Target, memory_bytes: int) -> None:
+        self.name, self.target = name, target
         self.lock = threading.RLock()
-        self.pool = Pool(self.allocate, self._largest_block, memory_bytes // 16)
+        self.pool = Pool(self.allocate, target.block_bytes, memory_bytes // 16)
         self._constants = weakref.WeakKeyDictionary[Buffer, Span]()
         self._kernels: dict[Hashable, Any] = {}
         self._staging: dict[bool, Staging] = {}
@@ -87,10 +93,10 @@ class GpuBackend(process.Holder, ABC):
 
     def allocate(self, nbytes: int) -> Span:
         process.check()
-        if nbytes > self._largest_block:
+        if nbytes > self.target.block_bytes:
             raise DeviceError(
                 f"{nbytes:,} bytes are needed in one piece; {self.name} allows "
-                f"{self._largest_block:,}"
+                f"{self.target.block_bytes:,}"
             )
         for _ in range(2):
             try:
@@ -98,6 +104,12 @@ class GpuBackend(process.Holder, ABC):
             except MemoryError:
                 self.pool.release()
         raise DeviceError(f"{self.name} has no room for {nbytes:,} more bytes")
+
+    def bank(self, block: Block, offset: int) -> tuple[Span, int]:
+        """The memory that a kernel binds to reach an array, and the array's address in it."""
+        is_in_reach = "long pointers" in self.target.features
+        start = 0 if is_in_reach or block.nbytes <= self.target.binding_bytes else offset & -GRAIN
+        return Span(block, start, 0), offset - start
 
     def prepare(
         self, steps: Sequence[Step], places: Mapping[Buffer, Place], table: Table | None = None
@@ -113,10 +125,14 @@ class GpuBackend(process.Holder, ABC):
             missing = [buffer for buffer in wanted if buffer not in self._constants]
             limit = min(self.target.binding_bytes, KEPT_STAGING_BYTES)
             for batch in in_batches([buffer.nbytes for buffer in missing], limit):
-                spans = _laid_out(self.allocate, [buffer.nbytes for buffer in missing[batch]])
-                values: list[Any] = [buffer.constant for buffer in missing[batch]]
-                self.submit(None, list(zip(values, spans, strict=True)))
-                self._constants.update(zip(missing[batch], spans, strict=True))
+                spans = laid_out(self.allocate, [buffer.nbytes for buffer in missing[batch]])
+                placed: dict[Any, Span] = dict(zip(missing[batch], spans, strict=True))
+                # A join has only tables, which go up without a wait.
+                if large := [one for one in placed if not isinstance(one, Table)]:
+                    self.submit(None, [(buffer.constant, placed[buffer]) for buffer in large])
+                self._constants.update(placed)
+                for table in placed.keys() - large:
+                    self.update(table)
             return {buffer: self._constants[buffer] for buffer in wanted}
 
     def submit(
@@ -174,30 +190,10 @@ class GpuBackend(process.Holder, ABC):
 
         copies = [(one, span) for one, span in transfers if isinstance(one, Span) and one.nbytes]
         hosted = [(one, span) for one, span in transfers if not isinstance(one, Span) and one.size]
-        staged = _laid_out(staging, [array.nbytes for array, _ in hosted]) if hosted else []
+        staged = laid_out(staging, [array.nbytes for array, _ in hosted]) if hosted else []
         pairs = list(zip(hosted, staged, strict=True))
         copies += [(own, span.part(0, own.nbytes)) for (_, span), own in pairs]
         return copies, [(array, own) for (array, _), own in pairs]
 
     def _on_host(self, staged: Span, like: Array, is_upload: bool) -> Array:
         return np.ndarray(like.shape, like.dtype, self._staging[is_upload].bytes(), staged.offset)
-
-
-def in_batches(sizes: Sequence[int], limit: int) -> list[slice]:
-    """Runs of neighbours that together stay within `limit`, unless one alone exceeds it."""
-    starts, total = [], limit + 1
-    for index, size in enumerate(sizes):
-        total += round_up(size, GRAIN)
-        if total > limit:
-            starts.append(index)
-            total = round_up(size, GRAIN)
-    return list(map(slice, starts, [*starts[1:], len(sizes)]))
-
-
-def _laid_out(allocate: Callable[[int], Span], sizes: Sequence[int]) -> list[Span]:
-    """Spans of those sizes, in one allocation."""
-    starts, total = [], 0
-    for size in sizes:
-        starts.append(total)
-        total += round_up(size, GRAIN)
-    return list(map(allocate(total).part, starts, sizes))

@@ -15,7 +15,7 @@ from cuda.core import Program, ProgramOptions
 from abut.backends import cache
 from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
 from abut.backends.gpu.c import CudaC
-from abut.backends.gpu.memory import Block
+from abut.backends.gpu.memory import ALL_MEMORY, Block, Span
 from abut.backends.gpu.process import Holder
 from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
 from abut.backends.gpu.render import ENTRY, WIDEST_BYTES
@@ -53,7 +53,7 @@ def adapters() -> list[Adapter]:
     ]
 
 
-def target_of(multiprocessors: int) -> Target:
+def target_of(multiprocessors: int, memory_bytes: int) -> Target:
     return Target(
         "cuda",
         16,
@@ -63,6 +63,7 @@ def target_of(multiprocessors: int) -> Target:
         group_bytes=48 << 10,
         bindings=128,
         binding_bytes=LARGEST_INDEX,
+        block_bytes=memory_bytes,
         table_bytes=_TABLE_SIZES[-1],
     )
 
@@ -114,8 +115,8 @@ class CudaBackend(GpuBackend):
         self._architecture = "sm_{}{}".format(*version)
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
         memory_bytes = _checked(driver.cuDeviceTotalMem(device))
-        target = target_of(attribute("MULTIPROCESSOR_COUNT"))
-        super().__init__(name, target, memory_bytes, memory_bytes)
+        target = target_of(attribute("MULTIPROCESSOR_COUNT"), memory_bytes)
+        super().__init__(name, target, memory_bytes)
         with self._current():
             alone = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             self._stream, self._capturing = (
@@ -159,6 +160,9 @@ class CudaBackend(GpuBackend):
         with self._current():
             module = _checked(driver.cuModuleLoadData(code))
             return _checked(driver.cuModuleGetFunction(module, ENTRY.encode())), group_size
+
+    def bank(self, block: Block, offset: int) -> tuple[Span, int]:
+        return ALL_MEMORY, block.handle + offset
 
     def bind(self, calls: Sequence[Call], table: Table | None) -> Holder:
         """Calls that never change become one graph, whose handle a `Block` holds."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from abut.backends.gpu.process import Holder
+from abut.core.spec import round_up
 
 GRAIN = 256  # the size of every block, and the start of every array, is a multiple
+KEPT_STAGING_BYTES = 64 << 20
 _SLAB_BYTES = 32 << 20
 _MOST_IN_SLAB = _SLAB_BYTES // 8
 
@@ -23,6 +25,9 @@ class Block(Holder):
             self._release(self.handle)
 
 
+ADDRESS_SPACE = Block(0, 1 << 63)  # where a handle is an address, this block holds all others
+
+
 class Span(NamedTuple):
     block: Block
     offset: int
@@ -30,6 +35,9 @@ class Span(NamedTuple):
 
     def part(self, offset: int, nbytes: int) -> Span:
         return Span(self.block, self.offset + offset, nbytes)
+
+
+ALL_MEMORY = Span(ADDRESS_SPACE, 0, 0)
 
 
 class Lease:
@@ -90,3 +98,23 @@ class Pool:
             rest = self._allocate(_SLAB_BYTES)
         self._spare = [rest.part(capacity, rest.nbytes - capacity)]
         return rest.part(0, capacity)
+
+
+def in_batches(sizes: Sequence[int], limit: int) -> list[slice]:
+    """Runs of neighbours that together stay within `limit`, unless one alone exceeds it."""
+    starts, total = [], limit + 1
+    for index, size in enumerate(sizes):
+        total += round_up(size, GRAIN)
+        if total > limit:
+            starts.append(index)
+            total = round_up(size, GRAIN)
+    return list(map(slice, starts, [*starts[1:], len(sizes)]))
+
+
+def laid_out(allocate: Callable[[int], Span], sizes: Sequence[int]) -> list[Span]:
+    """Spans of those sizes, in one allocation."""
+    starts, total = [], 0
+    for size in sizes:
+        starts.append(total)
+        total += round_up(size, GRAIN)
+    return list(map(allocate(total).part, starts, sizes))

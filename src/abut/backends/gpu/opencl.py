@@ -14,7 +14,7 @@ import pyopencl as cl
 from abut.backends import cache
 from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
 from abut.backends.gpu.c import OpenClC
-from abut.backends.gpu.memory import Block
+from abut.backends.gpu.memory import GRAIN, Block
 from abut.backends.gpu.process import Holder
 from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
 from abut.backends.gpu.render import ENTRY
@@ -66,9 +66,10 @@ class OpenClBackend(GpuBackend):
             group_bytes=min(device.local_mem_size, 48 << 10) - 256,  # drivers keep a little
             bindings=device.max_parameter_size // 32,
             binding_bytes=LARGEST_INDEX,
+            block_bytes=device.max_mem_alloc_size & -GRAIN,
             table_bytes=1 << 24,
         )
-        super().__init__(name, target, device.max_mem_alloc_size, device.global_mem_size)
+        super().__init__(name, target, device.global_mem_size)
         self._writes: collections.deque[Any] = collections.deque()
 
     def _create(self, nbytes: int) -> Block:
@@ -107,7 +108,7 @@ class OpenClBackend(GpuBackend):
         return _Launches(launches)
 
     def update(self, table: Table) -> None:
-        span = self.resident([table])[table]
+        span = self._constants[table]
         # An event waits when it is dropped, so each is kept until it has happened.
         while self._writes and self._writes[0].command_execution_status <= 0:
             self._writes.popleft()

@@ -78,7 +78,7 @@ class GpuProgram:
         process.check()
         with self._backend.lock:
             commands = self._commands(memories)
-            if self._table is not None:
+            if self._table is not None and self._calls:
                 self._table.constant = table
                 self._backend.update(self._table)
             self._backend.submit(commands, inbound, outbound, stream)

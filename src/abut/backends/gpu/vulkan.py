@@ -22,8 +22,8 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from abut.backends import cache
 from abut.backends.gpu import wgsl
-from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging, in_batches
-from abut.backends.gpu.memory import GRAIN, Block
+from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
+from abut.backends.gpu.memory import GRAIN, Block, in_batches
 from abut.backends.gpu.process import Holder
 from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
 from abut.backends.gpu.render import ENTRY
@@ -114,10 +114,11 @@ class VulkanBackend(GpuBackend):
             group_bytes=limits["max-compute-workgroup-storage-size"],
             bindings=limits["max-storage-buffers-per-shader-stage"],
             binding_bytes=min(limits["max-storage-buffer-binding-size"], LARGEST_INDEX) & -GRAIN,
+            block_bytes=min(limits["max-buffer-size"], 1 << 40) & -GRAIN,
             table_bytes=1 << 24,
         )
         # wgpu does not tell the size of the memory either.
-        super().__init__(name, target, limits["max-buffer-size"], 16 * target.binding_bytes)
+        super().__init__(name, target, 16 * target.binding_bytes)
         self._most_groups = limits["max-compute-workgroups-per-dimension"]
         self._spin_seconds = 0 if _is_software(adapter) else _SPIN_SECONDS
         self._unmapped: list[Block] = []  # staging that the last submission took from the host
@@ -210,8 +211,8 @@ class VulkanBackend(GpuBackend):
         return (block.handle, start, size), span.offset + view.offset - start
 
     def update(self, table: Table) -> None:
-        span = self.resident([table])[table]
-        self._device.queue.write_buffer(span.block.handle, span.offset, table.constant)
+        block, offset, _ = self._constants[table]
+        self._device.queue.write_buffer(block.handle, offset, table.constant)
 
     def _execute(
         self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], stream: int | None

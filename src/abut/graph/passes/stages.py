@@ -43,20 +43,30 @@ def stages(network: Network) -> list[Stretch | Node]:
 
     result: list[Stretch | Node] = []
     for level, nodes in sorted(levels.items()):
-        if level % 2:
-            result += nodes
-            continue
-        reads = dict.fromkeys(x for node in nodes for x in node.reads())
-        entering = [x for x in reads if made[x] != level and x.constant is None]
-        deciding = {x for node in nodes for x in known_inputs(node)}
-        known = [x for x in entering if x.is_static or x in deciding]
-        outputs = [x for node in nodes for x in node.writes() if x in leaving]
-        result.append(
-            Stretch(
-                nodes, [x for x in entering if not (x.is_static or x in deciding)], known, outputs
-            )
-        )
+        result += nodes if level % 2 else [_stretch(nodes, leaving)]
     return result
+
+
+def hand_on(stretch: Stretch, name: str | None) -> list[Stretch]:
+    """The stretch in pieces, with the named node for the next device; or else all of it."""
+    nodes, names = stretch.nodes, [node.name for node in stretch.nodes]
+    start, stop = (names.index(name), names.index(name) + 1) if name in names else (0, len(nodes))
+    pieces, leaving = [], set(stretch.outputs)
+    for part, step in ((nodes[stop:], 0), (nodes[start:stop], 1), (nodes[:start], 0)):
+        if part:
+            pieces.append(_stretch(part, leaving, stretch.choice + step))
+            leaving.update(pieces[-1].inputs, pieces[-1].known)
+    return pieces[::-1]
+
+
+def _stretch(nodes: list[Node], leaving: set[Value], choice: int = 0) -> Stretch:
+    written = dict.fromkeys(x for node in nodes for x in node.writes())
+    reads = dict.fromkeys(x for node in nodes for x in node.reads())
+    entering = [x for x in reads if x not in written and x.constant is None]
+    deciding = {x for node in nodes for x in known_inputs(node)}
+    known = [x for x in entering if x.is_static or x in deciding]
+    inputs = [x for x in entering if not (x.is_static or x in deciding)]
+    return Stretch(nodes, inputs, known, [x for x in written if x in leaving], choice)
 
 
 def known_inputs(node: Node) -> list[Value]:

@@ -43,7 +43,7 @@ class Context(NamedTuple):
     true: int
     array_type: int
     keys_offset: int = 0  # of the dispatch keys, in bytes from the start of a TensorImpl
-    special_keys: int = 0  # those bits of the keys that no plain tensor in host memory has
+    special_keys: int = 0  # those bits of the keys that no plain tensor has
     # PyTorch's functions: see `abut.arrays.walks`.
     requires_grad: int = 0
     get_dim: int = 0
@@ -51,6 +51,7 @@ class Context(NamedTuple):
     get_strides: int = 0
     get_dtype: int = 0
     get_data_ptr: int = 0
+    get_device_index: int = 0
     dtype_element_size: int = 0
 
 
@@ -79,7 +80,7 @@ def table_words(count: int, rank: int) -> int:
 
 
 @kernel
-def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
+def walk(k: Builder, head_bytes: int, tensors: bool, on_gpu: bool) -> None:
     """walk(parts, whole, table, rank, gradients) fills in `table`, and returns bytes or None.
 
     The bytes are a word that is 1 if `whole` may overlap a part, the rank and record of `whole`
@@ -91,7 +92,7 @@ def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
     parts, whole, table_object, rank_object, gradients = (
         host.pointer(arguments)[i] for i in range(5)
     )
-    reader = _Reader(k, context, gradients, head_bytes, tensors)
+    reader = _Reader(k, context, gradients, head_bytes, tensors, on_gpu)
     count, rank = host.call("PyTuple_Size", parts), host.call("PyLong_AsSsize_t", rank_object)
     table = host.pointer(host.pointer(table_object + head_bytes)[0])
     edges = table + (FIRST_PART + count)
@@ -160,8 +161,15 @@ def _compare(k: Builder, record: Pointer, other: Pointer, rank: Value, varying: 
 
 class _Reader:
     def __init__(
-        self, k: Builder, context: Value, gradients: Value, head_bytes: int, tensors: bool
+        self,
+        k: Builder,
+        context: Value,
+        gradients: Value,
+        head_bytes: int,
+        tensors: bool,
+        on_gpu: bool,
     ) -> None:
+        self.on_gpu = on_gpu
         self.k, self.host, self.head_bytes, self.tensors = k, Host(k), head_bytes, tensors
         words = self.host.pointer(self.host.call("PyBytes_AsString", context))
         self.context = {name: words[i] for i, name in enumerate(Context._fields)}
@@ -208,4 +216,6 @@ class _Reader:
                 size.value *= shape[axis]
             self.refuse_if(size.value > 0)
         itemsize = host.call(context["dtype_element_size"], type)
+        if self.on_gpu:  # so that equal records are of one device
+            type += get("device_index", I32) << 32
         return _Header(address, type, itemsize, rank, shape, strides, itemsize)

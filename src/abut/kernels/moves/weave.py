@@ -32,7 +32,7 @@ def move_woven(
         )
         for fills_vector in k.either(piece.rows >= lanes):
             rows = lanes if fills_vector else 1
-            order = _weaving_order(widths, rows, inverse=woven == SOURCE)
+            order = weaving_order(widths, rows, inverse=woven == SOURCE)
             for next_row in k.range(0, piece.rows, rows):
                 row = minimum(next_row, piece.rows - rows)
                 loaded = [
@@ -47,7 +47,7 @@ def move_woven(
                         target.store(row * width + i * rows, values)
 
 
-def _weaving_order(widths: Sequence[int], rows: int, inverse: bool) -> list[int]:
+def weaving_order(widths: Sequence[int], rows: int, inverse: bool) -> list[int]:
     """For each element of `rows` woven rows, its index in the strands laid end to end."""
     strands = list(zip(itertools.accumulate(widths, initial=0), widths, strict=False))
     order = [

@@ -1,0 +1,120 @@
+"""Sends a join to a GPU, if that is where its arrays are or where the caller wants it done."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from abut.arrays.device import DeviceArray, Library, own_library, packed_strides
+from abut.arrays.host import as_numpy, is_plain_tensor, is_tensor, like
+from abut.arrays.libraries import is_on_device, library_of
+from abut.backends import registry
+from abut.core.errors import DeviceError, UnsupportedError
+from abut.core.spec import Array
+from abut.core.view import dense_strides
+from abut.joins import direct, resident
+from abut.joins.quantized import Quantized
+from abut.joins.request import Request
+from abut.joins.steps import is_kernel_type
+
+
+def to_device(array: Any, device: str | Sequence[str]) -> Any:
+    """A copy of an array on a GPU, as a `DeviceArray`. A `Quantized` array keeps its parameters.
+
+    Joins of such arrays run there and do not wait. One that is there already is returned as it is.
+    """
+    if isinstance(array, Quantized):
+        return Quantized(to_device(array.values, device), array.quant)
+    if (name := registry.choose(device)[0].name) == "cpu":
+        raise DeviceError(f"device is {device!r}; expected a GPU")
+    library = own_library(registry.open_gpu(name))
+    if (owner := library_of(array)) is library:
+        return array
+    values = as_numpy(array) if owner is None else owner.adopt(array).numpy()
+    if not is_kernel_type(values.dtype):
+        raise UnsupportedError(f"a GPU holds numbers in native byte order, not {values.dtype}")
+    return library.upload([values])[0]
+
+
+def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+    """Where the first input is on a GPU. None leaves the inputs to be adapted, or to PyTorch."""
+    if (library := _reachable_library(inputs[0])) is None:
+        return None
+    if request.device and not any(one.startswith(library.backend.name) for one in request.device):
+        raise DeviceError(f"device is {' or '.join(request.device)}, but input 0 is {library}")
+    return resident.join(library, request, inputs, out)
+
+
+def _reachable_library(array: Any) -> Library | None:
+    """None, with a warning, for a CUDA array where abut's own CUDA back end is missing."""
+    try:
+        return library_of(array)
+    except DeviceError as error:
+        if not hasattr(array, "__dlpack__") or "cuda" not in registry.missing_devices():
+            raise
+        warnings.warn(
+            f"{error}; until then, CUDA arrays are joined by their own library", stacklevel=1
+        )
+        return None
+
+
+def check_on_host(inputs: tuple[Any, ...], out: Any, kinds: set[type]) -> None:
+    """Raises if the first input is on the host and another array is not."""
+    may_have_cuda = is_tensor(inputs[0]) and sys.modules["torch"].cuda.is_initialized()
+    suspects = dict(enumerate(inputs)) if len(kinds) > 1 or may_have_cuda else {}
+    for index, array in () if is_on_device(inputs[0]) else [*suspects.items(), (None, out)]:
+        if is_on_device(array):
+            name = "out" if index is None else f"input {index}"
+            raise DeviceError(f"{name} is {library_of(array)}; expected the host, as for input 0")
+
+
+def split(request: Request, whole: Any, views: Sequence[Any]) -> list[Any]:
+    """Dense copies of the `views`: in one launch, if together they make up the `whole`."""
+    library = _reachable_library(whole)
+    if library is None or (is_tensor(whole) and not is_plain_tensor(whole, "cuda")):
+        return [view.clone() if is_tensor(view) else view.copy() for view in views]
+    adopted = list(map(library.adopt, views))
+    parts = [library.empty(x.shape, x.dtype, packed_strides(x)) for x in adopted]
+    is_tiled = parts and sum(view.size for view in adopted) == library.adopt(whole).size
+    if not is_tiled or resident.join(library, request, parts, whole) is None:
+        library.before_use([whole])
+        for view, part in zip(adopted, parts, strict=True):
+            resident.copy(library, view, part)
+        library.after_writing(parts)
+    return parts
+
+
+def there_and_back(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+    """On the first of the devices that can do it. None if that is the CPU."""
+    *preferred, last = request.device
+    for name in preferred:
+        try:
+            return _by_way_of(name, request, inputs, out)
+        except (DeviceError, UnsupportedError):
+            continue
+    return _by_way_of(last, request, inputs, out)
+
+
+def _by_way_of(name: str, request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+    if name == "cpu":
+        return None
+    if is_tensor(inputs[0]) and not all(map(is_plain_tensor, inputs)):
+        raise UnsupportedError(f"an input needs PyTorch to see the join, which {name} would hide")
+    # The rules see the arrays as the caller has them, and nothing is sent if they object.
+    join = direct.resolve_arrays(request, inputs, out)
+    output, library = join.output, own_library(registry.open_gpu(name))
+    for dtype in (output.dtype, *join.headers.dtypes):
+        if not is_kernel_type(dtype):
+            raise UnsupportedError(f"a GPU joins numbers in native byte order, not {dtype}")
+    strides = dense_strides(output.shape, output.dtype.itemsize, join.order)
+    whole: DeviceArray = library.empty(output.shape, output.dtype, strides)
+    settled = request._replace(dtype=None, casting="unsafe", quant=output.quant, device=())
+    resident.join(library, settled, library.upload(list(map(as_numpy, inputs))), whole)
+    values: Array = whole.numpy()
+    if out is not None:
+        as_numpy(out)[...] = values
+        return out
+    result = like(values, inputs[0])
+    return result if output.quant is None else Quantized(result, output.quant)

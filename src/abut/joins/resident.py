@@ -1,0 +1,211 @@
+"""Joins of arrays that are on a GPU: read their headers, find the program, and queue it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from abut.arrays.device import DeviceArray, Library
+from abut.arrays.headers import Headers, overlaps
+from abut.arrays.host import byte_strides, is_torch_recording, loaded_torch
+from abut.arrays.libraries import Torch, check_owned
+from abut.arrays.walks import load_walk
+from abut.backends.gpu.memory import ALL_MEMORY, Span
+from abut.backends.interface import Place
+from abut.core.errors import DTypeError, UnsupportedError
+from abut.core.spec import Array, Shape
+from abut.core.view import Buffer, Table, dense_strides
+from abut.joins import direct, rules
+from abut.joins.quantized import Quantized
+from abut.joins.request import Join, Request, resolve
+from abut.joins.steps import Slots, gap_moves, input_moves, is_kernel_type
+from abut.kernels.moves import walk
+from abut.kernels.moves.table import SOURCE, TARGET
+from abut.lowering.gpu.moves import Sites, lower_batch, table_of
+
+if TYPE_CHECKING:
+    from abut.backends.gpu.program import GpuProgram
+
+# Planning takes longer than PyTorch's own join of a few tensors, so those wait for a second time.
+FEW_TENSORS = 256
+_MOST_KEPT = 256
+_SLOTS = Slots(null=0, whole=1, first_part=2)
+
+
+class _Reading(NamedTuple):
+    """What a join has to know of its arrays, apart from the rules."""
+
+    key: Hashable  # equal for arrays that differ only in where they lie
+    headers: Callable[[], Headers]
+    is_overlapping: bool  # the whole may share memory with a part
+    addresses: Array  # for each slot, in its bank
+    banks: dict[Span, int]
+    bank_of: tuple[int, ...] = ()  # for each part, unless there is one bank
+    is_dense: bool = False  # the parts are known to be C-ordered and of one type
+
+
+class _Planned(NamedTuple):
+    join: Join
+    strides: Shape  # of the whole
+    programs: dict[Hashable, GpuProgram]  # by how the arrays lie in memory
+
+
+_planned: dict[Hashable, _Planned] = {}
+_seen: set[int] = set()
+
+
+def join(library: Library, request: Request, parts: Sequence[Any], whole: Any) -> Any:
+    """The result, or None if it is left to PyTorch. `whole` is `out`, or what a split reads."""
+    if type(library) is Torch and (reading := _walk(library, request, parts, whole)):
+        if len(parts) <= FEW_TENSORS and whole is None and _is_new_and_plain(request, reading):
+            return direct.join(request, parts, None)
+        try:
+            return _run(library, request, reading, whole)
+        except DTypeError:
+            if request.quants or request.quant:
+                raise
+            return None  # a type that only PyTorch has, or an error that its path gives too
+    if Quantized in map(type, parts):
+        return None
+    _check_devices(library, parts, whole)
+    if type(library) is Torch and not (request.quants or request.quant):
+        return None  # it has to see the operation, as for a gradient
+    library.before_use([*parts, *[whole] * (whole is not None)])
+    result = _run(library, request, _read(library, list(map(library.adopt, parts)), whole), whole)
+    written = result.values if isinstance(result, Quantized) else result
+    library.after_writing(parts if request.splits else [written])
+    return result
+
+
+def copy(library: Library, array: DeviceArray, out: Any = None) -> Any:
+    """The same values in `out`, or in a new C-ordered array of the library's."""
+    request = Request("assemble", order="C", origins=((0,) * array.ndim,))
+    return _run(library, request, _read(library, [array], out), out)
+
+
+def _check_devices(library: Library, parts: Sequence[Any], whole: Any) -> None:
+    named = {f"input {index}": part for index, part in enumerate(parts)}
+    check_owned(library, named if whole is None else named | {"out": whole}, "input 0")
+
+
+def _is_new_and_plain(request: Request, reading: _Reading) -> bool:
+    if not request.is_copy or (sighting := hash((request, reading.key))) in _seen:
+        return False
+    if len(_seen) >= 16 * _MOST_KEPT:
+        _seen.clear()
+    _seen.add(sighting)
+    return reading.is_dense
+
+
+def _walk(library: Torch, request: Request, parts: Sequence[Any], whole: Any) -> _Reading | None:
+    """Reads plain tensors natively. The key tells their devices too."""
+    torch, rank = loaded_torch(), parts[0].ndim
+    if (read := load_walk(torch.Tensor, "cuda")) is None or is_torch_recording():
+        return None
+    table = np.empty(walk.table_words(len(parts), rank), np.int64)
+    if (found := read(tuple(parts), whole, table, rank, torch.is_grad_enabled())) is None:
+        return None
+
+    def headers() -> Headers:
+        if len({*map(torch.Tensor.get_device, [*parts, parts[0] if whole is None else whole])}) > 1:
+            _check_devices(library, parts, whole)
+        return Headers.of_walk(found, parts, whole)
+
+    is_dense = table.item(walk.VARYING) >= 0
+    addresses = table[walk.FIRST_PART - _SLOTS.first_part : walk.FIRST_PART + len(parts)]
+    return _Reading(found, headers, overlaps(found), addresses, {ALL_MEMORY: 0}, (), is_dense)
+
+
+def _read(library: Library, parts: Sequence[DeviceArray], whole: Any) -> _Reading:
+    banks: dict[Span, int] = {}
+    found = [library.backend.bank(part.block, part.offset) for part in parts]
+    bank_of = tuple([banks.setdefault(bank, len(banks)) for bank, _ in found])
+    addresses = np.array([0, 0, *[address for _, address in found]], np.int64)
+    described = [(part.shape, part.strides, part.dtype) for part in parts]
+
+    def headers() -> Headers:
+        shapes, strides, dtypes = zip(*described, strict=True)
+        return Headers.of(rules.shape_table(shapes), rules.shape_table(strides), dtypes)
+
+    out = None if whole is None else library.adopt(whole)
+    key = (*described, None if out is None else (out.shape, out.strides, out.dtype))
+    is_overlapping = out is not None and any(
+        map(functools.partial(_may_overlap, out.span()), parts)
+    )
+    return _Reading(key, headers, is_overlapping, addresses, banks, bank_of * (len(banks) > 1))
+
+
+def _may_overlap(span: Span, array: DeviceArray) -> bool:
+    if array.block.handle != span.block.handle:
+        return False
+    _, offset, nbytes = array.span()
+    return offset < span.offset + span.nbytes and span.offset < offset + nbytes
+
+
+def _run(library: Library, request: Request, reading: _Reading, whole: Any) -> Any:
+    backend, key = library.backend, (library, request, reading.key)
+    if (planned := _planned.get(key)) is None:
+        planned = _plan(library, request, reading.headers(), whole)
+        if len(_planned) >= _MOST_KEPT:
+            _planned.clear()
+        _planned[key] = planned
+    output, strides, result = planned.join.output, planned.strides, whole
+    if whole is None or reading.is_overlapping:
+        strides = strides if whole is None else dense_strides(output.shape, output.dtype.itemsize)
+        result = library.empty(output.shape, output.dtype, strides)
+
+    addresses, banks = reading.addresses, reading.banks
+    bank, addresses[_SLOTS.whole] = backend.bank(*library.start(result))
+    addresses[_SLOTS.null], whole_bank = 0, banks.setdefault(bank, len(banks))
+    bits = int(np.bitwise_or.reduce(addresses)) | 16
+    situation = (strides, bits & -bits, whole_bank, reading.bank_of)
+    if (program := planned.programs.get(situation)) is None:
+        program = _program(library, request, planned.join, *situation)
+        if len(planned.programs) >= _MOST_KEPT // 16:
+            planned.programs.clear()
+        planned.programs[situation] = program
+    program.run(list(banks), (), (), library.stream(), addresses.view(np.uint8))
+
+    if whole is not None:
+        return copy(library, library.adopt(result), whole) if reading.is_overlapping else whole
+    return result if output.quant is None else Quantized(result, output.quant)
+
+
+def _plan(library: Library, request: Request, headers: Headers, whole: Any) -> _Planned:
+    join = resolve(request, headers, direct.spec_of(whole), type(library) is Torch)
+    output = join.output
+    if not is_kernel_type(output.dtype):
+        raise UnsupportedError(f"a GPU joins numbers in native byte order, not {output.dtype}")
+    if whole is not None:
+        return _Planned(join, byte_strides(whole), {})
+    return _Planned(join, dense_strides(output.shape, output.dtype.itemsize, join.order), {})
+
+
+def _program(
+    library: Library,
+    request: Request,
+    join: Join,
+    strides: Shape,
+    alignment: int,
+    whole_bank: int,
+    bank_of: tuple[int, ...],
+) -> GpuProgram:
+    """It takes the banks as its memories, and the slots' addresses as its table."""
+    device, count = library.backend.target, len(join.headers.types)
+    banks = [Buffer(0) for _ in range(max(whole_bank, *bank_of, 0) + 1)]
+    places = {bank: Place(number) for number, bank in enumerate(banks)}
+    addresses = table_of(np.zeros(_SLOTS.first_part + count, np.int64))
+    bank_numbers = np.array([len(banks), whole_bank, *(bank_of or [0] * count)])
+    sites = Sites(TARGET if request.splits else SOURCE, banks, bank_numbers, addresses, alignment)
+    steps = []
+    for batch in input_moves(join, request, strides, _SLOTS):
+        steps += lower_batch(batch, sites, device)
+    if (gaps := gap_moves(join, strides, _SLOTS)) and join.fill is not None:
+        steps += lower_batch(
+            gaps, sites._replace(banks=[*banks, table_of(join.fill).buffer]), device
+        )
+    assert isinstance(addresses.buffer, Table)
+    return library.backend.prepare(steps, places, addresses.buffer)

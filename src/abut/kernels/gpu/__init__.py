@@ -1,0 +1,1 @@
+"""Kernels whose threads work in groups. Vulkan, OpenCL and CUDA share them."""

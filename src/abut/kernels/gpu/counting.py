@@ -1,0 +1,23 @@
+"""Index arithmetic that the GPU kernels share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from abut.lang import INDEX, U32, Value
+
+
+def divide(count: Value, unit: Value | int) -> tuple[Value, Value]:
+    """The quotient and remainder of numbers that are not negative, which spares the sign tests."""
+    divisor = unit.cast(U32) if isinstance(unit, Value) else unit
+    quotient = (count.cast(U32) // divisor).cast(INDEX)
+    return quotient, count - quotient * unit
+
+
+def digits(count: Value, extents: Sequence[Value | int]) -> list[Value]:
+    """A position along some axes, given the extents of all but the first. The last is fastest."""
+    position = []
+    for extent in reversed(extents):
+        count, digit = divide(count, extent)
+        position.append(digit)
+    return [count, *reversed(position)]

@@ -1,0 +1,1 @@
+"""The lowering of convolutions and moves for GPUs, whose loops differ from a CPU's."""

@@ -1,0 +1,65 @@
+"""Runs a model on arrays that are on a GPU, and leaves its results there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from abut.arrays.device import DeviceArray, Library
+from abut.arrays.libraries import check_owned, library_of
+from abut.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from abut.graph.network import Value
+from abut.joins import functions
+from abut.joins.resident import copy
+from abut.model.runner import Runner
+
+
+def as_input(runner: Runner, name: str, array: Any) -> DeviceArray:
+    """An array on the model's device, copied unless it can be read as it lies, word by word."""
+    library = library_of(array)
+    if library is None or library.backend not in runner.backends:
+        raise DeviceError(f"input {name!r} is {library}, but the model is on {runner.backend.name}")
+    adopted = library.adopt(array)
+    if adopted.is_c_ordered and adopted.offset % 4 == 0:
+        return adopted
+    return library.adopt(copy(library, adopted))
+
+
+def run_resident(
+    runner: Runner, values: dict[Value, Any], out: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Results are of the kind of the inputs that are on the device. Others may be on the host."""
+    given = {f"input {x.name!r}": one for x, one in values.items() if type(one) is DeviceArray}
+    first, library = next((name, array.library) for name, array in given.items())
+    check_owned(library, given | {f"out[{name!r}]": one for name, one in out.items()}, first)
+    outputs = {port.name: value for port, value in runner.network.outputs.items()}
+    if unknown := out.keys() - outputs.keys():
+        raise ArgumentError(f"out has {sorted(unknown)}; expected some of {list(outputs)}")
+
+    runner.run(values, library=library)
+    results, taken = {}, list(given.values())
+    for name, value in outputs.items():
+        result = values.get(value, value.constant)
+        if isinstance(result, np.ndarray):
+            (result,) = library.upload([np.array(result, order="C")])
+        elif any(result is other for other in taken):
+            result = copy(library, result)
+        elif isinstance(result, DeviceArray):
+            taken.append(result)
+            result = result if type(library) is Library else result.owner
+        results[name] = result
+    for name, target in out.items():
+        check_target(name, library.adopt(target), library.adopt(results[name]))
+    for name, target in out.items():
+        result = results[name]
+        results[name] = functions.assemble([result], [(0,) * result.ndim], target)
+    return results
+
+
+def check_target(name: str, target: Any, result: Any) -> None:
+    if target.dtype != result.dtype:
+        raise DTypeError(f"out[{name!r}] has dtype {target.dtype}; expected {result.dtype}")
+    if target.shape != result.shape:
+        raise ShapeError(f"out[{name!r}] has shape {target.shape}; expected {result.shape}")
