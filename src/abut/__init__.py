@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from abut.graph.builder import Graph
     from abut.model.model import Model, load
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ArgumentError",
     "DTypeError",

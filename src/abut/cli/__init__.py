@@ -1,1 +1,26 @@
-"""The command line."""
+"""The `abut` command."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from abut.cli import terminal
+from abut.cli.commands import app
+from abut.core.errors import Error
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Gives the exit status. Whatever the user can mend is one line on standard error."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
+        try:
+            return int(app(arguments, prog_name="abut", standalone_mode=False) or 0)
+        except typer.TyperException as error:
+            terminal.note(f"error: {error.format_message()}")
+            return error.exit_code
+        except (Error, OSError, MemoryError) as error:
+            terminal.note(f"error: {error}")
+            return 1

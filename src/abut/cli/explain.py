@@ -1,0 +1,38 @@
+"""`abut explain`: a model's report, for the terminal or as a page."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from abut.cli import page, terminal, wording
+from abut.cli.files import replacing
+from abut.cli.inputs import choose_shapes, random_inputs
+from abut.core.spec import Shape
+from abut.model.model import Model
+
+
+def explain(
+    model: Model, name: str, given: Mapping[str, Shape], html: Path | None
+) -> dict[str, Any]:
+    shapes = choose_shapes(given, model.inputs)
+    with terminal.working("Planning"):
+        result = {"model": name, "shapes": shapes} | model.explain(shapes).to_dict()
+    if html is not None:
+        with replacing(html, (".html", ".htm")) as draft, terminal.working("Profiling"):
+            result["profile"] = model.profile(random_inputs(shapes, model.inputs)).to_dict()
+            draft.write_text(page.render(result), encoding="utf-8")
+        result["html"] = str(html)
+    return result
+
+
+def show(result: dict[str, Any]) -> None:
+    if result["joins"]:
+        terminal.table(wording.JOIN_HEADINGS, map(wording.join_row, result["joins"]))
+        terminal.say()
+    terminal.say(f"{result['model']} {wording.setting(result)}", "bold")
+    for sentence in wording.findings(result):
+        terminal.say(sentence)
+    if "html" in result:
+        terminal.say(f"Wrote {result['html']}")

@@ -1,0 +1,107 @@
+"""Turns an image file into what a model's input takes."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from abut.core.errors import ArgumentError, DTypeError, ShapeError
+from abut.core.spec import Array, Shape
+
+if TYPE_CHECKING:
+    from abut.graph.network import Port
+
+FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+
+
+class Fit(enum.StrEnum):
+    STRETCH = "stretch"
+    CROP = "crop"
+    PAD = "pad"
+
+
+@dataclass(frozen=True)
+class Preparation:
+    size: Shape | None  # a side, or the height and the width
+    fit: Fit
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    is_bgr: bool
+
+    def __post_init__(self) -> None:
+        if self.size is not None and (len(self.size) > 2 or 0 in self.size):
+            raise ArgumentError(f"--size is {self.size}; expected SIDE or HEIGHTxWIDTH, above 0")
+        if not np.isfinite(self.mean + self.deviation).all() or min(self.deviation) <= 0:
+            raise ArgumentError("--mean and --std must be finite, and --std above 0")
+
+    @property
+    def normalises(self) -> bool:
+        return any(self.mean) or set(self.deviation) != {1}
+
+
+def is_image(path: Path) -> bool:
+    return Image.registered_extensions().get(path.suffix.lower()) in FORMATS
+
+
+def read_image(path: Path, port: Port, preparation: Preparation) -> Array:
+    """Gives the axes of `port`, less the batch."""
+    channels, is_planar, sides = _image_layout(port)
+    image = _decode(path, "RGB" if channels == 3 else "L")
+    height, width = (preparation.size * 2)[:2] if preparation.size else sides
+    size = (width or image.width, height or image.height)
+    resize = {Fit.STRETCH: Image.Image.resize, Fit.CROP: ImageOps.fit, Fit.PAD: ImageOps.pad}
+    resized = resize[preparation.fit](image, size, Image.Resampling.BICUBIC)  # type: ignore[operator]
+    pixels = np.atleast_3d(np.asarray(resized, np.float32)).clip(0, 255)
+    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], channels))
+    values = _normalise(pixels[..., ::-1] if preparation.is_bgr else pixels, port, preparation)
+    return values.transpose(2, 0, 1) if is_planar else values
+
+
+def _image_layout(port: Port) -> tuple[int, bool, list[int | None]]:
+    """The channels, whether they come first, and the height and width where they are fixed."""
+    sizes = [size if isinstance(size, int) else None for size in port.shape or ()]
+    match sizes[1:] if len(sizes) == 4 else sizes:
+        case [1 | 3 as channels, height, width]:
+            return channels, True, [height, width]
+        case [height, width, 1 | 3 as channels]:
+            return channels, False, [height, width]
+    raise ShapeError(
+        f"input {port.name!r} has shape {port.shape}, not that of an image with 1 or 3 channels; "
+        "give it a .npy file"
+    )
+
+
+def _decode(path: Path, mode: str) -> Image.Image:
+    """The picture as a viewer shows it: upright, on white, and from 0 to 255."""
+    with Image.open(path, formats=FORMATS) as stored:
+        image = ImageOps.exif_transpose(stored)
+    # Pillow's own conversion would clip deeper pixels rather than scale them.
+    if image.mode.startswith("I;16") or (image.mode, stored.format) == ("I", "PPM"):
+        return Image.fromarray(np.asarray(image, np.float32) / 257)
+    if image.mode in ("I", "F"):
+        raise DTypeError("its 32-bit pixels have no known range; scale them and save a .npy file")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(mode)
+
+
+def _normalise(pixels: Array, port: Port, preparation: Preparation) -> Array:
+    if port.dtype == np.uint8 and not preparation.normalises:
+        return pixels.round().astype(np.uint8)
+    if port.dtype is None or port.dtype.kind != "f":
+        raise DTypeError(
+            f"input {port.name!r} is {port.dtype}; an image needs floats, "
+            "or uint8 without --mean and --std"
+        )
+    mean, deviation, channels = preparation.mean, preparation.deviation, pixels.shape[2]
+    if wrong := {len(mean), len(deviation)} - {1, channels}:
+        raise ArgumentError(
+            f"--mean or --std has {wrong.pop()} numbers; expected 1, or one for each of the "
+            f"{channels} channels"
+        )
+    return np.asarray((pixels / 255 - mean) / deviation, port.dtype)

@@ -1,0 +1,129 @@
+"""What a model is fed: users' files, or random values of a chosen shape."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from abut.cli import images, terminal
+from abut.core.errors import ArgumentError, ShapeError
+from abut.core.spec import Array, Shape
+from abut.graph.limits import check_shape
+from abut.graph.network import Port
+
+# The files of one run, by the input that each is for. The empty name leaves that to the file.
+Sample = dict[str, Path]
+
+
+def find_samples(arguments: Sequence[str], ports: Sequence[Port]) -> list[Sample]:
+    """One sample for each file; or one in all, if the arguments are NAME=FILE."""
+    parts, names = [text.partition("=") for text in arguments], {port.name for port in ports}
+    if all(name in names and file for name, _, file in parts):
+        sample = {name: Path(file).expanduser() for name, _, file in parts}
+        if len(sample) < len(parts):
+            raise ArgumentError("an input is named twice; expected one NAME=FILE for each")
+        return [sample]
+    return [{"": path} for text in arguments for path in _files(Path(text))]
+
+
+def read_sample(
+    sample: Sample, ports: Sequence[Port], preparation: images.Preparation
+) -> dict[str, Array]:
+    arrays, by_name = {}, {port.name: port for port in ports}
+    for name, path in sample.items():
+        with reading(path):
+            if path.suffix.lower() not in (".npy", ".npz"):
+                port = by_name[name or _only_name(ports)]
+                arrays[port.name] = images.read_image(path, port, preparation)
+                continue
+            stored = _read_arrays(path)
+            if len(stored) == 1 and (name or not stored.keys() <= by_name.keys()):
+                stored = {name or _only_name(ports): stored.popitem()[1]}
+            arrays.update(stored)
+    return {name: _adapt(x, by_name[name]) if name in by_name else x for name, x in arrays.items()}
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Names the file in whatever a decoder raises over it."""
+    try:
+        yield
+    except UnidentifiedImageError:
+        formats = ", ".join(images.FORMATS)
+        raise ArgumentError(f"{path} is not .npy, .npz or an image in one of {formats}") from None
+    except Exception as error:  # a damaged file brings out errors of every kind
+        raise ArgumentError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def choose_shapes(given: Mapping[str, Shape], ports: Sequence[Port]) -> dict[str, Shape]:
+    """Completes the shapes of `--shape`. A batch that is left open is 1."""
+    shapes = {name or _only_name(ports): shape for name, shape in given.items()}
+    if unknown := shapes.keys() - {port.name for port in ports}:
+        names = [port.name for port in ports]
+        raise ArgumentError(f"--shape names {sorted(unknown)}; expected some of {names}")
+    return {port.name: shapes.get(port.name) or _default_shape(port) for port in ports}
+
+
+def random_inputs(shapes: Mapping[str, Shape], ports: Sequence[Port]) -> dict[str, Array]:
+    """Floats from 0 to 1 and bytes of any value. Other types may be indices, so they are 0."""
+    generator, arrays = np.random.default_rng(0), {}
+    for port in ports:
+        shape, dtype = shapes[port.name], np.dtype(port.dtype)
+        check_shape(shape, dtype.itemsize)
+        highest = 256 if dtype == np.uint8 else 1 if dtype.kind == "f" else 0
+        arrays[port.name] = np.asarray(generator.random(shape) * highest).astype(dtype)
+    return arrays
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        with reading(path):
+            path.stat()  # so that a slip in the last name shows before any work is done
+        return [path]
+    visible = [
+        file
+        for file in sorted(path.rglob("*"))
+        if not file.is_dir() and not any(part[0] == "." for part in file.relative_to(path).parts)
+    ]
+    found = list(filter(images.is_image, visible))
+    if not found:
+        raise ArgumentError(f"{path} has no images; expected {', '.join(images.FORMATS)}")
+    if others := sorted({file.suffix or file.name for file in set(visible) - set(found)}):
+        terminal.note(f"warning: {path} has files that are not read: {', '.join(others)}")
+    return found
+
+
+def _read_arrays(path: Path) -> dict[str, Array]:
+    with path.open("rb") as file:
+        stored = np.load(file, allow_pickle=False)
+        return {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
+
+
+def _adapt(array: Array, port: Port) -> Array:
+    """Mends what has one meaning only: a float of another width, or a batch axis left out."""
+    if port.dtype is not None and array.dtype.kind == port.dtype.kind:
+        is_faithful = port.dtype.kind == "f" or np.can_cast(array.dtype, port.dtype)
+        array = array.astype(port.dtype, copy=False) if is_faithful else array
+    return array[None] if port.shape and len(port.shape) == array.ndim + 1 else array
+
+
+def _only_name(ports: Sequence[Port]) -> str:
+    if len(ports) != 1:
+        names = [port.name for port in ports]
+        raise ArgumentError(f"the model has the inputs {names}; say which is meant, with NAME=")
+    return ports[0].name
+
+
+def _default_shape(port: Port) -> Shape:
+    sizes = tuple(size for size in port.shape or () if isinstance(size, int))
+    for shape in (sizes, (1, *sizes)):
+        if port.shape is not None and port.shape[1:] == shape[1:] and port.admits(shape):
+            return shape
+    example = "x".join(str(size or "?") for size in port.shape or "?")
+    raise ShapeError(
+        f"input {port.name!r} has open sizes; give them as numbers in --shape {port.name}={example}"
+    )
