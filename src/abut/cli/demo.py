@@ -136,7 +136,7 @@ def _try_network(generator: np.random.Generator) -> dict[str, Any]:
 
 def _try_join(description: str, generator: np.random.Generator) -> dict[str, Any]:
     function, shapes, dtype, axis = _JOINS[description]
-    arrays = [generator.integers(256, size=shape).astype(dtype) for shape in shapes]
+    arrays: list[Array] = [generator.integers(256, size=shape).astype(dtype) for shape in shapes]
     calls = {x.__name__: partial(getattr(x, function), arrays, axis) for x in (np, abut)}
     seconds = median_seconds(calls, _SECONDS)
     # Checked last, since a process leaves its first few joins to NumPy.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import UnidentifiedImageError
 
 from abut.cli import images, terminal
 from abut.core.errors import ArgumentError, ShapeError
@@ -123,7 +123,8 @@ def _default_shape(port: Port) -> Shape:
     for shape in (sizes, (1, *sizes)):
         if port.shape is not None and port.shape[1:] == shape[1:] and port.admits(shape):
             return shape
-    example = "x".join(str(size or "?") for size in port.shape or "?")
+    pattern = "x".join(str(size) if isinstance(size, int) else "?" for size in port.shape or "?")
     raise ShapeError(
-        f"input {port.name!r} has open sizes; give them as numbers in --shape {port.name}={example}"
+        f"input {port.name!r} has the open shape {port.shape}; "
+        f"give --shape {port.name}={pattern}, with a number for each ?"
     )

@@ -118,7 +118,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str | list[Element]]
     return _tag("div", [_tag("table", [head, *(row("td", x) for x in rows)])], class_="rows")
 
 
-def _tag(tag: str, content: str | Iterable[Element] = (), **attributes: str | float) -> Element:
+def _tag(tag: str, content: str | Iterable[Element] = (), /, **attributes: str | float) -> Element:
     element = Element(tag)
     for name, value in attributes.items():
         text = value if isinstance(value, str) else f"{value:.2f}"

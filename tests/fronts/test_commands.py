@@ -1,0 +1,141 @@
+"""Every command but `run`."""
+
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import onnx
+import pytest
+from oracle import model_of, node, normal, weights
+from support import run_python
+
+import abut
+from abut.backends import cache
+from abut.cli import bench, demo
+
+AWKWARD = "[bold]:smile:\x1b[2J<script>\n&"
+AWKWARD_SHOWN = r"[bold]:smile:\x1b[2J<script>\n&"
+
+
+def save_network(free=None):
+    """One of its joins is free. The other has to copy the network's input."""
+    graph = abut.Graph()
+    x = graph.input("x", (1, 8, 6, 6), free=free)
+    joined = graph.concat([graph.conv(x, weights(8, 8, 1, 1, seed=n)) for n in (0, 1)], name="free")
+    mixed = graph.conv(joined, weights(8, 16, 1, 1))
+    graph.output(graph.concat([x, mixed], name=AWKWARD), "y")
+    graph.save("model.onnx")
+
+
+def test_version_and_help_load_no_compiler():
+    printed = run_python("""
+        import sys
+        from abut.cli import main
+        for arguments in (["--version"], ["--help"], [], ["run", "--help"]):
+            assert main(arguments) == 0
+        assert not {"onnx", "llvmlite"} & sys.modules.keys()
+    """)
+    assert printed.startswith(f"abut {abut.__version__}\n") and "explain" in printed
+
+
+def test_demo(command, capsys):
+    result = command.json("demo")
+    network = result["network"]
+    assert network["joins_removed"] == network["joins"] > 0 and network["error"] < 1e-5
+    assert network["ways"]["copied"]["copied_bytes"] == network["saved_bytes"]
+    demo.show(result)
+    assert "18 of 18 joins removed" in capsys.readouterr().out
+
+
+def test_explain_gives_the_report(command):
+    save_network()
+    result, report = command.json("explain", "model.onnx"), abut.load("model.onnx").explain()
+    assert result.items() >= report.to_dict().items()
+    text = command.text("explain", "model.onnx")
+    assert "1 of 2 are free" in text and report.joins[1].reason in text
+    assert AWKWARD_SHOWN in text and "\x1b" not in text
+
+
+def test_open_shapes(command):
+    save_network(free={0: "batch"})
+    assert command.json("explain", "model.onnx")["shapes"] == {"x": [1, 8, 6, 6]}
+    save_network(free={0: "batch", 2: "height"})
+    assert "--shape x=?x8x?x6" in command.error("explain", "model.onnx")
+    assert "expected some of ['x']" in command.error("explain", "model.onnx", "--shape", "z=1")
+    for shape in ("2x8x3x6", "x=2,8,3,6"):
+        result = command.json("explain", "model.onnx", "--shape", shape)
+        assert result["joins"][0]["bytes"] == 2 * 16 * 3 * 6 * 4
+
+
+def test_the_page_draws_each_block_and_keeps_names_as_text(command):
+    save_network()
+    result = command.json("explain", "model.onnx", "--html", "page.html")
+    page = Path("page.html").read_text(encoding="utf-8")
+    body = ElementTree.fromstring(page[page.index("<body>") : page.index("</html>")])
+    kinds = ["join" if block["is_join"] else "tensor" for block in result["blocks"]]
+    assert [box.get("class") for box in body.iter("rect")] == kinds and "join" in kinds
+    cells = {cell.text for cell in body.iter("td")}
+    assert cells >= {AWKWARD_SHOWN, *(step["kernel"] for step in result["profile"]["steps"])}
+    assert "<script" not in page and "http" not in page
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_fallback_is_a_warning_of_one_line(command):
+    onnx.save(model_of([node("Det", "x", "y")], {"x": normal(3, 3)}, "y"), "model.onnx")
+    assert "onnx.reference: y." in command.text("explain", "model.onnx", "--html", "page.html")
+    assert command.notes.startswith("abut: warning: ") and command.notes.count("\n") == 1
+
+
+@pytest.mark.parametrize("name", ["run", "explain", "bench"])
+def test_a_bad_model(command, name):
+    rest = ["a.npy"] if name == "run" else []
+    assert "cannot read 'a\\nb.onnx'" in command.error(name, "a\nb.onnx", *rest)
+    Path("model.onnx").write_text("not a model")
+    assert "not ONNX" in command.error(name, "model.onnx", *rest)
+
+
+def test_bench(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    save_network()
+    result = command.json("bench", "model.onnx", "--seconds", "0.01", "--threads", "1")
+    ours, theirs = result["runtimes"]
+    assert (ours["name"], theirs["name"], result["threads"]) == ("abut", "onnxruntime", 1)
+    assert theirs["largest_difference"] < 1e-5 < theirs["largest_value"]
+    assert "pip install openvino" in result["absent"]["openvino"]
+
+
+def test_bench_reports_peers_that_differ_or_fail(command, monkeypatch):
+    def wrong(path, inputs, threads):
+        return lambda: [abut.load(path).run(inputs)["y"] + np.float32(0.25)]
+
+    def broken(path, inputs, threads):
+        raise RuntimeError("no such\noperator")
+
+    monkeypatch.setattr(bench, "_PEERS", {"numpy": wrong, "onnx": broken})
+    save_network()
+    text = command.text("bench", "model.onnx", "--seconds", "0.01")
+    assert "2.5e-01" in text and "onnx was not timed, as it failed: no such operator" in text
+
+
+def test_devices_say_how_to_get_a_missing_extra():
+    printed = run_python("""
+        import sys
+        from abut.cli import main
+        sys.modules.update(dict.fromkeys(["wgpu", "pyopencl", "cuda"]))
+        assert main(["devices"]) == 0
+    """)
+    assert "cpu" in printed
+    for extra in ("vulkan", "opencl", "cuda"):
+        assert f"[{extra}]" in printed
+
+
+def test_cache(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("ABUT_CACHE_DIR", str(tmp_path))
+    assert command.json("cache")["kernels"] == 0
+    cache.compiled("source", "compiler", lambda: b"code")
+    other = cache.folder() / "notes.txt"
+    other.write_text("")
+    assert command.json("cache")["kernels"] == 1
+    assert "Removed 1" in command.text("cache", "--clear")
+    assert list(cache.folder().iterdir()) == [other]
