@@ -43,7 +43,7 @@ def openvino(path, shape, threads):
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
 
 
-def ncnn(path, shape, threads):
+def ncnn(path, shape, threads, vulkan=False):
     """ncnn has no batches, so it takes the images in turn."""
     import ncnn
 
@@ -54,7 +54,7 @@ def ncnn(path, shape, threads):
         command = ["pnnx", "m.onnx", f"inputshape={[1, *shape[1:]]}", "fp16=0"]
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
     network = ncnn.Net()
-    network.opt.num_threads, network.opt.use_vulkan_compute = threads, False
+    network.opt.num_threads, network.opt.use_vulkan_compute = threads, vulkan
     network.opt.use_fp16_packed = network.opt.use_fp16_storage = False
     network.opt.use_fp16_arithmetic = network.opt.use_bf16_storage = False
     network.load_param(str(folder / "m.ncnn.param"))

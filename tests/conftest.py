@@ -34,7 +34,7 @@ settings.load_profile("quick")
 
 @pytest.fixture
 def require():
-    """Gives a device's name if it is present. CI has drivers for all but CUDA, which needs a GPU."""
+    """Gives a device's name if it is present. CI has software drivers for all but CUDA."""
 
     def present(name):
         if name != "cpu" and (reason := missing_devices().get(name)):

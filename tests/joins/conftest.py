@@ -2,10 +2,12 @@
 
 import collections
 
+import numpy as np
 import pytest
 
+from abut.arrays.host import is_plain_tensor, is_tensor
 from abut.backends.cpu.backend import CpuProgram
-from abut.joins import compiled, functions
+from abut.joins import compiled, devices, functions
 from abut.lowering import moves
 
 PRICES = ("WAKING_EFFORT", "PLANNING_EFFORT", "COMPILING_EFFORT")
@@ -29,9 +31,9 @@ def kernels(monkeypatch):
         monkeypatch.setattr(compiled, price, 0)
 
 
-@pytest.fixture(params=["library", "kernels", "unplanned"])
-def route(request, monkeypatch):
-    """As in a fresh process; with the kernels forced; and so, but unplanned if dense."""
+@pytest.fixture(params=["library", "kernels", "unplanned", "vulkan", "opencl", "cuda"])
+def route(request, monkeypatch, require):
+    """As in a fresh process; with the kernels forced; so, but unplanned if dense; on each GPU."""
     if request.param == "library":
         monkeypatch.setattr(compiled, "_walks", {})
         monkeypatch.setattr(compiled, "_spent", collections.Counter())
@@ -44,4 +46,22 @@ def route(request, monkeypatch):
         # Small inputs then meet the edges between tasks that otherwise only large ones do.
         for size in ("_TASK_BYTES", "_NARROW_TASK_BYTES", "_LEAST_PIECE_BYTES"):
             monkeypatch.setattr(moves, size, 50)
+    if request.param not in ("library", "kernels", "unplanned"):
+        monkeypatch.setattr(compiled, "join", _by_way_of(require(request.param)))
     return request.param
+
+
+def _by_way_of(gpu):
+    """Stands in for the CPU's kernels, with the joins that a GPU can take."""
+    on_cpu = compiled.join
+
+    def join(request, parts, whole):
+        arrays = [*parts, parts[0] if whole is None else whole]
+        is_plain = all(type(x) is np.ndarray for x in arrays) or all(
+            is_tensor(x) and is_plain_tensor(x) for x in arrays
+        )
+        if request.splits or not is_plain or len({part.ndim for part in parts}) > 1:
+            return on_cpu(request, parts, whole)
+        return devices.there_and_back(request._replace(device=(f"{gpu}:0", "cpu")), parts, whole)
+
+    return join

@@ -57,9 +57,9 @@ def joins(draw):
 
 
 @given(joins())
-def test_values_and_types(device, case):
+def test_values_and_types(case):
     name, inputs, axis = case
-    assert_same(getattr(abut, name)(inputs, axis, device=device), getattr(np, name)(inputs, axis))
+    assert_same(getattr(abut, name)(inputs, axis), getattr(np, name)(inputs, axis))
 
 
 @given(joins(), st.integers(0, 3), st.booleans())

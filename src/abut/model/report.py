@@ -39,7 +39,7 @@ class BlockReport:
 
 @dataclass(frozen=True)
 class TransferReport:
-    """A tensor that is copied between the host and a GPU, when the caller's arrays are the host's."""
+    """A tensor that is copied between the host and a GPU, in a run on host arrays."""
 
     name: str
     bytes: int

@@ -108,7 +108,7 @@ class _Launches(Holder):
 class CudaBackend(GpuBackend):
     def __init__(self, device: Any, name: str) -> None:
         def attribute(what: str) -> int:
-            key = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{what}"]
+            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{what}")
             return int(_checked(driver.cuDeviceGetAttribute(key, device)))
 
         version = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")

@@ -37,6 +37,7 @@ class Call(NamedTuple):
     groups: int
     views: list[View]
     aligned: tuple[bool, ...]
+    writes: list[bool]
     words: bytes  # the arguments other than pointers
     # Where each view's buffer lies. None for a `Table` that travels with the launch.
     spans: Sequence[Span | None] = ()
@@ -148,14 +149,22 @@ def _outline(kernel: Kernel) -> tuple[list[Parameter], int]:
 
 def _call(step: Step) -> Call:
     parameters, group_size = _outline(step.kernel)
-    views: list[Any] = [step.arguments[one.name] for one in parameters if one.field == "pointer"]
+    pointers = [one for one in parameters if one.field == "pointer"]
+    views: list[Any] = [step.arguments[one.name] for one in pointers]
     words = [one.word(step) for one in parameters if one.field != "pointer"]
     tasks = math.prod(step.grid)
     if (largest := max(tasks, *map(abs, words))) > LARGEST_INDEX:
         raise DeviceError(f"a step counts to {largest:,}; a GPU counts to {LARGEST_INDEX:,}")
     groups = tasks if group_size else ceil_divide(tasks, GROUP_SIZE)
     packed = struct.pack(f"{len(words)}i", *words)
-    return Call(step, groups, views, tuple(map(is_aligned, views)), packed)
+    return Call(
+        step,
+        groups,
+        views,
+        tuple(map(is_aligned, views)),
+        [one.writable for one in pointers],
+        packed,
+    )
 
 
 def is_aligned(view: View) -> bool:

@@ -82,6 +82,7 @@ class Renderer(ABC):
     GROUP: str
     THREAD: str
     BARRIER: str
+    HAS_SPARE_GROUPS = False  # a launch may have more groups than it needs
 
     @abstractmethod
     def declaration(self, name: str, type: Type, is_mutable: bool) -> str: ...
@@ -205,7 +206,9 @@ class Renderer(ABC):
             self._task.insert(0, self.let(U32, f"{rest} - {quotient} * {extent}"))
             rest = quotient
         self._task.insert(0, rest)
-        self._nested(f"if ({rest} < {first})", tasks)
+        # PoCL miscompiles some barriers under a condition, so there is none where none is needed.
+        has_spare = self.HAS_SPARE_GROUPS or not self.function.group_size
+        self._nested(f"if ({rest} < {first})" if has_spare else "", tasks)
 
     def _value(self, instruction: Instruction) -> list[str]:
         operands, type, lanes = instruction.operands, instruction.type, instruction.type.lanes

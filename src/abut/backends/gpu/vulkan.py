@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import time
 from collections.abc import Sequence
@@ -146,7 +147,9 @@ class VulkanBackend(GpuBackend):
 
         return Staging(block, mapped)
 
-    def _compile(self, variant: tuple[Kernel, tuple[bool, ...], tuple[int, ...]]) -> _Pipeline:
+    def _compile(
+        self, variant: tuple[Kernel, tuple[bool, ...], tuple[wgsl.Memory, ...]]
+    ) -> _Pipeline:
         kernel, aligned, memories = variant
         shader, device = wgsl.render(recent_trace(kernel), aligned, memories), self._device
         if len(shader.bindings) > self.target.bindings:
@@ -182,18 +185,21 @@ class VulkanBackend(GpuBackend):
         for call in calls:
             ranges, offsets = zip(*map(self._window, call.spans, call.views), strict=True)
             windows.append(distinct := list(dict.fromkeys(ranges)))
-            variants.append((call.step.kernel, call.aligned, tuple(map(distinct.index, ranges))))
+            # wgpu wants every range of a buffer writable if one is.
+            written = {buffer for buffer, _, _ in itertools.compress(ranges, call.writes)}
+            memories = [wgsl.Memory(distinct.index(one), one[0] in written) for one in ranges]
+            variants.append((call.step.kernel, call.aligned, tuple(memories)))
             arguments.append(call.arguments(offsets))
         pitch = round_up(max(map(len, arguments), default=1), GRAIN)
         content = b"".join(one.ljust(pitch, b"\0") for one in arguments or [b""])
         uniforms = self._device.create_buffer_with_data(data=content, usage=_USAGE.UNIFORM)
 
         dispatches, owners = [], []
-        for number, (pipeline, layout, memories) in enumerate(self.kernels(variants)):
-            ranges = [(uniforms, number * pitch, pitch), *(windows[number][n] for n in memories)]
+        for number, (pipeline, layout, bound) in enumerate(self.kernels(variants)):
+            resources = [(uniforms, number * pitch, pitch), *(windows[number][n] for n in bound)]
             entries = [
                 {"binding": n, "resource": {"buffer": buffer, "offset": offset, "size": size}}
-                for n, (buffer, offset, size) in enumerate(ranges)
+                for n, (buffer, offset, size) in enumerate(resources)
             ]
             owners.append(group := self._device.create_bind_group(layout=layout, entries=entries))
             rows = ceil_divide(calls[number].groups, self._most_groups)

@@ -20,14 +20,19 @@ _ELEMENTS = {4: "u32", 8: "vec2<u32>", 16: "vec4<u32>"}
 _ATOMIC = "atomic<u32>"
 
 
+class Memory(NamedTuple):
+    """Pointers into the same one share their bindings."""
+
+    number: int
+    is_written: bool
+
+
 class Shader(NamedTuple):
     source: str
-    # Binding 0 holds the arguments. For each further one: its memory, and whether that is written.
-    bindings: list[tuple[int, bool]]
+    bindings: list[Memory]  # from 1 on; binding 0 holds the arguments
 
 
-def render(function: Function, aligned: Sequence[bool], memories: Sequence[int]) -> Shader:
-    """Pointers that have the same number in `memories` share their bindings."""
+def render(function: Function, aligned: Sequence[bool], memories: Sequence[Memory]) -> Shader:
     return _Wgsl(function, aligned, memories).shader()
 
 
@@ -38,23 +43,23 @@ def _name(type: Type) -> str:
 class _Wgsl(Renderer):
     GROUP, THREAD = "(group.y * groups.x + group.x)", "thread"
     BARRIER = "workgroupBarrier();"
+    HAS_SPARE_GROUPS = True
 
-    def __init__(self, function: Function, aligned: Sequence[bool], memories: Sequence[int]):
+    def __init__(self, function: Function, aligned: Sequence[bool], memories: Sequence[Memory]):
         super().__init__(function, aligned)
         self._memories = dict(zip(self.pointers, memories, strict=True))
-        self._bindings: dict[tuple[int, str], str] = {}
+        self._bindings: dict[tuple[Memory, str], str] = {}
         self._shared: dict[Instruction, tuple[str, int]] = {}  # a name, and bytes in an element
 
     def shader(self) -> Shader:
         body = self.body()
-        written = {memory for root, memory in self._memories.items() if root.detail.writable}
         vectors = ceil_divide(2 * len(self.pointers) + len(self.scalars), 4)
         lines = [
             f"// {self.function.name}",
             f"@group(0) @binding(0) var<uniform> arguments: array<vec4<i32>, {vectors}>;",
         ]
         for number, ((memory, element), name) in enumerate(self._bindings.items(), 1):
-            space = f"storage, {'read_write' if memory in written else 'read'}"
+            space = f"storage, {'read_write' if memory.is_written else 'read'}"
             lines.append(f"@group(0) @binding({number}) var<{space}> {name}: array<{element}>;")
         for root, (name, nbytes) in self._shared.items():
             count = root.detail * root.type.itemsize // nbytes
@@ -65,8 +70,7 @@ class _Wgsl(Renderer):
             "@builtin(workgroup_id) group: vec3<u32>, @builtin(num_workgroups) groups: vec3<u32>,",
             "@builtin(local_invocation_index) thread: u32) {",
         ]
-        bindings = [(memory, memory in written) for memory, _ in self._bindings]
-        return Shader("\n".join([*lines, body, "}"]), bindings)
+        return Shader("\n".join([*lines, body, "}"]), [memory for memory, _ in self._bindings])
 
     def declaration(self, name: str, type: Type, is_mutable: bool) -> str:
         return f"{'var' if is_mutable else 'let'} {name}: {_name(type)}"

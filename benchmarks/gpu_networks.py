@@ -1,0 +1,165 @@
+"""Times networks on a GPU beside the peers, at batch 1 in float32, and checks every result.
+
+python benchmarks/gpu_networks.py FOLDER host [NAME ... | others]   # host array to host array
+python benchmarks/gpu_networks.py FOLDER cuda [NAME ... | others]   # device tensor to device tensor
+"""
+
+import argparse
+import functools
+import multiprocessing
+import statistics
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import engines
+import numpy as np
+from catalogue import OTHERS, SUITE
+
+SIZES = SUITE | OTHERS
+_SECONDS, _LEAST_RUNS = 0.25, 15
+
+
+def median_ms(call):
+    times, end = [], time.perf_counter() + _SECONDS
+    while (start := time.perf_counter()) < end or len(times) < _LEAST_RUNS:
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+# An engine gives, for each of its settings, the result and a function that makes it and waits.
+
+
+def on_host(function, x):
+    return function(x), lambda: function(x)
+
+
+def abut_on_host(device, path, x):
+    yield on_host(engines.abut_engine(path, x.shape, None, device=device), x)
+
+
+def ncnn(path, x):
+    yield on_host(engines.ncnn(path, x.shape, 4, vulkan=True), x)
+
+
+def onnx_runtime_webgpu(path, x):
+    import onnxruntime
+
+    for layout in ("NHWC", "NCHW"):
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        settings = {"preferredLayout": layout, "validationMode": "disabled"}
+        options.add_provider_for_devices(_webgpu(), settings | {"enableRobustness": "0"})
+        session = onnxruntime.InferenceSession(path, options)
+        yield on_host(lambda x, session=session: session.run(None, {"input": x})[0], x)
+
+
+@functools.cache
+def _webgpu():
+    import onnxruntime
+    import onnxruntime_ep_webgpu as provider
+
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.register_execution_provider_library("webgpu", provider.get_library_path())
+    return [one for one in onnxruntime.get_ep_devices() if one.ep_name == provider.get_ep_name()][
+        :1
+    ]
+
+
+def abut_on_cuda(path, x):
+    import torch
+
+    model, tensor = engines.abut_engine(path, x.shape, None, device="cuda"), torch.tensor(x).cuda()
+    yield model(tensor).cpu().numpy(), lambda: (model(tensor), torch.cuda.synchronize())
+
+
+def pytorch(allow_tf32, path, x):
+    """In a CUDA graph: as written, and frozen, which folds norms and fuses, in two layouts."""
+    import export
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allow_tf32
+    network = export.calibrated(path.stem, x.shape[-1]).cuda()
+    planar, packed = torch.contiguous_format, torch.channels_last
+    for layout, is_frozen in ((planar, False), (planar, True), (packed, True)):
+        tensor = torch.tensor(x).cuda().contiguous(memory_format=layout)
+        function, graph = network.to(memory_format=layout), torch.cuda.CUDAGraph()
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            if is_frozen:
+                function = torch.jit.freeze(torch.jit.trace(function, tensor, check_trace=False))
+            for _ in range(3):
+                function(tensor)
+            with torch.cuda.graph(graph):
+                result = function(tensor)
+        graph.replay()
+        yield result.cpu().numpy(), lambda graph=graph: (graph.replay(), torch.cuda.synchronize())
+
+
+# Ours, the peers that ours are measured against, and others that are only shown.
+COMPARISONS = {
+    "host": (
+        {kind: functools.partial(abut_on_host, kind) for kind in ("vulkan", "opencl", "cuda")},
+        {"ncnn": ncnn, "ONNX Runtime": onnx_runtime_webgpu},
+        {},
+    ),
+    "cuda": (
+        {"abut": abut_on_cuda},
+        {"PyTorch": functools.partial(pytorch, False)},
+        {"PyTorch, TF32": functools.partial(pytorch, True)},
+    ),
+}
+
+
+def measure(engine, path, tolerance):
+    """The best time among the engine's settings that give the right result."""
+    x = np.random.default_rng(0).standard_normal((1, 3, *[SIZES[path.stem]] * 2), np.float32)
+    wanted, times = engines.onnx_runtime(path, x.shape, 1)(x).ravel(), []
+    for result, call in engine(path, x):
+        error = np.linalg.norm(np.ravel(result) - wanted) / np.linalg.norm(wanted)
+        if error < tolerance:
+            times.append(median_ms(call))
+    if not times:
+        raise ValueError(f"the relative error is {error:.1e}")
+    return min(times)
+
+
+def column(name, engine, paths, tolerance):
+    """Each engine has a process of its own, since their drivers do not all get along in one."""
+    times = []
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        for path in paths:
+            try:
+                times.append(worker.submit(measure, engine, path, tolerance).result())
+            except Exception as error:
+                print(f"{name} cannot run {path.stem}: {str(error)[:200]}", flush=True)
+                times.append(np.nan)
+    return np.array(times)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("comparison", choices=COMPARISONS)
+    parser.add_argument("names", nargs="*")
+    options = parser.parse_args()
+    names = list(OTHERS) if options.names == ["others"] else options.names or list(SUITE)
+    paths = [options.folder / f"{name}.onnx" for name in names]
+    ours, peers, shown = (
+        {name: column(name, engine, paths, tolerance) for name, engine in group.items()}
+        for group, tolerance in zip(COMPARISONS[options.comparison], (1e-4, 1e-2, 0.2), strict=True)
+    )
+    best, times = np.fmin.reduce(list(peers.values())), ours | peers | shown
+    ratios = {f"x {name}": best / found for name, found in ours.items()}
+    print("| network, ms |", " | ".join(times | ratios), "|\n|---|" + "--:|" * len(times | ratios))
+    for row, name in enumerate(names):
+        cells = [f"{found[row]:.3g}" for found in (times | ratios).values()]
+        print(f"| {name} |", " | ".join(cells), "|")
+    means = [f"{np.exp(np.nanmean(np.log(found))):.3g}" for found in (times | ratios).values()]
+    print("| geometric mean |", " | ".join(means), "|")
+
+
+if __name__ == "__main__":
+    main()
