@@ -54,19 +54,17 @@ def mixed_model():
         node("TopK", "d top", "y z", axis=1),
     ]
     constants = {
-
-            "w": weights(8, 3, 3, 3),
-            "w1": weights(4, 8, 1, 1),
-            "b": normal(8),
-            "v": floats(*[1] * 8)
-        ,
-
-            "pads": [0, 0, 1, 0, 0, 0, 0, 1],
-            "sizes": [4, 4],
-            "groups": [1, 2, 4, 6, 6],
-            "top": [2]
-        ,
-        "scales": floats(1, 1, 2, 2), "step": np.float32(0.1), "zero": np.uint8(3),
+        "w": weights(8, 3, 3, 3),
+        "w1": weights(4, 8, 1, 1),
+        "b": normal(8),
+        "v": floats(*[1] * 8),
+        "pads": [0, 0, 1, 0, 0, 0, 0, 1],
+        "sizes": [4, 4],
+        "groups": [1, 2, 4, 6, 6],
+        "top": [2],
+        "scales": floats(1, 1, 2, 2),
+        "step": np.float32(0.1),
+        "zero": np.uint8(3),
     }
     return model_of(nodes, {"x": normal(1, 3, 5, 5)}, "y z", constants)
 

@@ -129,6 +129,12 @@ class View(NamedTuple):
         strides = reshaped_strides(self.shape, self.strides, shape)
         return None if strides is None else self.restride(shape, strides)
 
+    def regroup(self, shape: Sequence[int]) -> View:
+        """A reshape that is sure to be a view, such as one that only splits axes."""
+        result = self.reshape(tuple(shape))
+        assert result is not None
+        return result
+
 
 def dense_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = None) -> Shape:
     strides = [0] * len(shape)

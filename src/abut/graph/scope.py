@@ -72,9 +72,7 @@ class Scope:
 
     def spread(self, source: View, target: View) -> View:
         """Copies into a new tensor whose axes are the source's, some of them merged."""
-        split = target.reshape(source.shape)
-        assert split is not None
-        return self.fill(target, [Move(source, split)])
+        return self.fill(target, [Move(source, target.regroup(source.shape))])
 
     def reshape(self, source: View, shape: Shape) -> View:
         """A view if strides allow; else a copy, with channels last if the source has them so."""
@@ -86,9 +84,7 @@ class Scope:
             wanted = dense_strides(shape, 1, channels_last(len(shape)))
             if (strides := reshaped_strides(shape, wanted, source.shape)) is not None:
                 order = source.restride(source.shape, strides).order()
-        view = self.copy(source, order).reshape(shape)
-        assert view is not None
-        return view
+        return self.copy(source, order).regroup(shape)
 
     def order_of(self, views: Sequence[View], shape: Shape) -> list[int] | None:
         """The memory order for a result of `shape`: that of the largest view computed here."""

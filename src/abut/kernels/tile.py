@@ -50,13 +50,26 @@ def row_tiles(k: Builder, count: Value, heights: Sequence[int]) -> Iterator[tupl
 
 
 class Sums:
-    """One register tile. As it works through a panel it prefetches the weights that come next."""
+    """One register tile."""
 
     def __init__(self, k: Builder, rows: int, vectors: int, lanes: int) -> None:
-        self.k, self.vectors, self.lanes = k, vectors, lanes
+        self.vectors, self.lanes = vectors, lanes
         self.rows = [
             [k.variable(0.0, F32.vector(lanes)) for _ in range(vectors)] for _ in range(rows)
         ]
+
+    def load(self, source: Pointer, pitch: int) -> None:
+        for offset, total in self._places(pitch):
+            total.value = source.load(offset, self.lanes)
+
+    def store(self, target: Pointer, pitch: int) -> None:
+        for offset, total in self._places(pitch):
+            target.store(offset, total.value)
+
+    def _places(self, pitch: int) -> Iterator[tuple[int, Variable]]:
+        for row, totals in enumerate(self.rows):
+            for vector, total in enumerate(totals):
+                yield row * pitch + vector * self.lanes, total
 
     def add(self, rows: Sequence[Pointer], offset: Value | int, weights: Pointer) -> None:
         """Adds the element at `offset` in each row, times one row of the panel."""
@@ -71,10 +84,10 @@ class Lookahead:
     """Prefetches the `count` weights from `start`, evenly over `turns` calls of `advance`."""
 
     def __init__(self, k: Builder, start: Pointer, count: Value, turns: Value) -> None:
-        self.host, self.start, self.pace = Host(k), start, (count + turns - 1) // turns
-        self.position: Variable = k.variable(0)
+        self.host, self.start, self.pace = Host(k), start, (count << 8) // turns
+        self.position = k.variable(0)  # like the pace, with eight bits of fraction
 
     def advance(self, lines: int = 1) -> None:
         for line in range(lines):
-            self.host.prefetch(self.start + (self.position.value + line * LINE), level=2)
+            self.host.prefetch(self.start + (self.position.value >> 8) + line * LINE, level=2)
         self.position.value += self.pace

@@ -43,6 +43,18 @@ class Transform(NamedTuple):
         finite = polynomial.polyvander(points, self.size - 1) / slopes[:, None]
         return np.vstack([finite, np.eye(self.size)[-1]])
 
+    def weigh(self, taps: Sequence[Value]) -> list[Value]:
+        """`weight_matrix`, applied inside a kernel."""
+        if self.size == 1:
+            return list(taps)
+        matrix = self.weight_matrix()
+        results = [_combine(matrix[0, :1], taps[:1])]
+        for row in matrix[1:-1:2]:
+            even = _combine(row[0::2], taps[0::2])
+            odd = _combine(row[1::2] / row[1], taps[1::2])
+            results += [_combine((sign * row[1], 1), (odd, even)) for sign in (1, -1)]
+        return [*results, taps[-1]]
+
     def spread(self, cells: Sequence[Value]) -> list[Value]:
         """From `products` input cells to the values that multiply the transformed weights."""
         if self.size == 1:

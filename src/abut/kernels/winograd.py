@@ -7,219 +7,130 @@ transform with the epilogue. What lies between the three stays in the thread's s
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from abut.kernels.strips import Fused, Fusion, Strip, row_at, strips
+from abut.kernels.patches import (
+    Foresight,
+    Patch,
+    collect_outputs,
+    corners,
+    spread_inputs,
+    spread_weights,
+)
+from abut.kernels.strips import Fusion, strips
 from abut.kernels.tile import LINE, Lookahead, Panels, Sums, row_tiles
-from abut.kernels.toom_cook import Transform
-from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, kernel, minimum, select
+from abut.lang import F32, Builder, Host, Pointer, Value, kernel, minimum
 
-MOST_PATCHES = 64  # in one block
 TILE_HEIGHTS = 3
 UNROLL = 2  # input channels are padded to a multiple of this
+CHUNK = 64  # input channels whose weights are transformed at a time
 
 
-class Patch(NamedTuple):
-    down: Transform
-    across: Transform
-
-    @property
-    def points(self) -> int:
-        return self.down.products * self.across.products
+class Method(NamedTuple):
+    patch: Patch
+    # Transformed weights are up to four times the size. Where few patches share them, transforming
+    # them again in every run takes less time than fetching them.
+    transforms_weights: bool
 
 
 @kernel
 def winograd(
-    k: Builder, patch: Patch, panels: Panels, is_ragged: bool, before: Fusion, after: Fusion
+    k: Builder, method: Method, panels: Panels, is_ragged: bool, before: Fusion, after: Fusion
 ) -> None:
-    """Views are (image, y, x, channel); weights are (panel, point, channel, lane).
+    """Views are (image, y, x, channel).
 
+    Weights are (panel, point, channel, lane), or (panel, channel, tap, lane) if not transformed.
     In scratch, `spread` is (point, vector of channels, patch, lane) and `products` is
     (point, patch, panel's lane).
     """
-    host, target = Host(k), k.writes("target")
-    block, depth, lanes = k.size("block"), k.size("depth"), panels.lanes
-    spread_pitch, vector_pitch, product_pitch = k.sizes("pitches", 3)
+    host, patch, lanes, block = Host(k), method.patch, panels.lanes, k.size("block")
+    spread_pitch, _, product_pitch = k.sizes("pitches", 3)
     spread = host.scratch(F32)
     products = spread + spread_pitch * patch.points
+    scratch = _Scratch(spread, products, products + product_pitch * patch.points)
 
     for index, _, panel in k.tasks(3):
         first, first_output = index * block, panel * panels.width
         count = minimum(block, k.size("patches") - first)
         with k.when(host.memo()[0].differs(index)):
             host.memo()[0] = index
-            for number, corner in _patches(k, patch, first, count):
-                _spread(k, patch, lanes, is_ragged, before, corner, spread + number * lanes)
+            for number, corner in corners(k, patch, first, count):
+                spread_inputs(k, patch, lanes, is_ragged, before, corner, spread + number * lanes)
 
-        foresight = _Foresight(k, patch, panels, first, count, first_output)
-        weights = k.reads("weights").pointer + first_output * depth * patch.points
-        for vectors, _ in panels._replace(is_ragged=False).shapes(
-            k, k.size("outputs") - first_output
-        ):
-            width, heights = vectors * lanes, panels.heights(vectors, TILE_HEIGHTS)
-            turns = (count + (heights[0] - 1)) // heights[0] * depth
-            for point in k.range(patch.points):
-                point_weights = weights + point * depth * width
-                lookahead = Lookahead(k, point_weights + depth * width, depth * width, turns)
-                for first_row, height in row_tiles(k, count, heights):
-                    foresight.prefetch(point, first_row, height)
-                    sums = Sums(k, height, vectors, lanes)
-                    cells = k.variable(point * spread_pitch + first_row * lanes)
-                    for start in k.range(0, depth, lanes):
-                        rows = [spread + cells.value + row * lanes for row in range(height)]
-                        vector_weights = point_weights + start * width
-                        for pair in k.range(0, minimum(depth - start, lanes), UNROLL):
-                            for lane in (pair + extra for extra in range(UNROLL)):
-                                sums.add(rows, lane, vector_weights + lane * width)
-                                lookahead.advance(-(-width // (2 * LINE)))
-                        cells.value += vector_pitch
-                    results = products + (point * product_pitch + first_row * panels.width)
-                    for row, totals in enumerate(sums.rows):
-                        for vector, total in enumerate(totals):
-                            results.store(row * panels.width + vector * lanes, total.value)
+        foresight = Foresight(k, patch, panels, first, count, first_output)
+        planes = patch.taps if method.transforms_weights else patch.points
+        weights = k.reads("weights").pointer + first_output * k.size("depth") * planes
+        whole_vectors = panels._replace(is_ragged=False)
+        for vectors, _ in whole_vectors.shapes(k, k.size("outputs") - first_output):
+            _multiply(k, method, panels, vectors, weights, count, scratch, foresight)
 
-        stop = minimum(first_output + panels.width, target.extent(3))
-        for number, corner in _patches(k, patch, first, count):
+        stop = minimum(first_output + panels.width, k.writes("target").extent(3))
+        for number, corner in corners(k, patch, first, count):
             results = products + (number * panels.width - first_output)
             for strip in strips(k, first_output, stop, lanes, panels.is_ragged):
-                _collect(k, patch, after, corner, strip, results)
+                collect_outputs(k, patch, after, corner, strip, results)
 
 
-class _Foresight:
-    """While products are made, prefetches the block's outputs and the next block's inputs.
-
-    The transforms do so little with each value that they would otherwise wait on memory. Each of a
-    patch's first points stands for one of its pixels.
-    """
-
-    def __init__(
-        self,
-        k: Builder,
-        patch: Patch,
-        panels: Panels,
-        first: Value,
-        count: Value,
-        first_output: Value,
-    ) -> None:
-        self.k, self.patch, self.width, self.count = k, patch, panels.width, count
-        self.source, self.target, host = k.reads("source"), k.writes("target"), Host(k)
-        self.inputs, self.outputs = (k.local(INDEX, MOST_PATCHES) for _ in range(2))
-        top, left = k.sizes("padding", 2)
-        for number, corner in _patches(k, patch, first, count):
-            self.outputs[number] = host.address(self.target.at(*corner) + first_output)
-        for number, (image, y, x) in _patches(k, patch, first + count, count):
-            # The cells above and to the left were read for earlier patches.
-            y, x = y - top + (patch.down.size - 1), x - left + (patch.across.size - 1)
-            self.inputs[number] = host.address(self.source.at(image, y, x))
-        is_last_panel = first_output + panels.width >= self.target.extent(3)
-        has_next = first + count < k.size("patches")
-        self.channels = select(is_last_panel & has_next, self.source.extent(3), 0)
-
-    def prefetch(self, point: Value, first_row: Value, height: int) -> None:
-        k, host, across = self.k, Host(self.k), self.patch.across.outputs
-        with k.when(point < self.patch.down.outputs * across):
-            read, written = (
-                point // across * tensor.stride(1) + point % across * tensor.stride(2)
-                for tensor in (self.source, self.target)
-            )
-            for row in k.range(first_row, minimum(first_row + height, self.count)):
-                for channel in range(0, self.width, LINE):
-                    host.prefetch(host.pointer(self.outputs[row], F32) + written + channel, level=2)
-                for start in k.range(0, self.channels, LINE):
-                    host.prefetch(host.pointer(self.inputs[row], F32) + read + start, level=2)
+class _Scratch(NamedTuple):
+    spread: Pointer
+    products: Pointer
+    weights: Pointer  # a chunk of them, transformed
 
 
-def _patches(
-    k: Builder, patch: Patch, first: Value, count: Value
-) -> Iterator[tuple[Value, list[Value]]]:
-    """Each patch of a block: its number, and the (image, y, x) of its first output."""
-    target, (down, across) = k.writes("target"), k.sizes("patches_per_image", 2)
-    image = k.variable(first // across // down)
-    y = k.variable(first // across % down * patch.down.outputs)
-    x = k.variable(first % across * patch.across.outputs)
-    for number in k.range(count):
-        yield number, [image.value, y.value, x.value]
-        x.value += patch.across.outputs
-        with k.when(x.value >= target.extent(2)):
-            x.value, y.value = 0, y.value + patch.down.outputs
-            with k.when(y.value >= target.extent(1)):
-                y.value, image.value = 0, image.value + 1
-
-
-def _separably(
-    cell: Callable[[int], Value],
-    patch: Patch,
-    transform: Callable[[Transform, Sequence[Value]], list[Value]],
-) -> Iterator[list[Value]]:
-    """Transforms the columns of a patch's points, then gives its rows transformed, one by one."""
-    width = patch.across.products
-    columns = [
-        transform(patch.down, [cell(point) for point in range(column, patch.points, width)])
-        for column in range(width)
-    ]
-    for row in zip(*columns, strict=True):
-        yield transform(patch.across, row)
-
-
-def _spread(
+def _multiply(
     k: Builder,
-    patch: Patch,
-    lanes: int,
-    is_ragged: bool,
-    before: Fusion,
-    corner: list[Value],
-    spread: Pointer,
+    method: Method,
+    panels: Panels,
+    vectors: int,
+    weights: Pointer,
+    count: Value,
+    scratch: _Scratch,
+    foresight: Foresight,
 ) -> None:
-    host, source, (image, y, x) = Host(k), k.reads("source"), corner
-    (top, left), (spread_pitch, vector_pitch) = k.sizes("padding", 2), k.sizes("pitches", 2)
-    zeros = host.address(k.reads("zeros").pointer)
-    # Made once for all the channels: the address of each cell, or of zeros for the padding.
-    table, steps = (
-        k.local(INDEX, patch.points + 16),
-        k.iota(8 if patch.across.products <= 8 else 16),
-    )
-    columns = steps + (x - left)
-    is_inside = (columns >= 0) & (columns < source.extent(2))
-    offsets = columns * (source.stride(2) * 4)
-    for row in range(patch.down.products):
-        source_y = y - top + row
-        has_row = (source_y >= 0) & (source_y < source.extent(1))
-        addresses = offsets + host.address(source.at(image, source_y))
-        table.store(row * patch.across.products, select(is_inside & has_row, addresses, zeros))
+    """For each point, `count` rows of spread inputs times a panel that is `vectors` wide."""
+    patch, depth, lanes, width = method.patch, k.size("depth"), panels.lanes, vectors * panels.lanes
+    spread_pitch, vector_pitch, product_pitch = k.sizes("pitches", 3)
+    heights = panels.heights(vectors, TILE_HEIGHTS)
+    tiles = (count + (heights[0] - 1)) // heights[0]
+    chunk = k.constant(CHUNK, depth.type) if method.transforms_weights else depth
 
-    prologue, position = Fused(k, "before", before, 3), k.variable(0)
-    for strip in strips(k, k.constant(0, INDEX), source.extent(3), lanes, is_ragged):
-        enter = prologue.on(strip)
+    for first in k.range(0, depth, chunk):
+        channels = minimum(depth - first, chunk)
+        if method.transforms_weights:
+            planes, pitch = scratch.weights, k.size("weight_pitch")
+            size = patch.taps * width
+            for channel in k.range(channels):
+                for lane in k.range(0, width, lanes):
+                    taps = weights + ((first + channel) * size + lane)
+                    spread_weights(
+                        patch, taps, lanes, width, planes + (channel * width + lane), pitch
+                    )
+            following = weights + (first + channels) * size
+            lookahead = Lookahead(k, following, chunk * size, tiles * channels * patch.points)
+        else:
+            planes, pitch = weights, depth * width
+            lookahead = Lookahead(k, planes + pitch, pitch, tiles * depth)
 
-        def cell(point: int, strip: Strip = strip, enter: Callable[..., Value] = enter) -> Value:
-            value = strip.load(host.pointer(table[point], F32))
-            if not before.formula.terms:
-                return value
-            is_real = table[point].differs(zeros)
-            is_real = is_real if strip.mask is None else strip.mask & is_real
-            return select(is_real, enter(value, Tensor.at), 0.0)
-
-        plane = spread + position.value
-        for value in itertools.chain.from_iterable(_separably(cell, patch, Transform.spread)):
-            plane.store(0, value)
-            plane += spread_pitch
-        position.value += vector_pitch
-
-
-def _collect(
-    k: Builder, patch: Patch, after: Fusion, corner: list[Value], strip: Strip, products: Pointer
-) -> None:
-    target, (image, top, left), pitch = k.writes("target"), corner, k.sizes("pitches", 3)[2]
-    leave = Fused(k, "after", after, 3).on(strip)
-
-    def product(point: int) -> Value:
-        return (products + strip.start).load(pitch * point, strip.lanes)
-
-    for row, values in enumerate(_separably(product, patch, Transform.collect)):
-        with k.when(top + row < target.extent(1)):
-            for column, value in enumerate(values):
-                with k.when(left + column < target.extent(2)):
-                    position = (image, top + row, left + column)
-                    strip.store(target.at(*position), leave(value, row_at(*position)))
+        for point in k.range(patch.points):
+            for first_row, height in row_tiles(k, count, heights):
+                sums = Sums(k, height, vectors, lanes)
+                results = scratch.products + (point * product_pitch + first_row * panels.width)
+                with k.when(first + channels >= depth):
+                    foresight.prefetch(point, first_row, height)
+                if method.transforms_weights:
+                    with k.when(first > 0):
+                        sums.load(results, panels.width)
+                cells = k.variable(
+                    point * spread_pitch + first // lanes * vector_pitch + first_row * lanes
+                )
+                for start in k.range(0, channels, lanes):
+                    rows = [scratch.spread + cells.value + row * lanes for row in range(height)]
+                    vector_weights = planes + (point * pitch + start * width)
+                    for pair in k.range(0, minimum(channels - start, lanes), UNROLL):
+                        for lane in (pair + extra for extra in range(UNROLL)):
+                            sums.add(rows, lane, vector_weights + lane * width)
+                            lookahead.advance(
+                                1 if method.transforms_weights else -(-width // (2 * LINE))
+                            )
+                    cells.value += vector_pitch
+                sums.store(results, panels.width)

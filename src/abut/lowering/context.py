@@ -62,7 +62,7 @@ class Context:
         )
         stored = space.view(values.dtype).reshape(values.shape)
         stored[...] = values
-        return View.over(stored)
+        return View.over(stored, is_lasting=True)
 
     def spans(self, extent: int) -> tuple[int, int]:
         """The last axis cut for tasks, as (how many parts, elements in each)."""

@@ -6,17 +6,17 @@ import math
 from dataclasses import replace
 
 from abut.core.operations import Chain, Convolution, Sweep, Window
-from abut.core.spec import FLOAT32, ceil_divide, round_up
+from abut.core.spec import FLOAT32, round_up
 from abut.core.step import Step
 from abut.core.view import View, merge_axes
 from abut.kernels.convolution import TABLE_SLACK, TILE_HEIGHTS, Depth, convolve
 from abut.lowering.context import Context, access, fuse, zeros
 from abut.lowering.gpu.convolution import lower_tiled
 from abut.lowering.panels import pack_weights
-from abut.lowering.sharing import Product, share
+from abut.lowering.sharing import Product, odd_lines, share
 from abut.lowering.sweep import lower_sweep
 from abut.lowering.window import lower_depthwise, traffic
-from abut.lowering.winograd import choose_patch, lower_winograd
+from abut.lowering.winograd import choose_method, lower_winograd, with_phases_as_channels
 
 _FEW_CHANNELS = 4  # an image's own channels, which are read where they lie
 _SMALL_BLOCK = 96
@@ -36,11 +36,13 @@ def lower_convolution(context: Context, work: Convolution) -> None:
         work = replace(work, source=source, before=Chain())
     if channels > _FEW_CHANNELS or min(work.source.strides) < 0:
         work = replace(work, source=context.contiguous(work.source))
+    elif context.device.is_cpu and channels > 1:
+        work = with_phases_as_channels(context, work)
     if not context.device.is_cpu:
         work = _with_long_rows(work)
         lower_tiled(context, work, not _is_pointwise(work) or work.target.shape[:2] != (1, 1))
-    elif patch := choose_patch(work, context.device):
-        lower_winograd(context, work, patch)
+    elif method := choose_method(work, context.device):
+        lower_winograd(context, work, method)
     else:
         _lower_direct(context, _with_long_rows(work))
 
@@ -87,8 +89,7 @@ def _lower_direct(context: Context, work: Convolution) -> None:
 
     (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
     table_bytes = round_up((taps + 1 + len(others)) * (block + TABLE_SLACK) * 8, 64)
-    # An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
-    staged_pitch = (ceil_divide(channels, 16) | 1) * 16
+    staged_pitch = odd_lines(channels)
     depth = Depth(channels, True) if channels <= _FEW_CHANNELS else Depth(2 - channels % 2, False)
     context.steps.append(
         Step(

@@ -37,10 +37,8 @@ def pack_weights(context: Context, weights: View, panels: Panels) -> View:
         width = round_up(used, panels.lanes)
         source = weights.window((0, 0, 0, 0, first), (groups, *inner, count * used))
         target = result.window((0, first * rows), (groups, count * rows * width))
-        split = source.reshape((groups, *inner, count, used))
-        laid = target.reshape((groups, count, *inner, width))
-        assert split is not None and laid is not None  # splitting an axis always works
-        split = split.transpose((0, 4, 1, 2, 3, 5))
+        split = source.regroup((groups, *inner, count, used)).transpose((0, 4, 1, 2, 3, 5))
+        laid = target.regroup((groups, count, *inner, width))
         moves.append(Move(split, laid._replace(shape=split.shape)))
     context.move(moves)
     return result

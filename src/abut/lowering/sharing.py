@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from abut.core.spec import ceil_divide, round_up
 from abut.core.target import Target
-from abut.kernels.tile import Panels
+from abut.kernels.tile import LINE, Panels
 
 # The cost model, in cycles of one core.
 PRODUCTS_PER_CYCLE = 2  # vector multiply-adds
@@ -30,6 +30,11 @@ class Sharing(NamedTuple):
     panels: Panels
     block: int
     grid: tuple[int, int, int]  # blocks, groups, panels
+
+
+def odd_lines(floats: int) -> int:
+    """Rows that lie an odd number of cache lines apart stay out of each other's cache sets."""
+    return (ceil_divide(floats, LINE) | 1) * LINE
 
 
 @functools.lru_cache(4096)

@@ -12,7 +12,7 @@ from abut.core.operations import Chain, Convolution, Sweep, Window
 from abut.core.view import View
 from abut.graph.limits import check_pieces
 from abut.graph.network import Node
-from abut.graph.operators.registry import along, cut, expect_rank, regroup, rule
+from abut.graph.operators.registry import along, cut, expect_rank, rule
 from abut.graph.operators.windows import (
     ONE_OR_TWO_AXES,
     as_two,
@@ -72,7 +72,7 @@ def _biased(scope: Scope, bias: View | None, target: View) -> Chain:
 def _by_group(weights: View, groups: int) -> View:
     """From (channel, channel, [y,] x) to (group, y, x, channel, channel)."""
     first, second, *sizes = weights.shape
-    split = regroup(weights, (groups, first // groups, second, *[1] * (2 - len(sizes)), *sizes))
+    split = weights.regroup((groups, first // groups, second, *[1] * (2 - len(sizes)), *sizes))
     return split.transpose((0, 3, 4, 1, 2))
 
 

@@ -12,7 +12,7 @@ from abut.core.spec import Quant
 from abut.core.view import View
 from abut.graph.limits import check_pieces, check_shape
 from abut.graph.network import Node
-from abut.graph.operators.registry import cut, distinct_axes, integers, regroup, rule, single
+from abut.graph.operators.registry import cut, distinct_axes, integers, rule, single
 from abut.graph.operators.views import with_unit_axes
 from abut.graph.scope import Scope, scalar
 from abut.joins.rules import assembly, concatenation, normalize_axis
@@ -122,7 +122,7 @@ def gather(scope: Scope, node: Node, x: View, indices: View) -> View:
     check_shape(shape, x.dtype.itemsize)
     check_pieces(indices.size)
     check_indices(indices.values(), x.shape[axis])
-    return regroup(_taken(scope, x, axis, [i % x.shape[axis] for i in integers(indices)]), shape)
+    return _taken(scope, x, axis, [i % x.shape[axis] for i in integers(indices)]).regroup(shape)
 
 
 def check_indices(indices: np.typing.NDArray[np.integer], extent: int) -> None:

@@ -9,7 +9,7 @@ from abut.core.operations import Chain, Convolution
 from abut.core.view import View
 from abut.graph.network import Node
 from abut.graph.operators.convolution import record_product
-from abut.graph.operators.registry import expect_rank, regroup, rule
+from abut.graph.operators.registry import expect_rank, rule
 from abut.graph.operators.views import with_unit_axes
 from abut.graph.scope import NO_CHAIN, Scope, broadcast_shapes, chain, fits, followed_by
 
@@ -47,7 +47,7 @@ def multiply(scope: Scope, node: Node, left: View, right: View, first: Chain = N
         return whole if groups == 1 else whole.transpose((0, 3, 2, 1, 4))
 
     def like_target(view: View) -> View:
-        return arranged(regroup(view, (*batch, rows, columns)), columns)
+        return arranged(view.regroup((*batch, rows, columns)), columns)
 
     weights = b if groups == 1 else b.broadcast((*batch, depth, columns))
     work = Convolution(

@@ -13,7 +13,7 @@ from abut.graph.limits import LARGEST_WINDOW
 from abut.graph.network import Node
 from abut.graph.operators.elementwise import log_one_plus
 from abut.graph.operators.joining import padded
-from abut.graph.operators.registry import along, distinct_axes, integers, regroup, rule
+from abut.graph.operators.registry import along, distinct_axes, integers, rule
 from abut.graph.scope import NO_CHAIN, Scope, chain, fits, followed_by, scalar
 from abut.joins.rules import normalize_axis
 
@@ -56,7 +56,7 @@ def reduced(scope: Scope, op: str, x: View, axes: Sequence[int], *, keep: bool) 
         total = chain(lambda total, top: apply("log", total) + top, top)
     kept = [axis for axis in range(len(x.shape)) if keep or axis not in axes]
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
-    after = scope.epilogue(tuple(shape[axis] for axis in kept)).map(lambda v: regroup(v, shape))
+    after = scope.epilogue(tuple(shape[axis] for axis in kept)).map(lambda v: v.regroup(shape))
     before = followed_by(scope.before, each)
     return scope.reduce(reduction, x, axes, before, followed_by(total, after)).transpose(kept)
 

@@ -89,13 +89,6 @@ def along(what: str, vector: View, axis: int, shape: Shape) -> View:
     return vector.restride(vector.shape + (1,) * trailing, vector.strides + (0,) * trailing)
 
 
-def regroup(view: View, shape: Sequence[int]) -> View:
-    """Splits axes, and adds or drops unit ones, which strides can always express."""
-    result = view.reshape(tuple(shape))
-    assert result is not None
-    return result
-
-
 def cut(view: View, axis: int, span: range) -> View:
     """The positions in `span` along one axis."""
     shape, strides = list(view.shape), list(view.strides)

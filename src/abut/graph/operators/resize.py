@@ -13,7 +13,7 @@ from abut.core.spec import FLOAT32, Array
 from abut.core.view import View
 from abut.graph.limits import check_shape
 from abut.graph.network import Node
-from abut.graph.operators.registry import distinct_axes, integers, regroup, rule
+from abut.graph.operators.registry import distinct_axes, integers, rule
 from abut.graph.operators.views import repeated
 from abut.graph.operators.windows import pixels_first
 from abut.graph.scope import Scope
@@ -90,7 +90,7 @@ def resize(scope: Scope, node: Node, x: View, *inputs: View | None) -> View:
         outer, inner = x.shape[:axis], x.shape[axis + 1 :]
         source = scope.reshape(x, (math.prod(outer), 1, x.shape[axis], math.prod(inner)))
         x = scope.new((*outer, shape[axis], *inner))
-        target = regroup(x, (math.prod(outer), 1, shape[axis], math.prod(inner)))
+        target = x.regroup((math.prod(outer), 1, shape[axis], math.prod(inner)))
         scope.record(
             Resample(target=target, source=source, positions=(np.zeros(1), positions[axis]))
         )

@@ -17,7 +17,6 @@ from abut.graph.operators.registry import (
     distinct_axes,
     expect_rank,
     integers,
-    regroup,
     rule,
     single,
 )
@@ -186,4 +185,4 @@ def rearrange_blocks(scope: Scope, node: Node, x: View) -> View:
         axes = (0, 3, 5, 1, 2, 4) if is_depth_first else (0, 1, 3, 5, 2, 4)
     if math.prod(parts) != x.size:
         raise ShapeError(f"the input has shape {x.shape}, which blocks of {block} do not divide")
-    return scope.spread(regroup(x, parts).transpose(axes), scope.new(shape, x.order(), x.dtype))
+    return scope.spread(x.regroup(parts).transpose(axes), scope.new(shape, x.order(), x.dtype))

@@ -1,0 +1,183 @@
+"""The patches of Winograd convolution on the CPU: where they lie, and their three transforms."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from abut.kernels.strips import Fused, Fusion, Strip, row_at, strips
+from abut.kernels.tile import LINE, Panels
+from abut.kernels.toom_cook import Transform
+from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, minimum, select
+
+MOST_PATCHES = 64  # in one block
+
+
+class Patch(NamedTuple):
+    down: Transform
+    across: Transform
+
+    @property
+    def points(self) -> int:
+        return self.down.products * self.across.products
+
+    @property
+    def taps(self) -> int:
+        return self.down.size * self.across.size
+
+
+class Foresight:
+    """While products are made, prefetches the block's outputs and the next block's inputs.
+
+    The transforms do so little with each value that they would otherwise wait on memory. Each of a
+    patch's first points stands for one of its pixels.
+    """
+
+    def __init__(
+        self,
+        k: Builder,
+        patch: Patch,
+        panels: Panels,
+        first: Value,
+        count: Value,
+        first_output: Value,
+    ) -> None:
+        self.k, self.patch, self.width, self.count = k, patch, panels.width, count
+        self.source, self.target, host = k.reads("source"), k.writes("target"), Host(k)
+        self.inputs, self.outputs = (k.local(INDEX, MOST_PATCHES) for _ in range(2))
+        top, left = k.sizes("padding", 2)
+        for number, corner in corners(k, patch, first, count):
+            self.outputs[number] = host.address(self.target.at(*corner) + first_output)
+        for number, (image, y, x) in corners(k, patch, first + count, count):
+            # The cells above and to the left were read for earlier patches.
+            y, x = y - top + (patch.down.size - 1), x - left + (patch.across.size - 1)
+            self.inputs[number] = host.address(self.source.at(image, y, x))
+        is_last_panel = first_output + panels.width >= self.target.extent(3)
+        has_next = first + count < k.size("patches")
+        self.channels = select(is_last_panel & has_next, self.source.extent(3), 0)
+
+    def prefetch(self, point: Value, first_row: Value, height: int) -> None:
+        k, host, across = self.k, Host(self.k), self.patch.across.outputs
+        with k.when(point < self.patch.down.outputs * across):
+            read, written = (
+                point // across * tensor.stride(1) + point % across * tensor.stride(2)
+                for tensor in (self.source, self.target)
+            )
+            for row in k.range(first_row, minimum(first_row + height, self.count)):
+                for channel in range(0, self.width, LINE):
+                    host.prefetch(host.pointer(self.outputs[row], F32) + written + channel, level=2)
+                for start in k.range(0, self.channels, LINE):
+                    host.prefetch(host.pointer(self.inputs[row], F32) + read + start, level=2)
+
+
+def corners(
+    k: Builder, patch: Patch, first: Value, count: Value
+) -> Iterator[tuple[Value, list[Value]]]:
+    """Each patch of a block: its number, and the (image, y, x) of its first output."""
+    target, (down, across) = k.writes("target"), k.sizes("patches_per_image", 2)
+    image = k.variable(first // across // down)
+    y = k.variable(first // across % down * patch.down.outputs)
+    x = k.variable(first % across * patch.across.outputs)
+    for number in k.range(count):
+        yield number, [image.value, y.value, x.value]
+        x.value += patch.across.outputs
+        with k.when(x.value >= target.extent(2)):
+            x.value, y.value = 0, y.value + patch.down.outputs
+            with k.when(y.value >= target.extent(1)):
+                y.value, image.value = 0, image.value + 1
+
+
+def _separably(
+    cell: Callable[[int], Value],
+    patch: Patch,
+    transform: Callable[[Transform, Sequence[Value]], list[Value]],
+    shape: tuple[int, int] | None = None,
+) -> Iterator[list[Value]]:
+    """Transforms the columns of a patch's points, or of `shape`, then yields the rows transformed."""
+    height, width = shape or (patch.down.products, patch.across.products)
+    columns = [
+        transform(patch.down, [cell(row * width + column) for row in range(height)])
+        for column in range(width)
+    ]
+    for row in zip(*columns, strict=True):
+        yield transform(patch.across, row)
+
+
+def _store_planes(rows: Iterator[list[Value]], plane: Pointer, pitch: Value) -> None:
+    for value in itertools.chain.from_iterable(rows):
+        plane.store(0, value)
+        plane += pitch
+
+
+def spread_weights(
+    patch: Patch, taps: Pointer, lanes: int, width: int, planes: Pointer, pitch: Value
+) -> None:
+    """Transforms one vector of outputs for one input channel. Its taps lie `width` apart."""
+    window = (patch.down.size, patch.across.size)
+    _store_planes(
+        _separably(lambda tap: taps.load(tap * width, lanes), patch, Transform.weigh, window),
+        planes,
+        pitch,
+    )
+
+
+def spread_inputs(
+    k: Builder,
+    patch: Patch,
+    lanes: int,
+    is_ragged: bool,
+    before: Fusion,
+    corner: list[Value],
+    spread: Pointer,
+) -> None:
+    host, source, (image, y, x) = Host(k), k.reads("source"), corner
+    (top, left), (spread_pitch, vector_pitch) = k.sizes("padding", 2), k.sizes("pitches", 2)
+    zeros = host.address(k.reads("zeros").pointer)
+    # Made once for all the channels: the address of each cell, or of zeros for the padding.
+    table, steps = (
+        k.local(INDEX, patch.points + 16),
+        k.iota(8 if patch.across.products <= 8 else 16),
+    )
+    columns = steps + (x - left)
+    is_inside = (columns >= 0) & (columns < source.extent(2))
+    offsets = columns * (source.stride(2) * 4)
+    for row in range(patch.down.products):
+        source_y = y - top + row
+        has_row = (source_y >= 0) & (source_y < source.extent(1))
+        addresses = offsets + host.address(source.at(image, source_y))
+        table.store(row * patch.across.products, select(is_inside & has_row, addresses, zeros))
+
+    prologue, position = Fused(k, "before", before, 3), k.variable(0)
+    for strip in strips(k, k.constant(0, INDEX), source.extent(3), lanes, is_ragged):
+        enter = prologue.on(strip)
+
+        def cell(point: int, strip: Strip = strip, enter: Callable[..., Value] = enter) -> Value:
+            value = strip.load(host.pointer(table[point], F32))
+            if not before.formula.terms:
+                return value
+            is_real = table[point].differs(zeros)
+            is_real = is_real if strip.mask is None else strip.mask & is_real
+            return select(is_real, enter(value, Tensor.at), 0.0)
+
+        _store_planes(
+            _separably(cell, patch, Transform.spread), spread + position.value, spread_pitch
+        )
+        position.value += vector_pitch
+
+
+def collect_outputs(
+    k: Builder, patch: Patch, after: Fusion, corner: list[Value], strip: Strip, products: Pointer
+) -> None:
+    target, (image, top, left), pitch = k.writes("target"), corner, k.sizes("pitches", 3)[2]
+    leave = Fused(k, "after", after, 3).on(strip)
+
+    def product(point: int) -> Value:
+        return (products + strip.start).load(pitch * point, strip.lanes)
+
+    for row, values in enumerate(_separably(product, patch, Transform.collect)):
+        with k.when(top + row < target.extent(1)):
+            for column, value in enumerate(values):
+                with k.when(left + column < target.extent(2)):
+                    position = (image, top + row, left + column)
+                    strip.store(target.at(*position), leave(value, row_at(*position)))
