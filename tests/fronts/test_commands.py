@@ -57,6 +57,15 @@ def test_explain_gives_the_report(command):
     assert AWKWARD_SHOWN in text and "\x1b" not in text
 
 
+def test_names_survive_an_ascii_locale(command, monkeypatch):
+    save_network()
+    Path("model.onnx").rename("café.onnx")
+    assert "café.onnx" in command.text("explain", "café.onnx")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    printed = run_python("from abut.cli import main; main(['explain', 'café.onnx'])")
+    assert r"caf\xe9.onnx" in printed
+
+
 def test_open_shapes(command):
     save_network(free={0: "batch"})
     assert command.json("explain", "model.onnx")["shapes"] == {"x": [1, 8, 6, 6]}

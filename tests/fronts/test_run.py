@@ -162,6 +162,8 @@ def test_top_scores_with_labels(command):
     assert "[red]fox" in command.text(*arguments)
     Path("labels.txt").write_text("cat\ndog")
     assert "2 lines" in command.error(*arguments)
+    Path("labels.txt").write_text("")
+    assert "labels.txt is empty" in command.error(*arguments)
 
 
 @pytest.mark.parametrize(
@@ -172,6 +174,7 @@ def test_top_scores_with_labels(command):
         (["model.onnx"], "model.onnx is not .npy"),
         (["float.tif"], "no known range"),
         (["objects.npy"], "objects.npy: Object arrays"),
+        (["text.npy"], "text.npy: the magic string is not correct"),
         (["bytes.npy"], "bytes.npy: input 'x' has dtype uint8; expected float32"),
         (["flat.npy"], "flat.npy: input 'x' has shape (5,)"),
         (["empty"], "empty has no images"),
@@ -193,6 +196,7 @@ def test_a_failure_writes_nothing(command, arguments, message):
     np.save("objects.npy", np.array([{}]))
     np.save("bytes.npy", np.zeros((1, 3, 2, 2), np.uint8))
     np.save("flat.npy", normal(5))
+    Path("text.npy").write_text("0.1, 0.2, 0.3")
     Path("empty").mkdir()
     Path("out.npz").write_text("earlier results")
 

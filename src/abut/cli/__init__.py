@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 import warnings
 from collections.abc import Sequence
 
@@ -14,6 +16,8 @@ from abut.core.errors import Error
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status. Whatever the user can mend is one line on standard error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a name's letters
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
         try:

@@ -71,7 +71,8 @@ def show(result: dict[str, Any]) -> None:
             for one in result["runtimes"]
         ],
     )
-    terminal.say(f"Differences are from abut's outputs, which reach {ours['largest_value']:.3g}.")
+    if result["runtimes"][1:]:
+        terminal.say(f"For scale, abut's outputs reach {ours['largest_value']:.3g}.")
     for name, why in result["absent"].items():
         terminal.say(f"{name} was not timed, as {why}")
 

@@ -99,8 +99,9 @@ def _files(path: Path) -> list[Path]:
 
 def _read_arrays(path: Path) -> dict[str, Array]:
     with path.open("rb") as file:
-        stored = np.load(file, allow_pickle=False)
-        return {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
+        if path.suffix.lower() == ".npz":
+            return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+        return {"": np.lib.format.read_array(file, allow_pickle=False)}
 
 
 def _adapt(array: Array, port: Port) -> Array:

@@ -46,7 +46,8 @@ def _sections(result: dict[str, Any]) -> Iterator[Element]:
         yield _tag("svg", _arena(result), viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img")
     if result["joins"]:
         yield _tag("h2", "Joins")
-        yield _table(wording.JOIN_HEADINGS, map(wording.join_row, result["joins"]))
+        costliest_first = sorted(result["joins"], key=lambda join: -join["copied_bytes"])
+        yield _table(wording.JOIN_HEADINGS, map(wording.join_row, costliest_first))
     if profile["steps"]:
         yield _tag("h2", "Time")
         yield _tag(

@@ -77,8 +77,10 @@ def _read_labels(path: Path | None) -> list[str]:
     if path is None:
         return []
     with reading(path):
-        text = path.read_text(encoding="utf-8-sig")
-    return [line.strip() for line in text.strip().split("\n")]
+        text = path.read_text(encoding="utf-8-sig").strip()
+    if not text:
+        raise ArgumentError(f"{path} is empty; expected a class name on each line")
+    return [line.strip() for line in text.split("\n")]
 
 
 def _check_labels(labels: list[str], results: list[Array]) -> None:

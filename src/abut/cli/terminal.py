@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
@@ -15,11 +16,13 @@ from rich.text import Text
 Item = TypeVar("Item")
 
 _PIPE_WIDTH = 1000  # lines that go to a file or a program are not folded
+# Control codes, line separators, changes of direction, and a file name's undecodable bytes.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Spells out control characters, which could otherwise drive the terminal or start a line."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(text: str = "", style: str = "") -> None:
