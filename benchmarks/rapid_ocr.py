@@ -14,6 +14,7 @@ import time
 from unittest import mock
 
 import skimage.data
+from PIL import Image
 
 import abut.ort
 
@@ -30,47 +31,43 @@ SWAPPED = [
     "get_available_providers",
     "get_device",
 ]
+ROUNDS = 9
 
 
-def read(reader: RapidOCR, page: object) -> tuple[list[str], list[float]]:
-    """The lines of text, and the seconds of the whole and of each of its three stages."""
-    start = time.perf_counter()
-    lines, stages = reader(page)
-    seconds = time.perf_counter() - start
-    if not lines:
-        sys.exit("RapidOCR found no text")
-    return [text for _, text, _ in lines], [seconds, *stages]
+def compare(readers: dict[str, RapidOCR], case: str, pages: list[Image.Image]) -> list[str]:
+    """Prints a row of median times, and gives the last page's text. Stops if the texts differ."""
+    times: dict[str, list[float]] = {name: [] for name in readers}
+    for page in pages:
+        texts = []
+        for name, reader in readers.items():
+            time.sleep(0.1)  # until the other's threads have stopped spinning
+            start = time.perf_counter()
+            lines, _ = reader(page)
+            times[name].append(time.perf_counter() - start)
+            texts.append([text for _, text, _ in lines or ()])
+        if not texts[0] or texts[0] != texts[1]:
+            sys.exit(f"the texts are empty or differ: {texts}")
+    print(f"| {case} |", *(f"{statistics.median(x) * 1e3:,.0f} |" for x in times.values()))
+    return texts[0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("image", nargs="?", help="by default, scikit-image's scanned page")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    page = options.image or skimage.data.page()
+    page = Image.open(options.image) if options.image else Image.fromarray(skimage.data.page())
+    widths = [round(page.width * (1 + step / 40)) for step in range(1, ROUNDS + 1)]
 
     readers = {"ONNX Runtime": RapidOCR(intra_op_num_threads=options.threads)}
     with mock.patch.multiple(infer_engine, **{name: getattr(abut.ort, name) for name in SWAPPED}):
         readers["abut"] = RapidOCR(intra_op_num_threads=options.threads)
 
-    first = {name: read(reader, page) for name, reader in readers.items()}
-    theirs, ours = (text for text, _ in first.values())
-    if ours != theirs:
-        sys.exit(f"the texts differ:\n{theirs}\n{ours}")
-    print("Both read:", *ours, sep="\n  ")
-
-    times: dict[str, list[list[float]]] = {name: [] for name in readers}
-    for _ in range(options.rounds):
-        for name, reader in readers.items():
-            time.sleep(0.1)  # until the other's threads have stopped spinning
-            times[name].append(read(reader, page)[1])
-
-    print("\n| ms | First page | Later pages | Detection | Direction | Recognition |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for name, rounds in times.items():
-        seconds = [first[name][1][0], *map(statistics.median, zip(*rounds, strict=True))]
-        print(f"| {name} |", *(f"{value * 1e3:.0f} |" for value in seconds))
+    print("| Milliseconds for | ONNX Runtime | abut |\n|---|--:|--:|")
+    text = compare(readers, "The first page of a process", [page])
+    compare(readers, "The same page again", [page] * ROUNDS)
+    compare(readers, "A page of a new size", [page.resize((x, page.height)) for x in widths])
+    print("\nBoth read:", *text, sep="\n  ")
 
 
 if __name__ == "__main__":
