@@ -4,12 +4,14 @@ An engine takes a model's path, the input's shape and a thread count, and gives 
 input to the output.
 """
 
+import os
 import subprocess
 import sys
 
 import numpy as np
 
-# OpenVINO reports its use unless this module is missing.
+# Left alone, both of these peers report their use.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
 
 
@@ -22,7 +24,6 @@ def abut_engine(path, shape, threads, **options):
 def onnx_runtime(path, shape, threads):
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(path, options)

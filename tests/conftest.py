@@ -17,6 +17,8 @@ os.environ.setdefault(
     "ABUT_CACHE_DIR", str(Path(tempfile.gettempdir(), f"abut-tests-{getpass.getuser()}"))
 )
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 # An example that compiles a kernel is slow, so there is no deadline.
 settings.register_profile(
     "quick",

@@ -16,7 +16,7 @@ from abut.backends import registry
 from abut.core.errors import ArgumentError, DeviceError
 from abut.graph.network import Port
 from abut.graph.reading import read_model
-from abut.model.model import load
+from abut.model.model import Model
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
 
@@ -128,9 +128,12 @@ class InferenceSession:
             message = "abut writes neither ONNX Runtime's profile nor its optimised model"
             warnings.warn(message, stacklevel=2)
         self._devices = _choose_devices(providers or [_NAMES["cpu"]], provider_options)
-        proto = read_model(path_or_bytes)
+        content = read_model(path_or_bytes)
         threads = max(options.intra_op_num_threads, 0) or None
-        self.model = load(proto, device=[one.name for one in self._devices], threads=threads)
+        self.model = Model(
+            content, [one.name for one in self._devices], threads, fallback=True, elide=True
+        )
+        proto = content.model
         self._metadata = ModelMetadata(
             proto.producer_name,
             proto.graph.name,

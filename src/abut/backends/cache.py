@@ -24,14 +24,13 @@ def entries() -> list[Path]:
     return list(folder().glob("*.kernel"))
 
 
-def compiled(source: str, compiler: str, build: Callable[[], bytes]) -> bytes:
-    """The code for `source`, from the cache or from `build`. `compiler` names all else it needs."""
-    key = hashlib.sha256(f"{compiler}\n{source}".encode()).digest()
+def compiled(kernel: str, compiler: str, build: Callable[[], bytes]) -> bytes:
+    """Code from the cache or from `build`. The two texts must name all that it depends on."""
+    key = hashlib.sha256(f"{compiler}\n{kernel}".encode()).digest()
     path = folder() / f"{key.hex()}.kernel"
-    dump(source)
-    # A cache that cannot be read or written is an empty one.
+    # A cache that cannot be read or written is an empty one. Only `build` can dump a source.
     with contextlib.suppress(OSError):
-        if _is_private(path.parent):
+        if _is_private(path.parent) and not os.environ.get("ABUT_DUMP_DIR"):
             entry = path.read_bytes()
             code = entry[_DIGEST_BYTES:]
             if entry[:_DIGEST_BYTES] == _seal(key, code):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -74,6 +75,7 @@ class Formula(NamedTuple):
             slots.append(compute(term, slots))
         return slots[-1]
 
+    @functools.lru_cache(1024)  # noqa: B019 (formulas are small, and each plan asks again)
     def then(self, other: Formula) -> Formula:
         """`other`, with this formula's result as its first input. Its other inputs come last."""
         count = self.arity

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,12 @@ class Buffer:
     nbytes: int
     constant: Array | None = None
     is_lasting: bool = False  # a constant of the model, not of one plan
+
+    @functools.cached_property
+    def address(self) -> int:
+        """Of a constant, in host memory."""
+        assert self.constant is not None
+        return self.constant.ctypes.data
 
 
 class Table(Buffer):

@@ -258,7 +258,7 @@ def _window(x: Tensor, stride: Sizes, padding: Padding) -> dict[str, Any]:
 
 
 def _parameters(quant: Quant, dtype: DTypeLike) -> tuple[Input, Input]:
-    bounds = np.iinfo(np.dtype(dtype).type)
+    bounds = np.iinfo(np.dtype(dtype).name)
     if not bounds.min <= quant.zero_point <= bounds.max:
         raise ArgumentError(
             f"the zero point is {quant.zero_point}; ONNX needs one that {bounds.dtype} holds"

@@ -20,6 +20,7 @@ from abut.graph.importer import import_model
 from abut.graph.network import Engine, blamed_on
 from abut.graph.passes.sizes import apply_rules
 from abut.graph.passes.stages import known_inputs
+from abut.graph.reading import Content
 from abut.graph.schemas import tensor_type
 from abut.graph.scope import Scope
 
@@ -230,7 +231,7 @@ class Draft:
         }
         shapes = {name: self._specs[name].shape for name in read if name not in inline}
         outputs = list(map(helper.make_empty_tensor_value_info, node.outputs))
-        network = import_model(self._model([node.to_onnx()], shapes, outputs, inline))
+        network = import_model(Content(self._model([node.to_onnx()], shapes, outputs, {}), inline))
         views = {
             x: View.dense(shapes[x.name], self._specs[x.name].dtype)
             for x in network.inputs.values()

@@ -20,6 +20,7 @@ from abut.graph.operators import FORMULAS, RULES, host
 from abut.graph.operators.quantisation import is_plain_linear, linear_formula
 from abut.graph.ordering import named_in_order
 from abut.graph.passes.sizes import fold
+from abut.graph.reading import Content
 from abut.graph.reference import Reference
 
 OLDEST_OPSET = 7
@@ -39,7 +40,8 @@ _FORMER_ATTRIBUTES = {
 }
 
 
-def import_model(model: onnx.ModelProto) -> Network:
+def import_model(content: Content) -> Network:
+    model, weights = content
     if model.functions:
         from onnx.inliner import inline_local_functions
 
@@ -52,7 +54,7 @@ def import_model(model: onnx.ModelProto) -> Network:
         raise UnsupportedError(
             f"the model has opset {opsets['']}; expected {OLDEST_OPSET} or later"
         )
-    return _Importer(opsets).network(model.graph)
+    return _Importer(opsets, weights).network(model.graph)
 
 
 def _is_numeric(value: Value) -> bool:
@@ -60,9 +62,9 @@ def _is_numeric(value: Value) -> bool:
 
 
 class _Importer:
-    def __init__(self, opsets: dict[str, int]) -> None:
+    def __init__(self, opsets: dict[str, int], weights: dict[str, Array]) -> None:
         self.opsets = opsets
-        self.values: dict[str, Value] = {}
+        self.values = {name: Value.of(name, array) for name, array in weights.items()}
         self.types: dict[Value, onnx.TypeProto] = {}
         self.sequences: dict[Value, list[Value]] = {}
         self.casts: dict[tuple[Value, DType], Value] = {}
@@ -72,8 +74,6 @@ class _Importer:
     def network(self, graph: onnx.GraphProto) -> Network:
         if graph.sparse_initializer:
             raise UnsupportedError("the model has sparse initializers; expected dense ones")
-        for tensor in graph.initializer:
-            self.values[tensor.name] = Value.of(tensor.name, schemas.array_of(tensor))
         inputs = {}
         for info in graph.input:
             if info.name not in self.values:

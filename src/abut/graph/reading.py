@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from abut.core.errors import DTypeError, ModelError
+from abut.core.spec import Array
 from abut.graph.limits import check_memory
+from abut.graph.schemas import array_of
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 ExternalData: TypeAlias = str | os.PathLike[str] | Mapping[str, bytes] | None
 
 
-def read_model(source: Source, external_data: ExternalData = None) -> onnx.ModelProto:
-    """A model of its own, whole in memory. `external_data` is a folder, or the files by name."""
+class Content(NamedTuple):
+    """A whole model. Its initializers are held apart, as the one copy that there is of them."""
+
+    model: onnx.ModelProto
+    weights: dict[str, Array]
+
+
+def read_model(source: Source, external_data: ExternalData = None) -> Content:
+    """`external_data` is the folder of the weight files, or their contents by name."""
     model, folders, what = onnx.ModelProto(), [], "the model"
     if isinstance(source, str | os.PathLike):
         path, what = Path(source), repr(os.fspath(source))
@@ -43,7 +53,7 @@ def read_model(source: Source, external_data: ExternalData = None) -> onnx.Model
     if not model.graph.output:
         raise ModelError(f"{what} is empty, or not ONNX: it has no graph with outputs")
     # Protobuf hands over as bytes any string that is not valid text.
-    names = [*(entry.domain for entry in model.opset_import), *_names(model.graph)]
+    names: list[object] = [*(entry.domain for entry in model.opset_import), *_names(model.graph)]
     if damaged := [name for name in names if not isinstance(name, str)]:
         raise ModelError(f"{what} is damaged: the name {damaged[0]!r} is not UTF-8")
     if isinstance(external_data, str | os.PathLike):
@@ -52,7 +62,10 @@ def read_model(source: Source, external_data: ExternalData = None) -> onnx.Model
     for tensor in _tensors(model.graph):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _load_external(tensor, folders, files)
-    return model
+    weights = {tensor.name: array_of(tensor) for tensor in model.graph.initializer}
+    model.graph.ClearField("initializer")
+    # A message never gives memory back, so the rest is copied to a new one.
+    return Content(copy.deepcopy(model), weights)
 
 
 def _names(graph: onnx.GraphProto) -> Iterator[object]:

@@ -13,6 +13,7 @@ from abut.kernels.tile import LINE, Panels
 PRODUCTS_PER_CYCLE = 2  # vector multiply-adds
 _LOAD_CYCLES = 0.1  # what a load adds to a register tile, beside the products that hide it
 _FETCH_CYCLES_PER_BYTE = 0.03  # what prefetching leaves of the wait for another cache
+_CHANGE_COST = 1.06
 
 
 class Product(NamedTuple):
@@ -49,7 +50,12 @@ def share(product: Product, device: Target) -> Sharing:
         for vectors in dict.fromkeys(min(vectors, total) for vectors in widths)
         for count in reversed(ways)
     ]
-    return min(choices, key=lambda choice: _cycles(product, device, choice))
+    # Another width is another kernel and another copy of the weights, which a near tie is not worth.
+    usual = choices[0].panels
+    return min(
+        choices,
+        key=lambda c: _cycles(product, device, c) * (1 if c.panels == usual else _CHANGE_COST),
+    )
 
 
 def _cut(product: Product, device: Target, vectors: int, ways: int) -> Sharing:

@@ -49,8 +49,14 @@ def _slide(
     source, target = context.contiguous(work.source), work.target
     images, height, width, channels = target.shape
     taps = across.size if across.size <= _MOST_UNROLLED_TAPS else 1
-    choices = (8, 7) if context.device.is_cpu else (1,)
-    outputs = min(choices, key=lambda count: round_up(width, count))
+    # Maps are often 7, 14 or 28 wide, where tiles of 8 would waste an eighth.
+    outputs = (
+        1
+        if not context.device.is_cpu
+        else 7
+        if 8 * round_up(width, 7) <= 7 * round_up(width, 8)
+        else 8
+    )
     slide = Slide(outputs, taps, across.stride, across.dilation, lanes, channels % lanes > 0)
     (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
     parts, span = context.spans(channels)

@@ -25,7 +25,7 @@ from abut.lowering.window import traffic
 
 # The cost model, in cycles of one core.
 _TRANSFORM_CYCLES = 4  # for one vector at one point, in or out
-_WEIGHT_CYCLES = 2.4  # to transform one vector of weights for one point
+_WEIGHT_CYCLES = 4  # to transform one vector of weights for one point
 _MEMORY_BYTES_PER_CYCLE = 12  # for all threads together; weights seldom stay in any cache
 _LEAST_BYTES_PER_CYCLE = 4  # for one of many threads
 _LARGEST_BLOCK = 36
@@ -42,7 +42,7 @@ def choose_method(work: Convolution, device: Target) -> Method | None:
         Method(Patch(down, across), transforms_weights)
         for down, across in itertools.product(*map(_transforms, work.windows))
         # Rounding errors along the two axes multiply, so only a lone axis goes past six products.
-        if min(height, width) == 1 or max(down.products, across.products) <= 6
+        if min(height, width) == 1 or down.products == across.products <= 6
         for transforms_weights in (False, True)
     ]
     return min([None, *methods], key=lambda method: _cycles(work, method, device))

@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from abut.arrays.device import DeviceArray
 from abut.arrays.host import as_numpy, like
@@ -32,7 +31,7 @@ from abut.graph.passes.fuse import fuse
 from abut.graph.passes.linear import simplify_convolutions
 from abut.graph.passes.stages import Stretch
 from abut.graph.passes.transposes import cancel_transposes
-from abut.graph.reading import ExternalData, Source, read_model
+from abut.graph.reading import Content, ExternalData, Source, read_model
 from abut.lowering.peaks import measure_peaks
 from abut.model import resident
 from abut.model.plan import Plan
@@ -67,8 +66,8 @@ def load(
         elide: Whether joins' inputs are written in place; or the names of the joins to do so for.
         external_data: The folder of the weight files, or their contents by name.
     """
-    proto = source.to_onnx() if isinstance(source, Graph) else read_model(source, external_data)
-    return Model(proto, device, threads, fallback, elide)
+    content = read_model(source.to_onnx() if isinstance(source, Graph) else source, external_data)
+    return Model(content, device, threads, fallback, elide)
 
 
 class Model:
@@ -76,7 +75,7 @@ class Model:
 
     def __init__(
         self,
-        proto: onnx.ModelProto,
+        content: Content,
         device: str | Sequence[str],
         threads: int | None,
         fallback: bool,
@@ -86,7 +85,7 @@ class Model:
             CpuBackend(threads) if one.name == "cpu" else registry.open_gpu(one.name)
             for one in registry.choose(device)
         ]
-        network = import_model(proto)
+        network = import_model(content)
         if not isinstance(elide, bool):
             elide = frozenset([elide] if isinstance(elide, str) else elide)
             if unknown := elide - {
@@ -105,13 +104,10 @@ class Model:
         fuse(network)
         self.inputs: tuple[Port, ...] = tuple(network.inputs)
         self.outputs: tuple[Port, ...] = tuple(network.outputs)
-        self.metadata = {entry.key: entry.value for entry in proto.metadata_props}
+        self.metadata = {entry.key: entry.value for entry in content.model.metadata_props}
         self.device = backends[0].name
         self._options = (device, threads, fallback, elide)
-        self._open: tuple[Runner, onnx.ModelProto] | None = (
-            Runner(network, backends, elide),
-            proto,
-        )
+        self._open: tuple[Runner, Content] | None = (Runner(network, backends, elide), content)
         if all(port.fixed_shape is not None for port in self.inputs):
             try:
                 self._first_plan(self._specs({}))
@@ -192,13 +188,13 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model pickles as its content and options, and compiles where it lands."""
-        return _unpickle, (self._parts()[1].SerializeToString(), *self._options)
+        return _unpickle, (*self._parts()[1], *self._options)
 
     def __repr__(self) -> str:
         inputs, outputs = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
         return f"<abut.Model from {inputs} to {outputs}, on {self.device}>"
 
-    def _parts(self) -> tuple[Runner, onnx.ModelProto]:
+    def _parts(self) -> tuple[Runner, Content]:
         if (parts := self._open) is None:
             raise ModelError("the model is closed")
         return parts
@@ -231,7 +227,9 @@ class Model:
         self._check_names(given, "shapes")
         specs = {}
         for port, value in self._runner.network.inputs.items():
-            specs[value] = spec = Spec(given[port.name], port.dtype)
+            specs[value] = spec = Spec(
+                given[port.name], np.dtype(object) if port.dtype is None else port.dtype
+            )
             check_shape(spec.shape, spec.dtype.itemsize)
             _check_shape(port, spec.shape)
         return specs
@@ -295,6 +293,6 @@ def _check_target(name: str, target: Array, result: Array | Spec) -> None:
         raise ArgumentError(f"out[{name!r}] is read-only")
 
 
-def _unpickle(content: bytes, *options: Any) -> Model:
+def _unpickle(model: Any, weights: dict[str, Array], *options: Any) -> Model:
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        return Model(read_model(content), *options)
+        return Model(Content(model, weights), *options)

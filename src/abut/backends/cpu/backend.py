@@ -53,7 +53,7 @@ class CpuBackend:
 class CpuProgram:
     def __init__(self, steps: Sequence[Step], places: Mapping[Buffer, Place], threads: int) -> None:
         self._places = places
-        self._constants: dict[Buffer, int] = {}
+        self._constants: set[Buffer] = set()  # kept alive
         self._words = [self._encode(step) for step in steps]
         self._records = array.array("q")
         self._threads = 1
@@ -95,8 +95,8 @@ class CpuProgram:
                 slot, offset = self._places[buffer]
                 words.extend((slot + 1, offset + view.offset))
             else:
-                self._constants[buffer] = buffer.constant.ctypes.data
-                words.extend((0, self._constants[buffer] + view.offset))
+                self._constants.add(buffer)
+                words.extend((0, buffer.address + view.offset))
         return words
 
     def run(self, memories: Sequence[Array | int]) -> None:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
+import json
 import os
 import re
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -16,9 +19,8 @@ from abut.backends import cache
 from abut.backends.cpu.render import ENTRY, render
 from abut.core.errors import DeviceError
 from abut.core.step import Kernel
-from abut.lang import Parameter, trace
+from abut.lang import Parameter, Type, trace
 
-_REVISION = 2  # of the passes and options below, which the cache must tell apart
 _LIMITS = {"avx2": ("haswell", "avx2,fma,f16c"), "sse": ("x86-64", "sse2")}
 
 
@@ -94,16 +96,38 @@ def is_loaded(kernel: Kernel) -> bool:
 
 
 def _link(kernel: Kernel) -> Compiled:
-    processor, function = host_processor(), trace(kernel)
-    source = render(function, processor.triple)
-    compiler = f"{_REVISION} {llvm.llvm_version_info} {processor.triple} {processor.name} {processor.settings}"
-    code = cache.compiled(source, compiler, lambda: object_code(source, processor))
+    # Tracing a kernel takes ten times as long as loading it, so the key names what makes it.
+    processor, own_file = host_processor(), Path(kernel.build.__code__.co_filename)
+    name = f"{_digest(own_file)} {kernel.build.__qualname__}{kernel.structure}"
+    compiler = f"{_SOURCES} {llvm.llvm_version_info} {processor.triple} {processor.name} {processor.settings}"
+    header, _, code = cache.compiled(name, compiler, lambda: _build(kernel)).partition(b"\n")
+    imports, parameters = json.loads(header)
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for name in re.findall(r"^declare \S+ @(_?Py\w+)", source, re.MULTILINE):
-        library.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+    for symbol in imports:
+        library.import_symbol(symbol, ctypes.cast(ctypes.pythonapi[symbol], ctypes.c_void_p).value)
     tracker = library.export_symbol(ENTRY).link(_linker(), f"kernel{len(_trackers)}")
     _trackers.append(_keep_forever(tracker))
-    return Compiled(tracker[ENTRY], tuple(function.parameters))
+    return Compiled(
+        tracker[ENTRY],
+        tuple(
+            Parameter(field, name, axis, Type(*type), writable)
+            for field, name, axis, type, writable in parameters
+        ),
+    )
+
+
+def _build(kernel: Kernel) -> bytes:
+    """A line of JSON with what the code needs from Python and from its step, then the code."""
+    processor, function = host_processor(), trace(kernel)
+    cache.dump(source := render(function, processor.triple))
+    imports = re.findall(r"^declare \S+ @(_?Py\w+)", source, re.MULTILINE)
+    header = json.dumps([imports, list(function.parameters)])
+    return header.encode() + b"\n" + object_code(source, processor)
+
+
+@functools.cache
+def _digest(*files: Path) -> str:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _keep_forever(owner: Any) -> Any:
@@ -126,6 +150,8 @@ def _linker() -> Any:
     return _keep_forever(llvm.create_lljit_compiler(_machine(host_processor()), use_jit_link=True))
 
 
+_PACKAGE, _LAYERS = Path(__file__).parents[2], ("core", "lang", "kernels", "backends/cpu", "arrays")
+_SOURCES = _digest(*sorted(file for layer in _LAYERS for file in (_PACKAGE / layer).rglob("*.py")))
 _loaded: dict[Kernel, Compiled] = {}
 _trackers: list[Any] = []
 _lock = threading.RLock()

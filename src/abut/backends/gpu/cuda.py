@@ -90,6 +90,7 @@ def machine_code(variant: _Variant, architecture: str) -> tuple[bytes, int]:
         )
 
     compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {architecture}"
+    cache.dump(source)
     return cache.compiled(source, compiler, build), renderer.group_size
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from abut.core.errors import ShapeError
-from abut.core.formula import Symbol
+from abut.core.formula import Formula, Symbol
 from abut.core.operations import Chain, Convolution, Sweep, Window
 from abut.core.view import View
 from abut.graph.limits import check_pieces
@@ -23,7 +23,9 @@ from abut.graph.operators.windows import (
     slide,
     with_padding,
 )
-from abut.graph.scope import NO_CHAIN, Scope, chain, scalar
+from abut.graph.scope import NO_CHAIN, Scope, scalar
+
+_ADD = Formula.of(Symbol.__add__, 2)
 
 
 def _is_planar(node: Node) -> bool:
@@ -61,11 +63,7 @@ def _grouping(groups: int) -> Callable[[View], View]:
 
 
 def _biased(scope: Scope, bias: View | None, target: View) -> Chain:
-    first = (
-        NO_CHAIN
-        if bias is None
-        else chain(Symbol.__add__, along("the bias", bias, 1, target.shape))
-    )
+    first = NO_CHAIN if bias is None else Chain(_ADD, (along("the bias", bias, 1, target.shape),))
     return scope.epilogue(target.shape, first)
 
 
