@@ -28,8 +28,6 @@ class DeviceArray:
     Slicing, `transpose` and `reshape` give views. Only `numpy` waits for the device.
     """
 
-    __slots__ = ("block", "dtype", "library", "offset", "owner", "shape", "strides")
-
     def __init__(
         self,
         library: Library,
@@ -67,6 +65,12 @@ class DeviceArray:
     def is_c_ordered(self) -> bool:
         dense = zip(self.shape, self.strides, dense_strides(self.shape, self.itemsize), strict=True)
         return not self.size or all(extent == 1 or one == other for extent, one, other in dense)
+
+    @functools.cached_property
+    def site(self) -> tuple[str, Span, int]:
+        """For joins: its shape, strides and type as one key, its bank, and its address there."""
+        header = f"{self.shape}{self.strides}{self.dtype.str}{self.dtype.num}"
+        return header, *self.library.backend.bank(self.block, self.offset)
 
     def span(self) -> Span:
         """From the lowest byte to the highest."""

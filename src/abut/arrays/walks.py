@@ -17,7 +17,7 @@ Walk: TypeAlias = Callable[[tuple[Any, ...], Any, Array, int, bool], bytes | Non
 
 _HEAD_BYTES = object.__basicsize__  # of every Python object
 _METH_FASTCALL = 0x80
-_TENSOR_IMPL_WORDS = 22  # TensorImpl has at least as many
+_TENSOR_IMPL_WORDS = 23  # TensorImpl has at least as many
 # In the order of a `Context`: c10::TensorImpl::requires_grad, and then the stable C interface.
 _TORCH_FUNCTIONS = (
     "_ZNK3c1010TensorImpl13requires_gradEv",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from abut.arrays.device import DeviceArray, Library
 from abut.arrays.headers import Headers, overlaps
-from abut.arrays.host import byte_strides, is_torch_recording, loaded_torch
+from abut.arrays.host import byte_strides, is_plain_tensor, is_torch_recording, loaded_torch
 from abut.arrays.libraries import Torch, check_owned
 from abut.arrays.walks import load_walk
 from abut.backends.gpu.memory import ALL_MEMORY, Span
@@ -32,13 +33,14 @@ if TYPE_CHECKING:
 # Planning takes longer than PyTorch's own join of a few tensors, so those wait for a second time.
 FEW_TENSORS = 256
 _MOST_KEPT = 256
+_LONG_KEY, _SAMPLING_STEP = 2048, 29
 _SLOTS = Slots(null=0, whole=1, first_part=2)
 
 
 class _Reading(NamedTuple):
     """What a join has to know of its arrays, apart from the rules."""
 
-    key: Hashable  # equal for arrays that differ only in where they lie
+    key: Sequence[Hashable]  # equal for arrays that differ only in where they lie
     headers: Callable[[], Headers]
     is_overlapping: bool  # the whole may share memory with a part
     addresses: Array  # for each slot, in its bank
@@ -48,6 +50,7 @@ class _Reading(NamedTuple):
 
 
 class _Planned(NamedTuple):
+    key: Sequence[Hashable]
     join: Join
     strides: Shape  # of the whole
     programs: dict[Hashable, GpuProgram]  # by how the arrays lie in memory
@@ -68,12 +71,20 @@ def join(library: Library, request: Request, parts: Sequence[Any], whole: Any) -
             if request.quants or request.quant:
                 raise
             return None  # a type that only PyTorch has, or an error that its path gives too
-    if Quantized in map(type, parts):
+    kinds = set(map(type, parts))
+    if Quantized in kinds:
         return None
+    if kinds == {DeviceArray} and set(map(operator.attrgetter("library"), parts)) == {library}:
+        _check_devices(library, (), whole)
+        return _run(library, request, _read(library, parts, whole), whole)
+
     _check_devices(library, parts, whole)
-    if type(library) is Torch and not (request.quants or request.quant):
-        return None  # it has to see the operation, as for a gradient
-    library.before_use([*parts, *[whole] * (whole is not None)])
+    arrays = [*parts] if whole is None else [*parts, whole]
+    if type(library) is Torch and not (
+        request.quants or request.quant or _are_plain(arrays, parts)
+    ):
+        return None
+    library.before_use(arrays)
     result = _run(library, request, _read(library, list(map(library.adopt, parts)), whole), whole)
     written = result.values if isinstance(result, Quantized) else result
     library.after_writing(parts if request.splits else [written])
@@ -84,6 +95,12 @@ def copy(library: Library, array: DeviceArray, out: Any = None) -> Any:
     """The same values in `out`, or in a new C-ordered array of the library's."""
     request = Request("assemble", order="C", origins=((0,) * array.ndim,))
     return _run(library, request, _read(library, [array], out), out)
+
+
+def _are_plain(tensors: Sequence[Any], parts: Sequence[Any]) -> bool:
+    """If not, PyTorch has to see the join, as for a gradient, or has rules of its own for it."""
+    is_plain = all(is_plain_tensor(tensor, "cuda") for tensor in tensors)
+    return is_plain and len({part.ndim for part in parts}) == 1
 
 
 def _check_devices(library: Library, parts: Sequence[Any], whole: Any) -> None:
@@ -120,22 +137,18 @@ def _walk(library: Torch, request: Request, parts: Sequence[Any], whole: Any) ->
 
 
 def _read(library: Library, parts: Sequence[DeviceArray], whole: Any) -> _Reading:
-    banks: dict[Span, int] = {}
-    found = [library.backend.bank(part.block, part.offset) for part in parts]
-    bank_of = tuple([banks.setdefault(bank, len(banks)) for bank, _ in found])
-    addresses = np.array([0, 0, *[address for _, address in found]], np.int64)
-    described = [(part.shape, part.strides, part.dtype) for part in parts]
+    described, spans, addresses = zip(*map(operator.attrgetter("site"), parts), strict=True)
+    banks = {bank: number for number, bank in enumerate(dict.fromkeys(spans))}
+    bank_of = tuple(map(banks.__getitem__, spans)) if len(banks) > 1 else ()
 
     def headers() -> Headers:
-        shapes, strides, dtypes = zip(*described, strict=True)
+        shapes, strides, dtypes = zip(*((x.shape, x.strides, x.dtype) for x in parts), strict=True)
         return Headers.of(rules.shape_table(shapes), rules.shape_table(strides), dtypes)
 
     out = None if whole is None else library.adopt(whole)
-    key = (*described, None if out is None else (out.shape, out.strides, out.dtype))
-    is_overlapping = out is not None and any(
-        map(functools.partial(_may_overlap, out.span()), parts)
-    )
-    return _Reading(key, headers, is_overlapping, addresses, banks, bank_of * (len(banks) > 1))
+    key = (*described, None if out is None else out.site[0])
+    overlap = out is not None and any(map(functools.partial(_may_overlap, out.span()), parts))
+    return _Reading(key, headers, overlap, np.array((0, 0, *addresses), np.int64), banks, bank_of)
 
 
 def _may_overlap(span: Span, array: DeviceArray) -> bool:
@@ -146,9 +159,11 @@ def _may_overlap(span: Span, array: DeviceArray) -> bool:
 
 
 def _run(library: Library, request: Request, reading: _Reading, whole: Any) -> Any:
-    backend, key = library.backend, (library, request, reading.key)
-    if (planned := _planned.get(key)) is None:
-        planned = _plan(library, request, reading.headers(), whole)
+    # Comparing a long key takes a tenth of the time that hashing it does.
+    sample = reading.key if len(reading.key) < _LONG_KEY else reading.key[::_SAMPLING_STEP]
+    backend, key = library.backend, (library, request, sample)
+    if (planned := _planned.get(key)) is None or planned.key != reading.key:
+        planned = _plan(library, request, reading, whole)
         if len(_planned) >= _MOST_KEPT:
             _planned.clear()
         _planned[key] = planned
@@ -167,21 +182,20 @@ def _run(library: Library, request: Request, reading: _Reading, whole: Any) -> A
         if len(planned.programs) >= _MOST_KEPT // 16:
             planned.programs.clear()
         planned.programs[situation] = program
-    program.run(list(banks), (), (), library.stream(), addresses.view(np.uint8))
+    program.run(list(banks), (), (), library.stream(), addresses.tobytes())
 
     if whole is not None:
         return copy(library, library.adopt(result), whole) if reading.is_overlapping else whole
     return result if output.quant is None else Quantized(result, output.quant)
 
 
-def _plan(library: Library, request: Request, headers: Headers, whole: Any) -> _Planned:
-    join = resolve(request, headers, direct.spec_of(whole), type(library) is Torch)
+def _plan(library: Library, request: Request, reading: _Reading, whole: Any) -> _Planned:
+    join = resolve(request, reading.headers(), direct.spec_of(whole), type(library) is Torch)
     output = join.output
     if not is_kernel_type(output.dtype):
         raise UnsupportedError(f"a GPU joins numbers in native byte order, not {output.dtype}")
-    if whole is not None:
-        return _Planned(join, byte_strides(whole), {})
-    return _Planned(join, dense_strides(output.shape, output.dtype.itemsize, join.order), {})
+    strides = dense_strides(output.shape, output.dtype.itemsize, join.order)
+    return _Planned(reading.key, join, strides if whole is None else byte_strides(whole), {})
 
 
 def _program(

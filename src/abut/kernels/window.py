@@ -57,7 +57,9 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
             ]
         is_whole = x + slide.outputs <= target.extent(2)
         results = [target.at(image, y, x + output) for output in outputs]
-        for is_inside in k.either((left >= 0) & (last < source.extent(2)) & is_whole):
+        is_clear = (left >= 0) & (last < source.extent(2)) & is_whole
+        # A GPU, which makes one output a task, would run both branches in turn.
+        for is_inside in k.either(is_clear) if slide.outputs > 1 else [False]:
             columns = _columns(source, slide, left, is_inside) if slide.taps > 1 else []
             for strip in strips(k, start, stop, slide.lanes, slide.is_ragged):
                 totals = [k.variable(neutral) for _ in outputs]

@@ -51,7 +51,7 @@ class Function:
     parameters: Mapping[Parameter, Instruction]
     body: Sequence[Instruction]
     group_size: int
-    divides_exactly: bool
+    is_exact: bool
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Builder(Recorder):
         super().__init__()
         self.parameters: dict[Parameter, Any] = {}
         self.group_size = 0
-        self.divides_exactly = False  # a GPU's own float division may be a few bits off
+        self.is_exact = False  # else a GPU may divide a few bits off, and flush subnormals
 
     def parameter(self, kind: type[_Kind], parameter: Parameter) -> _Kind:
         if parameter not in self.parameters:
@@ -200,5 +200,5 @@ def trace(kernel: Kernel) -> Function:
     builder = Builder()
     kernel.build(builder, *kernel.structure)
     return Function(
-        kernel.name, builder.parameters, builder.block, builder.group_size, builder.divides_exactly
+        kernel.name, builder.parameters, builder.block, builder.group_size, builder.is_exact
     )

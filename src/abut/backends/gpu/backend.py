@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from abut.backends.cpu.machine import thread_count
 from abut.backends.gpu import process
 from abut.backends.gpu.memory import (
     GRAIN,
@@ -32,6 +34,10 @@ from abut.core.view import Buffer, Table
 # Memory of the caller's, on the host or on the device, and the span that it goes to or comes from.
 Transfer: TypeAlias = tuple[Array | Span, Span]
 Copy: TypeAlias = tuple[Span, Span]  # from, to
+
+_BYTES_PER_COPIER, _MOST_COPIERS = 1 << 20, 4
+_cores = functools.cache(thread_count)
+_copiers = ThreadPoolExecutor(_MOST_COPIERS - 1)
 
 
 class Adapter(NamedTuple):
@@ -154,12 +160,12 @@ class GpuBackend(process.Holder, ABC):
             before, uploads = self._staged(inbound, True)
             after, downloads = self._staged(outbound, False)
             for array, staged in uploads:
-                self._on_host(staged, array, True)[...] = array
+                _copy(array, self._on_host(staged, array, True))
             self._execute(before, commands, [copy[::-1] for copy in after], stream)
             if uploads or downloads:
                 self._wait(stream)
             for array, staged in downloads:
-                array[...] = self._on_host(staged, array, False)
+                _copy(self._on_host(staged, array, False), array)
             for is_upload, staging in list(self._staging.items()):
                 if staging.block.nbytes > KEPT_STAGING_BYTES:
                     del self._staging[is_upload]
@@ -197,3 +203,19 @@ class GpuBackend(process.Holder, ABC):
 
     def _on_host(self, staged: Span, like: Array, is_upload: bool) -> Array:
         return np.ndarray(like.shape, like.dtype, self._staging[is_upload].bytes(), staged.offset)
+
+
+def _copy(source: Array, target: Array) -> None:
+    """Into a C-ordered target. One core copies more slowly than the bus to a GPU does."""
+    count = min(source.nbytes // _BYTES_PER_COPIER, _MOST_COPIERS)
+    if count < 2 or not source.flags.c_contiguous or (count := min(count, _cores())) < 2:
+        target[...] = source
+        return
+    first, *others = zip(
+        *(np.array_split(x.reshape(-1), count) for x in (target, source)), strict=True
+    )
+    copies = [_copiers.submit(np.copyto, *pair) for pair in others]
+    try:
+        np.copyto(*first)
+    finally:
+        wait(copies)

@@ -1,13 +1,53 @@
-"""Float operations that GPUs round in their own ways, done exactly in integers instead."""
+"""Float operations that GPUs round or flush in their own ways, done exactly instead."""
 
 from __future__ import annotations
 
-from abut.lang import F32, I32, U32, Value, maximum, minimum, select
+from collections.abc import Callable
+
+from abut.lang import F32, I32, U32, Instruction, Type, Value, maximum, minimum, select
 
 _SIGN, _INFINITY, _FRACTION = 0x8000_0000, 0x7F80_0000, 0x7F_FFFF
+_F16, _F64, _U16 = Type("float", 16), Type("float", 64), Type("uint", 16)
+_LEAST_NORMAL, _LEAST_SUBNORMAL = 2.0**-126, 2.0**-149
 
 
-def widen_half(half: Value) -> Value:
+def replacement(instruction: Instruction, is_exact: bool) -> Callable[..., Value] | None:
+    """A function of the operands that stands in for the instruction, if it needs one.
+
+    A float16 always does, since not every GPU has the type. The rest do in an exact kernel.
+    """
+    op, target = instruction.op, instruction.type.scalar
+    source = instruction.operands[0].type.scalar
+    if op == "cast" and source == _F16:
+        return lambda half: _widen_half(half.bitcast(_U16).cast(U32)).cast(target)
+    if op == "cast" and target == _F16:
+        return lambda real: _narrow_to_half(real.cast(F32)).cast(_U16).bitcast(_F16)
+    if is_exact and op == "not_equal" and source == F32 and instruction.operands[1].detail == 0:
+        return lambda real, _: (real.bitcast(U32) & ~_SIGN).differs(0)
+    others: dict[tuple[str, Type, Type], Callable[..., Value]] = {
+        ("divide", F32, F32): _divide,
+        ("cast", F32, _F64): _widen_single,
+        ("cast", _F64, F32): _narrow_to_single,
+    }
+    return others.get((op, source, target)) if is_exact else None
+
+
+def _widen_single(real: Value) -> Value:
+    bits = real.bitcast(U32)
+    size = (bits & _FRACTION).cast(_F64) * _LEAST_SUBNORMAL
+    is_subnormal = (bits & ~_SIGN) - 1 < _FRACTION
+    return select(is_subnormal, select(bits < _SIGN, size, -size), real.cast(_F64))
+
+
+def _narrow_to_single(double: Value) -> Value:
+    size, nearest = double.apply("abs"), double.cast(F32).bitcast(U32)
+    is_subnormal = (size > 0.0) & (size < _LEAST_NORMAL)
+    count = (select(is_subnormal, size, 0.0) * (1 / _LEAST_SUBNORMAL)).apply("round").cast(U32)
+    subnormal = select(double < 0.0, count | _SIGN, count)
+    return select(is_subnormal, subnormal, nearest).bitcast(F32)
+
+
+def _widen_half(half: Value) -> Value:
     """The float32 for the bits of a float16, which are given as a 32-bit word."""
     size = half & 0x7FFF
     special = (size << 13) | select(size > 0x7C00, _word(size, 0x7FC0_0000), _INFINITY)
@@ -16,7 +56,7 @@ def widen_half(half: Value) -> Value:
     return (select(size < 0x7C00, finite, special) | ((half & 0x8000) << 16)).bitcast(F32)
 
 
-def narrow_to_half(real: Value) -> Value:
+def _narrow_to_half(real: Value) -> Value:
     """The bits of the nearest float16, ties to even, as a 32-bit word."""
     bits = real.bitcast(U32)
     size = bits & ~_SIGN
@@ -26,7 +66,7 @@ def narrow_to_half(real: Value) -> Value:
     return select(size > _INFINITY, (size >> 13) & 0x3FF | 0x7E00, finite) | (bits >> 16) & 0x8000
 
 
-def divide(dividend: Value, divisor: Value) -> Value:
+def _divide(dividend: Value, divisor: Value) -> Value:
     """The nearest float32 to the quotient, for a positive and normal divisor.
 
     A quotient beyond the normal range comes out at the end of that range.

@@ -10,12 +10,14 @@ import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from abut.backends.gpu import process
 from abut.backends.gpu.memory import Span
 from abut.backends.gpu.render import GROUP_SIZE, WIDEST_BYTES
 from abut.backends.interface import Place
 from abut.core.errors import DeviceError
-from abut.core.spec import Array, ceil_divide
+from abut.core.spec import ceil_divide
 from abut.core.step import Kernel, Step
 from abut.core.view import Buffer, Table, View
 from abut.lang import Parameter, trace
@@ -57,7 +59,7 @@ class GpuProgram:
     ) -> None:
         self._backend, self._places, self._table = backend, places, table
         self._calls = [_call(step) for step in steps if 0 not in step.grid]
-        self._steps = steps
+        self._steps, self._content = steps, b""
         carried = Table if "carried tables" in backend.target.features else ()
         self._constants = backend.resident(
             view.buffer
@@ -73,14 +75,14 @@ class GpuProgram:
         inbound: Sequence[Transfer] = (),
         outbound: Sequence[Transfer] = (),
         stream: int | None = None,
-        table: Array | None = None,
+        table: bytes = b"",
     ) -> None:
         """See `GpuBackend.submit`. `table` is the content of the program's table this time."""
         process.check()
         with self._backend.lock:
             commands = self._commands(memories)
-            if self._table is not None and self._calls:
-                self._table.constant = table
+            if self._table is not None and self._calls and table != self._content:
+                self._table.constant, self._content = np.frombuffer(table, np.uint8), table
                 self._backend.update(self._table)
             self._backend.submit(commands, inbound, outbound, stream)
 

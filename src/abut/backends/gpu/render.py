@@ -21,7 +21,7 @@ ENTRY = "entry_point"
 GROUP_SIZE = 128  # for kernels whose threads do not work together
 WIDEST_BYTES = 16
 
-F16, U16, U64 = Type("float", 16), Type("uint", 16), Type("uint", 64)
+U64 = Type("uint", 64)
 _OPERATORS = {
     "add": "+",
     "subtract": "-",
@@ -76,12 +76,14 @@ class Renderer(ABC):
         self._addresses: dict[Instruction, Address] = {}
         self._numbers = itertools.count()
         self._task: list[str] = []
+        self._is_replacing = False
 
     # What each language spells in its own way. Types are those that `held_as` gives.
 
     GROUP: str
     THREAD: str
     BARRIER: str
+    before_memory = ""  # a statement that has to come before the first access, as late as may be
     HAS_SPARE_GROUPS = False  # a launch may have more groups than it needs
 
     @abstractmethod
@@ -162,6 +164,9 @@ class Renderer(ABC):
     def _block(self, body: Sequence[Instruction]) -> None:
         for instruction in body:
             operands = instruction.operands
+            if self.before_memory and instruction.op != "tasks" and _reaches_memory(instruction):
+                self.lines.append(self.before_memory)
+                self.before_memory = ""
             match instruction.op:
                 case "tasks":
                     self._tasks(instruction)
@@ -227,24 +232,23 @@ class Renderer(ABC):
                 return [both[lane] for lane in instruction.detail]
             case "load" | "gather":
                 return self._load(instruction)
-            case "cast" if F16 in (type.scalar, operands[0].type.scalar):
-                return self._expand(instruction, _cast_half, type)
-            case "divide" if type.scalar == F32 and self.function.divides_exactly:
-                return self._expand(instruction, exact.divide)
+        if not self._is_replacing and (
+            how := exact.replacement(instruction, self.function.is_exact)
+        ):
+            return self._replaced(instruction, how)
         columns = [self._lanes(operand) for operand in operands]
-        if operands and all(operand.op == "constant" for operand in operands):
+        if all(operand.op == "constant" for operand in operands):
             # WGSL refuses a constant expression that overflows.
             columns[0] = [self.let(held_as(operands[0].type), one, True) for one in columns[0]]
         expressions = (self._expression(instruction, row) for row in zip(*columns, strict=True))
         return [self.let(held_as(type), expression) for expression in expressions]
 
-    def _expand(
-        self, instruction: Instruction, how: Callable[..., Value], *more: Type
-    ) -> list[str]:
+    def _replaced(self, instruction: Instruction, how: Callable[..., Value]) -> list[str]:
         """Renders an instruction as those that `how` records for its operands."""
-        instruction.recorder.block = []
-        result = how(*instruction.operands, *more)
+        instruction.recorder.block, self._is_replacing = [], True
+        result = how(*instruction.operands)
         self._block(instruction.recorder.block)
+        self._is_replacing = False
         return self._lanes(result)
 
     def _expression(self, instruction: Instruction, names: Sequence[str]) -> str:
@@ -359,7 +363,7 @@ def _itemsize(type: Type) -> int:
     return 4 if type.kind == "index" else type.itemsize
 
 
-def _cast_half(value: Value, type: Type) -> Value:
-    if value.type.scalar == F16:
-        return exact.widen_half(value.bitcast(U16).cast(U32)).cast(type)
-    return exact.narrow_to_half(value.cast(F32)).cast(U16).bitcast(F16)
+def _reaches_memory(instruction: Instruction) -> bool:
+    return instruction.op in ("load", "gather", "store") or any(
+        map(_reaches_memory, instruction.body)
+    )

@@ -101,7 +101,7 @@ class Rows(NamedTuple):
 @kernel
 def move_rows(k: Builder, sides: Sides, conversion: Conversion, rows: Rows) -> None:
     """In each turn every move advances by the same fraction, so that interleaved ones meet."""
-    k.divides_exactly = True
+    k.is_exact = True
     moves, lanes = _Moves(k, sides), rows.lanes
     for (turn, group), thread in k.groups(2, THREADS):
         move = moves.with_group(group)
@@ -187,7 +187,9 @@ def move_woven(k: Builder, sides: Sides, word: Type, widths: tuple[int, ...]) ->
 
 
 @kernel
-def move_transposed(k: Builder, sides: Sides, word: Type, lanes: int, height: int) -> None:
+def move_transposed(
+    k: Builder, sides: Sides, word: Type, lanes: int, height: int, spread: int
+) -> None:
     """Moves whose rows are one vector each, and neighbours in the whole.
 
     A tile is `height` rows of a warp's worth of moves. A warp goes along the rows of a part, but
@@ -220,9 +222,10 @@ def move_transposed(k: Builder, sides: Sides, word: Type, lanes: int, height: in
             if side == TARGET:
                 k.barrier()
             is_listed = side == sides.listed
-            rows = range(0, height, WARP if is_listed else warps)
-            for own in k.range(warp, WARP, warps) if is_listed else [lane]:
-                move, first = move_tile * WARP + own, lane if is_listed else warp
+            rows = range(0, height, spread if is_listed else warps)
+            team, member = divide(thread, spread)
+            for own in k.range(team, WARP, THREADS // spread) if is_listed else [lane]:
+                move, first = move_tile * WARP + own, member if is_listed else warp
                 cell = shared + (own * pitch + first * lanes)
                 with k.when(move < count):
                     for memory in moves.bank_of(move) if is_listed else [moves.whole()]:

@@ -13,7 +13,7 @@ from abut.core.step import Step
 from abut.core.view import View
 from abut.kernels.gpu.convolution import LANES, Form, convolve
 from abut.lowering.context import Context, access, fuse
-from abut.lowering.gpu.tiles import choose_tile
+from abut.lowering.gpu.tiles import Product, choose_tile
 from abut.lowering.window import traffic
 
 
@@ -22,7 +22,9 @@ def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
     source, target = work.source, work.target
     groups, height, width, channels, outputs = work.weights.shape
     pixels, weights = math.prod(target.shape[:3]), _as_matrices(context, work.weights)
-    tile = choose_tile(groups, pixels, outputs, weights.shape[1], context.device)
+    tile = choose_tile(
+        Product(groups, pixels, outputs, weights.shape[1], has_window), context.device
+    )
     form = Form(has_window, access(source, 0).spacing, channels % LANES > 0, outputs % LANES > 0)
     (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
     context.steps.append(

@@ -41,6 +41,7 @@ _LONGEST_REACH = 1 << 30  # kernels count bytes in 32 bits
 _MOST_BANKS = _MOST_WOVEN_WORDS = 8
 _ITEMS_PER_GROUP = 4 * THREADS
 _GROUPS_PER_MULTIPROCESSOR = 8  # with fewer, threads get less work each
+SPREAD, HEIGHTS = 8, (32, 64, 128)
 _LEAST_REARRANGED_ROWS = 256
 
 
@@ -177,11 +178,13 @@ def _choose(batch: Batch, sites: Sites, device: Target) -> Iterator[Step]:
         return
 
     lanes = grain // word.itemsize
-    heights = [n for n in (32, 64, 128) if WARP * (n + 1) * lanes * 4 <= device.group_bytes]
+    heights = [n for n in HEIGHTS if WARP * (n + 1) * lanes * 4 <= device.group_bytes]
     if is_rearranged and every(row.extent == grain) and heights:
         height = heights[-1] if lanes == 1 else heights[0]
         for piece, banks in _launches(batch, sites, device):
-            kernel = kernels.move_transposed(_sides(sites, len(banks), device), word, lanes, height)
+            kernel = kernels.move_transposed(
+                _sides(sites, len(banks), device), word, lanes, height, SPREAD
+            )
             grid = (ceil_divide(rows.extent, height), ceil_divide(piece.size, WARP))
             yield _step(kernel, grid, piece, sites, banks, {"extent": rows.extent})
         return

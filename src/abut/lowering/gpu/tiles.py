@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from typing import NamedTuple
 
 from abut.core.spec import ceil_divide
 from abut.core.target import Target
@@ -13,6 +14,15 @@ _OWN_SHAPES = ((2, 4), (4, 4), (8, 4), (8, 8))
 _SIDES = (8, 16, 32, 64, 128)
 _WARP = 32
 _MOST_FETCHED_VECTORS = 8  # that a thread holds in registers for the next round
+_REGISTERS, _SHARED_FLOATS = 64 << 10, 48 << 10  # of a multiprocessor
+
+
+class Product(NamedTuple):
+    groups: int
+    pixels: int
+    outputs: int
+    terms: int
+    has_window: bool
 
 
 @functools.cache
@@ -26,7 +36,7 @@ def tiles(device: Target) -> list[Tile]:
             continue
         for steps in (1, 2, 4):
             tile = Tile(rows, columns, *own, slices, slices * steps * LANES)
-            fetched = (rows + columns) * tile.depth / LANES / threads
+            fetched = _fetched(tile, rows + columns)
             fits = tile.shared_floats * 4 <= device.group_bytes and tile.depth <= threads * LANES
             if fits and tile.depth >= 16 and 2 <= fetched <= _MOST_FETCHED_VECTORS:
                 found.append(tile)
@@ -34,19 +44,32 @@ def tiles(device: Target) -> list[Tile]:
 
 
 @functools.lru_cache(4096)
-def choose_tile(groups: int, pixels: int, outputs: int, terms: int, device: Target) -> Tile:
-    return min(tiles(device), key=lambda tile: cycles(tile, groups, pixels, outputs, terms, device))
+def choose_tile(product: Product, device: Target) -> Tile:
+    return min(tiles(device), key=lambda tile: cycles(tile, product, device.threads))
 
 
-def cycles(tile: Tile, groups: int, pixels: int, outputs: int, terms: int, device: Target) -> float:
+def cycles(tile: Tile, product: Product, multiprocessors: int) -> float:
+    """The instructions that a multiprocessor issues, and the latency that nothing hides.
+
+    The weights are a least-squares fit to times on an H100.
+    """
+    groups, pixels, outputs, terms, has_window = product
     count = groups * ceil_divide(pixels, tile.rows) * ceil_divide(outputs, tile.columns)
-    rounds, warps = ceil_divide(terms, tile.depth), tile.threads / _WARP
-    steps = tile.depth // tile.slices // LANES
-    fetched = (tile.rows + tile.columns) * tile.depth / LANES / tile.threads
-    products = steps * LANES * tile.own_rows * tile.own_columns
-    reads = steps * (tile.own_rows + tile.own_columns)
-    work = warps * (products / 4 + 1.5 * reads + 8 * fetched + 10)
-    ending = warps * (40 + 3 * tile.own_rows * tile.own_columns)
-    each = ceil_divide(count, device.threads)
-    resident = max(65536 // (tile.threads * (48 + 2 * tile.own_rows * tile.own_columns)), 1)
-    return each * (rounds * work + ending) + ceil_divide(each, resident) * (rounds * 300 + 1000)
+    each, rounds = ceil_divide(count, multiprocessors), ceil_divide(terms, tile.depth)
+    steps, sums = tile.depth // tile.slices // LANES, tile.own_rows * tile.own_columns
+    products, reads = steps * LANES * sums, steps * (tile.own_rows + tile.own_columns)
+    fetched = _fetched(tile, tile.rows + tile.columns)
+    addressing = 13 * _fetched(tile, tile.rows) * has_window
+    issued = tile.threads / _WARP * (0.18 * products + 1.5 * reads + 8.5 * fetched + addressing)
+
+    registers = tile.threads * (40 + 1.6 * sums + LANES * fetched)
+    at_once = max(min(_REGISTERS // registers, _SHARED_FLOATS // tile.shared_floats), 1)
+    handed = ceil_divide(tile.rows_at_once * tile.own_columns, LANES * tile.slices)
+    gathered = tile.own_rows // tile.rows_at_once * handed * tile.slices
+    latency = rounds * (175 + 0.35 * products) + 21 * gathered
+    return each * rounds * issued + ceil_divide(each, int(at_once)) * latency
+
+
+def _fetched(tile: Tile, lines: int) -> float:
+    """The vectors that a thread loads in a round, for so many rows and columns."""
+    return lines * tile.depth / LANES / tile.threads
