@@ -46,6 +46,7 @@ ONES, IMAGE = [1, 1, 1, 1], (2, 19, 9, 11)
 CASES = {
     "first layer": convolution((2, 3, 21, 18), 20, (7, 7), strides=[2, 2], pads=[3, 3, 3, 3]),
     "first layer, normalised": convolution((1, 3, 9, 9), 16, (3, 3), before=NORM, pads=ONES),
+    "first layer, even": convolution((2, 3, 44, 38), 48, (7, 6), strides=[2, 2], pads=[3, 2, 3, 1]),
     "one channel": convolution((1, 1, 5, 30), 1, (1, 3)),
     "pointwise": convolution((3, 37, 5, 7), 83, (1, 1), after=[("Relu",)]),
     "pointwise, wide": convolution((1, 600, 3, 3), 320, (1, 1), after=[("Sigmoid",)]),
@@ -66,6 +67,7 @@ CASES = {
     "3x3, unpadded": convolution((1, 32, 19, 19), 32, (3, 3)),
     "3x3, small and deep": convolution((1, 160, 6, 7), 128, (3, 3), pads=ONES),
     "3x3 with prologue": convolution((1, 35, 22, 22), 32, (3, 3), before=NORM, pads=ONES),
+    "3x3, few patches": convolution((1, 150, 8, 8), 200, (3, 3), pads=ONES),
     "5x5": convolution((1, 48, 21, 21), 64, (5, 5), pads=[2, 2, 2, 2]),
     "1x7": convolution((1, 64, 17, 17), 64, (1, 7), pads=[0, 3, 0, 3]),
     "7x1": convolution((1, 64, 17, 17), 64, (7, 1), pads=[3, 0, 3, 0]),

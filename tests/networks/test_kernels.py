@@ -19,7 +19,7 @@ from abut.backends.cpu.render import render
 from abut.backends.cpu.scheduler import launch, work
 from abut.backends.interface import Place
 from abut.core.target import Target
-from abut.core.view import View
+from abut.core.view import Buffer, View
 from abut.lang import trace
 from abut.lowering.operations import lower
 
@@ -50,17 +50,20 @@ def test_stays_inside_every_buffer(name, side):
     plan = plan_of(model)
     views = [x for step in plan.steps for x in step.arguments.values() if isinstance(x, View)]
     given = {view.buffer: inputs[x.name] for x, view in plan.views.items() if x.name in inputs}
-    places, memories = {}, []
-    for buffer in dict.fromkeys(view.buffer for view in views):
-        if buffer.constant is None:
-            places[buffer] = Place(len(memories))
-            values = given.get(buffer, np.full(buffer.nbytes, 0xFF, np.uint8))
-            memories.append(against_guard_page(values, side))
-        elif buffer.nbytes < 1 << 20:  # but not the zeros that all models share
-            buffer.constant = against_guard_page(buffer.constant, side)
+    twins = {view.buffer: Buffer(view.buffer.nbytes) for view in views}
+    places, memories = {twin: Place(slot) for slot, twin in enumerate(twins.values())}, []
+    for buffer in twins:
+        unwritten = np.full(buffer.nbytes, 0xFF, np.uint8)
+        values = given.get(buffer, unwritten if buffer.constant is None else buffer.constant)
+        memories.append(against_guard_page(values, side))
+    for step in plan.steps:
+        step.arguments = {
+            key: x._replace(buffer=twins[x.buffer]) if isinstance(x, View) else x
+            for key, x in step.arguments.items()
+        }
     CpuBackend().prepare(plan.steps, places).run(memories)
     ((output, want),) = expected(model, inputs).items()
-    result = memories[places[plan.operations[-1].target.buffer].slot]
+    result = memories[places[twins[plan.operations[-1].target.buffer]].slot]
     assert_close({output: result.view(want.dtype).reshape(want.shape)}, {output: want})
 
 
@@ -69,7 +72,9 @@ def test_the_cases_reach_every_method():
     assert {"convolve", "winograd", "slide_window", "sweep", "resample"} <= {
         k.name for k in kernels
     }
-    assert len({k.structure[0] for k in kernels if k.name == "winograd"}) >= 4
+    methods = {k.structure[0] for k in kernels if k.name == "winograd"}
+    assert len({method.patch for method in methods}) >= 5
+    assert {method.transforms_weights for method in methods} == {False, True}
 
 
 SAMPLE = ("first layer", "pointwise with prologue", "3x3", "depthwise", "softmax", "linear", "tile")

@@ -165,7 +165,7 @@ def test_pickles_as_its_content(proto, tmp_path):
         path.unlink()
     twin = pickle.loads(pickle.dumps(model))
     assert_close(twin.run({"x": X}), model.run({"x": X}))
-    assert twin.explain({"x": X.shape}).joins[0].copied_bytes
+    assert twin.explain({"x": X.shape}) == model.explain({"x": X.shape})
 
 
 def test_closed(proto):

@@ -255,3 +255,14 @@ def test_sizes_that_disagree_at_run_time_write_nothing():
     with pytest.raises(abut.ShapeError, match=r"node 'y'.*\(1, 2, 5\)"):
         model.run({"a": normal(1, 2, 3), "b": normal(1, 2, 5)}, {"y": out})
     assert not out.any()
+
+
+def test_no_two_live_blocks_overlap_in_a_network_of_thousands():
+    nodes = [node("Softmax", f"v{n // 2}", f"v{n + 1}") for n in range(1500)]
+    nodes.append(node("Concat", " ".join(f"v{n}" for n in range(750, 1501, 3)), "y", axis=0))
+    blocks = check_nodes(nodes, {"v0": normal(2, 5)}, "y", elide=False).blocks
+    start, size, first, last = np.array(
+        [(b.offset, b.bytes, b.first_step, b.last_step) for b in blocks]
+    ).T
+    in_space, in_time = np.less.outer(start, start + size), np.less_equal.outer(first, last)
+    assert (in_space & in_space.T & in_time & in_time.T).sum() == len(blocks) > 2000

@@ -39,7 +39,8 @@ class Value:
 
     def is_kind(self, kinds: str) -> bool:
         """Whether it has one of NumPy's own types, of these kinds."""
-        return self.dtype is not None and self.dtype.isbuiltin == 1 and self.dtype.kind in kinds
+        dtype = self.dtype
+        return dtype is not None and dtype.type.__module__ == "numpy" and dtype.kind in kinds
 
     @functools.cached_property
     def view(self) -> View:

@@ -115,6 +115,12 @@ def output_types(
     except onnx.defs.SchemaError:
         where = f"opset {opsets[node.domain]} of {node.domain or 'ai.onnx'!r}"
         raise UnsupportedError(f"there is no such operator in {where}") from None
+    if (
+        schema.inputs
+        and schema.inputs[-1].option.name == "Variadic"
+        and "" in node.input[len(schema.inputs) - 1 :]
+    ):
+        raise ModelError(f"its inputs are {list(node.input)}; expected a name for each")
     imports = [helper.make_opsetid(*item) for item in opsets.items()]
     if not all(type.WhichOneof("value") for type in types.values()):
         return {}

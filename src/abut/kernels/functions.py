@@ -52,13 +52,11 @@ def tanh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    size, square = x.apply("abs"), x * x
-    terms = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(6)]
-    # Abramowitz and Stegun 7.1.26, whose absolute error of 1.5e-7 is too much near 0.
-    t = 1.0 / fma(size, 0.3275911, 1.0)
-    fit = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
-    far = 1.0 - t * _polynomial(t, fit) * exp(-square)
-    return select(size < 0.5, x * _polynomial(square, terms), select(x < 0.0, -far, far))
+    # A rational fit up to 3.92, with a relative error of 3e-8. From there on the result is 1.
+    square = minimum(x * x, 3.92**2)
+    above = (1.12837914, 0.189720202, 0.0514987217, 3.58118103e-3, 2.30382223e-4)
+    below = (1, 0.501467579, 0.112800183, 0.0144267216, 1.05382541e-3, 2.31595306e-5, -1.1220965e-7)
+    return minimum(maximum(_polynomial(square, above) / _polynomial(square, below) * x, -1.0), 1.0)
 
 
 def log(x: Value) -> Value:

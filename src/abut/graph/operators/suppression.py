@@ -1,14 +1,17 @@
-"""Non-maximum suppression, on whole blocks of boxes at a time."""
+"""Non-maximum suppression: NumPy ranks the boxes, and a CPU kernel chooses among them."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from abut.core.errors import ShapeError
-from abut.core.spec import Array
+from abut.backends.cpu.backend import CpuBackend
+from abut.backends.interface import Place
+from abut.core.errors import ModelError, ShapeError
+from abut.core.spec import FLOAT32, Array
+from abut.core.step import Step
+from abut.core.view import View
 from abut.graph.network import Node
-
-_BLOCK = 128
+from abut.kernels.suppression import suppress
 
 
 def non_max_suppression(
@@ -24,13 +27,15 @@ def non_max_suppression(
             f"boxes and scores have shapes {boxes.shape} and {scores.shape}; "
             "expected (batch, count, 4) and (batch, classes, count)"
         )
-    one, other = boxes[..., :2], boxes[..., 2:]
+    one, other = np.split(boxes.astype(FLOAT32, copy=False), 2, -1)
     if node.attributes.get("center_point_box"):
         one, other = one - other / 2, one + other / 2
     low, high = np.minimum(one, other), np.maximum(one, other)
     corners = np.concatenate([low, high, (high - low).prod(-1, keepdims=True)], -1).swapaxes(1, 2)
     limit, threshold = (0 if value is None else value.item() for value in (most, overlap))
     eligible = scores > (-np.inf if least_score is None else least_score.item())
+    if not 0 <= threshold <= 1:
+        raise ModelError(f"iou_threshold is {threshold}; expected 0 to 1")
     selected = [np.empty((0, 3), np.int64)]
     for image, label in np.argwhere(eligible.any(-1)):
         candidates = np.flatnonzero(eligible[image, label])
@@ -40,35 +45,13 @@ def non_max_suppression(
     return np.concatenate(selected)
 
 
-def _survivors(corners: Array, ranked: Array, limit: int, threshold: float) -> Array:
-    """Greedy selection. Only the choice within a block is serial, and that is done on bits."""
-    kept = ranked[:0]
-    for start in range(0, len(ranked), _BLOCK):
-        if len(kept) >= limit:
-            break
-        block = ranked[start : start + _BLOCK]
-        block = block[~_overlap(corners[:, kept], corners[:, block], threshold).any(0)]
-        clashes = np.packbits(
-            _overlap(corners[:, block], corners[:, block], threshold), 1, "little"
-        )
-        suppressed, chosen = 0, []
-        for position, row in enumerate(clashes):
-            if not suppressed >> position & 1:
-                chosen.append(position)
-                suppressed |= int.from_bytes(row.tobytes(), "little")
-        kept = np.concatenate([kept, block[chosen]])
-    return kept[: max(limit, 0)]
-
-
-def _overlap(rows: Array, columns: Array, threshold: float) -> Array:
-    """For each pair of (low, low, high, high, area): is intersection over union too great?"""
-    height, width = (
-        (
-            np.minimum.outer(rows[axis + 2], columns[axis + 2])
-            - np.maximum.outer(rows[axis], columns[axis])
-        ).clip(0)
-        for axis in (0, 1)
+def _survivors(corners: Array, ranked: Array, most: int, threshold: float) -> Array:
+    arrays = {"boxes": corners.take(ranked, 1), "chosen": np.zeros(len(ranked), np.uint8)}
+    views = {name: View.dense(array.shape, array.dtype) for name, array in arrays.items()}
+    backend = CpuBackend(threads=1)
+    step = Step(
+        suppress(backend.target.lanes), (1,), {**views, "most": most, "threshold": threshold}
     )
-    shared = height * width
-    result: Array = shared / (np.add.outer(rows[4], columns[4]) - shared) > threshold
-    return result
+    places = {view.buffer: Place(slot) for slot, view in enumerate(views.values())}
+    backend.prepare([step], places).run(list(arrays.values()))
+    return ranked[arrays["chosen"] > 0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -11,7 +12,7 @@ from abut.core.spec import round_up
 from abut.core.step import Step
 from abut.core.view import ALIGNMENT, Buffer, View
 
-_STEPS_PER_BUCKET = 16  # a block is compared only with those near it in time
+_MOST_FITTED = 1000  # fitting takes quadratic time, so in a huge network the small ones go without
 
 
 class Block(NamedTuple):
@@ -24,35 +25,46 @@ class Block(NamedTuple):
 
 
 def plan_arena(steps: Sequence[Step], outside: Collection[Buffer]) -> dict[Buffer, Block]:
-    """The largest buffers go first, each into the tightest gap that holds it."""
+    """The largest buffers go first. Those in `outside` have memory of their own."""
     lives: dict[Buffer, list[int]] = {}
     for time, step in enumerate(steps):
         for argument in step.arguments.values():
             if isinstance(argument, View) and argument.buffer.constant is None:
                 lives.setdefault(argument.buffer, [time, time])[1] = time
-    blocks: dict[Buffer, Block] = {}
-    buckets: dict[int, list[Block]] = defaultdict(list)
-    for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
-        if buffer in outside:
-            continue
-        (first, last), nbytes = lives[buffer], round_up(buffer.nbytes, ALIGNMENT)
-        spanned = [
-            buckets[n] for n in range(first // _STEPS_PER_BUCKET, last // _STEPS_PER_BUCKET + 1)
-        ]
-        rivals = {
-            block
-            for bucket in spanned
-            for block in bucket
-            if block.first <= last and first <= block.last
-        }
+    ranked = sorted((buffer for buffer in lives if buffer not in outside), key=lambda b: -b.nbytes)
+    wanted = [Block(0, round_up(buffer.nbytes, ALIGNMENT), *lives[buffer]) for buffer in ranked]
+    large = _fit(wanted[:_MOST_FITTED])
+    return dict(
+        zip(ranked, large + _recycle(wanted[_MOST_FITTED:], arena_bytes(large)), strict=True)
+    )
+
+
+def _fit(wanted: Sequence[Block]) -> list[Block]:
+    """Puts each block in turn into the tightest gap that holds it."""
+    blocks: list[Block] = []
+    for _, nbytes, first, last in wanted:
         gaps, end = [], 0
-        for block in sorted(rivals):
-            if block.offset - end >= nbytes:
-                gaps.append((block.offset - end, end))
-            end = max(end, block.offset + block.nbytes)
-        blocks[buffer] = Block(min(gaps)[1] if gaps else end, nbytes, first, last)
-        for bucket in spanned:
-            bucket.append(blocks[buffer])
+        for rival in sorted(
+            [block for block in blocks if block.first <= last and first <= block.last]
+        ):
+            if rival.offset - end >= nbytes:
+                gaps.append((rival.offset - end, end))
+            end = max(end, rival.offset + rival.nbytes)
+        blocks.append(Block(min(gaps)[1] if gaps else end, nbytes, first, last))
+    return blocks
+
+
+def _recycle(wanted: Sequence[Block], end: int) -> list[Block]:
+    """From `end` up, in order of time: each takes over a dead block of its size class, if any."""
+    blocks, used = list(wanted), defaultdict[int, list[tuple[int, int]]](list)
+    for number, block in sorted(enumerate(wanted), key=lambda pair: pair[1].first):
+        size = 1 << (block.nbytes - 1).bit_length()
+        if used[size] and used[size][0][0] < block.first:
+            _, offset = heapq.heappop(used[size])
+        else:
+            offset, end = end, end + size
+        heapq.heappush(used[size], (block.last, offset))
+        blocks[number] = block._replace(offset=offset)
     return blocks
 
 
