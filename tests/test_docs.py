@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere. Blocks marked `py` are not run."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = LOCAL_LINK.findall(CODE.sub("", PAGES[page]))
     assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
+
+
+def test_the_page_of_operators_is_current():
+    page = runpy.run_path(ROOT / "tools/operators_page.py")["page"]
+    assert PAGES["docs/operators.md"] == page()

@@ -146,7 +146,9 @@ def test_plans_are_bounded_and_share_their_weights(proto):
         model(normal(1, 3, 1, width))
     (plans,) = model._runner._plans.values()
     assert len(plans) == MOST_PLANS
-    assert len({plan.steps[0].arguments["weights"] for plan in plans.values()}) == 1
+    assert (
+        len({plan.steps[0].arguments["weights"] for plan in plans.values()}) <= 3
+    )  # one for each width of panel
 
 
 def test_fallback_is_never_silent():

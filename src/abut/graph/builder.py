@@ -46,7 +46,7 @@ class Graph(Draft):
         groups: int = 1,
         name: str | None = None,
     ) -> Tensor:
-        """`padding` is "same", one number, one for each axis, or all the starts and then the ends."""
+        """`padding` is "same", a number, one for each axis, or all the starts and then the ends."""
         window = _window(x, stride, padding) | {"dilations": _per_axis(x, dilation)}
         return self._on_image("Conv", x, weights, bias, name=name, group=groups, **window)
 
@@ -137,7 +137,7 @@ class Graph(Draft):
         if isinstance(sizes, int):
             if sizes < 1 or x.shape[axis] % sizes:
                 raise ShapeError(
-                    f"{x.name!r} has {x.shape[axis]} along axis {axis}; expected a multiple of {sizes}"
+                    f"{x.name!r} has {x.shape[axis]} on axis {axis}; expected a multiple of {sizes}"
                 )
             parts = self.multiple("Split", sizes, x, name=name, axis=axis, num_outputs=sizes)
         else:

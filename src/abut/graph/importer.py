@@ -270,7 +270,7 @@ class _Importer:
         return self.casts[value, dtype]
 
     def add_batch_norm(self, node: Node) -> bool:
-        """With constant parameters it is a product and a sum, which fuse and fold like any other."""
+        """With constant parameters it is a product and a sum, which fuse and fold as such."""
         parameters, rank = [node.constant(position) for position in range(1, 5)], node.data.rank
         if (
             not rank

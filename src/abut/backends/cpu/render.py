@@ -243,6 +243,8 @@ class _Renderer:
                 return self.emit(f"shufflevector {type} {single}, {type} poison, {lanes}")
             case "shuffle":
                 return self.shuffle(instruction)
+            case "lookup":
+                return self.lookup(instruction)
             case "task":
                 return self.emit(f"load i64, ptr {self.task[instruction.detail]}")
             case "leave":
@@ -267,6 +269,18 @@ class _Renderer:
         lanes = ", ".join(f"i32 {lane}" for lane in instruction.detail)
         result = self.emit(f"shufflevector {vectors}, <{instruction.type.lanes} x i32> <{lanes}>")
         return self.from_vector(result, instruction.type)
+
+    def lookup(self, instruction: Instruction) -> str:
+        """Lane by lane, which LLVM recognises as one shuffle if the processor has it."""
+        vector, lanes = instruction.operands
+        type, result = vector.type, "poison"
+        for lane in range(type.lanes):
+            index = self.emit(f"extractelement {self.typed(lanes)}, i32 {lane}")
+            index = f"{_type(lanes.type.scalar)} {index}"
+            value = self.emit(f"extractelement {self.typed(vector)}, {index}")
+            value = f"{_type(type.scalar)} {value}"
+            result = self.emit(f"insertelement {_type(type)} {result}, {value}, i32 {lane}")
+        return result
 
     def memory(self, instruction: Instruction) -> str:
         operands, type = instruction.operands, _type(instruction.type)

@@ -18,7 +18,7 @@ from abut.graph.scope import Scope
 
 
 def linear_formula(node: Node) -> Formula:
-    """Of a QuantizeLinear or a DequantizeLinear. A quantised value is a float until it is stored."""
+    """Of a QuantizeLinear or a DequantizeLinear. A quantised value is a float until stored."""
 
     def dequantise(stored: Symbol, scale: Symbol, zero: Symbol | float = 0) -> Symbol:
         return (stored - zero) * scale

@@ -18,7 +18,7 @@ _Rule = TypeVar("_Rule", bound=Callable[..., View | list[View]])
 
 @dataclass(frozen=True)
 class Rule:
-    """`apply(scope, node, *input views)` checks shapes, records operations and gives the outputs."""
+    """`apply(scope, node, *input views)` checks shapes, records work and gives the outputs."""
 
     apply: Callable[..., View | list[View]]
     known: tuple[int, ...]  # inputs whose values a plan is made for

@@ -6,6 +6,7 @@ made, run by run, and its weights are put in that order. Shuffles that nothing r
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Generator, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -57,7 +58,7 @@ def _needed(operations: Sequence[Operation], outputs: Collection[Buffer]) -> lis
 
 
 def _channels(view: View, order: Sequence[int], pixels: int) -> Array | None:
-    """If the axes, in `order`, walk the buffer's rows and then within a row: the columns visited."""
+    """If the axes, in `order`, walk the buffer's rows and then within one: the columns visited."""
     ordered, pitch = view.transpose(order), view.buffer.nbytes // pixels
     runs = merge_axes(ordered.shape, [ordered.strides])
     if view.dtype != FLOAT32 or view.buffer.nbytes % (4 * pixels) or not runs:
@@ -163,7 +164,7 @@ class _Folder:
             return result._replace(buffer=self.gathered[codes.tobytes()])
         rows = result.restride((origins.pixels, len(codes)), (4 * len(codes), 4))
         starts = [0, *(np.flatnonzero(np.diff(codes) != 1) + 1).tolist(), len(codes)]
-        for start, stop in zip(starts, starts[1:], strict=False):
+        for start, stop in itertools.pairwise(starts):
             number, channel = divmod(int(codes[start]), 1 << _CHANNEL_BITS)
             size, pitch = (origins.pixels, stop - start), buffers[number].nbytes // origins.pixels
             moves.append(
