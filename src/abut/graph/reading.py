@@ -69,7 +69,8 @@ def read_model(source: Source, external_data: ExternalData = None) -> Content:
 
 
 def _names(graph: onnx.GraphProto) -> Iterator[object]:
-    yield from (value.name for value in (*graph.input, *graph.output, *graph.initializer))
+    yield from (value.name for value in (*graph.input, *graph.output))
+    yield from (tensor.name for tensor in graph.initializer)
     for node in graph.node:
         yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
         for attribute in node.attribute:

@@ -117,7 +117,7 @@ def output_types(
         raise UnsupportedError(f"there is no such operator in {where}") from None
     if (
         schema.inputs
-        and schema.inputs[-1].option.name == "Variadic"
+        and schema.inputs[-1].option == onnx.defs.OpSchema.FormalParameterOption.Variadic
         and "" in node.input[len(schema.inputs) - 1 :]
     ):
         raise ModelError(f"its inputs are {list(node.input)}; expected a name for each")

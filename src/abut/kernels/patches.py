@@ -94,7 +94,7 @@ def _separably(
     transform: Callable[[Transform, Sequence[Value]], list[Value]],
     shape: tuple[int, int] | None = None,
 ) -> Iterator[list[Value]]:
-    """Transforms the columns of a patch's points, or of `shape`, then yields the rows transformed."""
+    """Transforms the columns of a patch's points, or of `shape`, and then the rows."""
     height, width = shape or (patch.down.products, patch.across.products)
     columns = [
         transform(patch.down, [cell(row * width + column) for row in range(height)])

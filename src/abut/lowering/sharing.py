@@ -50,7 +50,7 @@ def share(product: Product, device: Target) -> Sharing:
         for vectors in dict.fromkeys(min(vectors, total) for vectors in widths)
         for count in reversed(ways)
     ]
-    # Another width is another kernel and another copy of the weights, which a near tie is not worth.
+    # A near tie is not worth another kernel and another copy of the weights.
     usual = choices[0].panels
     return min(
         choices,

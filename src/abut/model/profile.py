@@ -49,7 +49,8 @@ class Profile:
 
     def __str__(self) -> str:
         rows = (
-            f"{s.seconds * 1e6:9.1f} {s.gflops:8.0f} {s.gigabytes_per_second:6.0f} {s.roofline_share:8.0%}  {s.kernel:<13} {s.name!r}"
+            f"{s.seconds * 1e6:9.1f} {s.gflops:8.0f} {s.gigabytes_per_second:6.0f} "
+            f"{s.roofline_share:8.0%}  {s.kernel:<13} {s.name!r}"
             for s in self.steps
         )
         header = f"{'us':>9} {'GFLOP/s':>8} {'GB/s':>6} {'roofline':>8}  {'kernel':<13} node"

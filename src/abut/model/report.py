@@ -70,7 +70,8 @@ class Report:
         saved = sum(join.bytes - join.copied_bytes for join in self.joins)
         lines = [
             f"{len(self.steps)} steps on {self.device}, in an arena of {self.arena_bytes:,} bytes",
-            f"{len(self.joins) - len(copied)} of {len(self.joins)} joins are free, saving {saved:,} bytes of copying",
+            f"{len(self.joins) - len(copied)} of {len(self.joins)} joins are free, "
+            f"saving {saved:,} bytes of copying",
             *(
                 f"  {j.name!r} copies {j.copied_bytes:,} of {j.bytes:,} bytes: {j.reason}"
                 for j in copied

@@ -99,7 +99,8 @@ def _link(kernel: Kernel) -> Compiled:
     # Tracing a kernel takes ten times as long as loading it, so the key names what makes it.
     processor, own_file = host_processor(), Path(kernel.build.__code__.co_filename)
     name = f"{_digest(own_file)} {kernel.build.__qualname__}{kernel.structure}"
-    compiler = f"{_SOURCES} {llvm.llvm_version_info} {processor.triple} {processor.name} {processor.settings}"
+    machine = f"{processor.triple} {processor.name} {processor.settings}"
+    compiler = f"{_SOURCES} {llvm.llvm_version_info} {machine}"
     header, _, code = cache.compiled(name, compiler, lambda: _build(kernel)).partition(b"\n")
     imports, parameters = json.loads(header)
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
