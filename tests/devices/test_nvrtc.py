@@ -40,8 +40,7 @@ class Compiler(GpuBackend):
         return cuda.machine_code(variant, "sm_90")[0]
 
     def bind(self, calls, table):
-        variants = [cuda.variant_of(call, starts_early=table is None) for call in calls]
-        assert all(code.startswith(b"\x7fELF") for code in self.kernels(variants))
+        assert all(code[:4] == b"\x7fELF" for code in self.kernels([*map(cuda.variant_of, calls)]))
         self.compiled.update(call.step.kernel.name for call in calls)
         return Holder()
 

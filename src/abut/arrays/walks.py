@@ -11,7 +11,7 @@ import numpy as np
 
 from abut.arrays.host import loaded_torch
 from abut.core.spec import Array
-from abut.kernels.moves.walk import Context, walk
+from abut.kernels.moves import walk
 
 Walk: TypeAlias = Callable[[tuple[Any, ...], Any, Array, int, bool], bytes | None]
 
@@ -21,8 +21,7 @@ _TENSOR_IMPL_WORDS = 23  # TensorImpl has at least as many
 # In the order of a `Context`: c10::TensorImpl::requires_grad, and then the stable C interface.
 _TORCH_FUNCTIONS = (
     "_ZNK3c1010TensorImpl13requires_gradEv",
-    *(f"aoti_torch_get_{name}" for name in ("dim", "sizes", "strides", "dtype", "data_ptr")),
-    "aoti_torch_get_device_index",
+    "aoti_torch_get_data_ptr",
     "aoti_torch_dtype_element_size",
 )
 
@@ -51,8 +50,8 @@ def load_walk(array_type: type, device: str = "cpu") -> Walk | None:
     particulars = (*_dispatch_keys(device), *functions) if tensors else ()
     if not all(particulars):
         return None
-    context = np.array(Context(id(None), id(True), id(array_type), *particulars), np.int64)
-    address = compiler.load(walk(_HEAD_BYTES, tensors, device != "cpu")).address
+    context = np.array(walk.Context(id(None), id(True), id(array_type), *particulars), np.int64)
+    address = compiler.load(walk.walk(_HEAD_BYTES, tensors)).address
     definition = _MethodDefinition(b"walk", address, _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # the function only borrows it
     pointer, instance = ctypes.c_void_p, ctypes.py_object
@@ -85,6 +84,27 @@ def _dispatch_keys(device: str) -> tuple[int, int]:
     if pointers == [sample._cdata for sample in samples] and len(set(keys)) == len(keys):
         contents = [(ctypes.c_int64 * _TENSOR_IMPL_WORDS).from_address(one) for one in pointers]
         for word in range(_TENSOR_IMPL_WORDS):
-            if [content[word] for content in contents] == keys:
+            if [content[word] for content in contents] == keys and _has_usual_fields(word):
                 return word * 8, ~usual
     return 0, 0
+
+
+def _has_usual_fields(keys_word: int) -> bool:
+    """Whether the fields that the walk reads lie where it expects them, before the keys."""
+    torch = loaded_torch()
+    low = torch.empty_strided((2, 3, 5), (1, 70, 11), dtype=torch.float64, device="cpu")
+    high = torch.empty_strided((2,) * 6, (3, 4, 5, 6, 7, 8), dtype=torch.int16, device="cpu")
+
+    def words(address: int, first: int, count: int) -> list[int]:
+        return list((ctypes.c_int64 * count).from_address(address + 8 * first))
+
+    low_keys, high_keys = (tensor._cdata + 8 * keys_word for tensor in (low, high))
+    # The types are 7 and 2 in PyTorch's stable numbering. The device is the CPU, index -1.
+    types = [words(keys, walk.TENSOR_TYPE, 1)[0] & 0xFFFF_FFFF for keys in (low_keys, high_keys)]
+    return (
+        types == [0xFF00_0007, 0xFF00_0002]
+        and words(low_keys, walk.RANK, 4) == [3, 2, 3, 5]
+        and words(low_keys, walk.STRIDES, 3) == [1, 70, 11]
+        and words(high_keys, walk.RANK, 1) == [walk.INLINE_RANK + 1]
+        and words(words(high_keys, walk.SIZES, 1)[0], 0, 12) == [*high.shape, *high.stride()]
+    )

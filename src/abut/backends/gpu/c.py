@@ -124,8 +124,7 @@ class OpenClC(_C):
 class CudaC(_C):
     """The kernel takes the arguments, an address for each pointer, and `table_bytes` of tables.
 
-    The pointers that are `carried` lie in those tables instead. A kernel that `starts_early` may be
-    launched while the one before it runs, and waits for that before it touches memory.
+    The pointers that are `carried` lie in those tables instead.
     """
 
     GROUP, THREAD = "blockIdx.x", "threadIdx.x"
@@ -133,25 +132,15 @@ class CudaC(_C):
     LONG, GLOBAL, SHARED, VECTOR = "long long", "", "", "make_{type}({words})"
 
     def __init__(
-        self,
-        function: Function,
-        aligned: Sequence[bool],
-        carried: Sequence[bool],
-        table_bytes: int,
-        starts_early: bool,
+        self, function: Function, aligned: Sequence[bool], carried: Sequence[bool], table_bytes: int
     ) -> None:
         super().__init__(function, aligned)
         self._carried, self._table_bytes = carried, table_bytes
-        # A load through a restricted pointer could be moved up past the wait.
-        self._restrict = "" if starts_early else "__restrict__ "
-        if starts_early:
-            instructions = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
-            self.before_memory = f'asm volatile("{instructions}" ::: "memory");'
 
     def render(self) -> str:
         header = f'extern "C" __global__ void __launch_bounds__({self.group_size})'
         parameters = [
-            f"{self.pointer_type(pointer)}{self._restrict}memory{number}"
+            f"{self.pointer_type(pointer)}__restrict__ memory{number}"
             for number, pointer in enumerate(self.pointers)
         ]
         if self._table_bytes:

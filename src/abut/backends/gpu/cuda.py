@@ -27,8 +27,8 @@ from abut.core.view import Table
 
 # Tables travel among a kernel's parameters, which the driver copies at the launch. They need no
 # memory that must outlive it, then, not even while a graph is captured.
-_TABLE_SIZES = (0, 512, 3 << 10, 12 << 10, 31 << 10)
-_Variant = tuple[Kernel, tuple[bool, ...], tuple[bool, ...], int, bool]  # as `CudaC` takes them
+_TABLE_SIZES = (0, 512, 3 << 10, 9 << 10, 17 << 10, 31 << 10)
+_Variant = tuple[Kernel, tuple[bool, ...], tuple[bool, ...], int]  # as `CudaC` takes them
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -68,11 +68,10 @@ def target_of(multiprocessors: int, memory_bytes: int) -> Target:
     )
 
 
-def variant_of(call: Call, starts_early: bool) -> _Variant:
+def variant_of(call: Call) -> _Variant:
     carried = tuple(isinstance(view.buffer, Table) for view in call.views)
     needed = sum(_room(view) for view in call.views if isinstance(view.buffer, Table))
-    table_bytes = next(size for size in _TABLE_SIZES if size >= needed)
-    return call.step.kernel, call.aligned, carried, table_bytes, starts_early
+    return call.step.kernel, call.aligned, carried, next(n for n in _TABLE_SIZES if n >= needed)
 
 
 def _room(view: Any) -> int:
@@ -115,7 +114,6 @@ class CudaBackend(GpuBackend):
 
         version = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._architecture = "sm_{}{}".format(*version)
-        self._can_start_early = version >= (9, 0)
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
         memory_bytes = _checked(driver.cuDeviceTotalMem(device))
         target = target_of(attribute("MULTIPROCESSOR_COUNT"), memory_bytes)
@@ -169,18 +167,16 @@ class CudaBackend(GpuBackend):
 
     def bind(self, calls: Sequence[Call], table: Table | None) -> Holder:
         """Calls that never change become one graph, whose handle a `Block` holds."""
-        starts_early = table is None and self._can_start_early
-        variants = [variant_of(call, starts_early) for call in calls]
+        variants = list(map(variant_of, calls))
         kernels = self.kernels(variants)
-        launches = list(map(_launch, calls, kernels, (variant[3] for variant in variants)))
+        launches = list(map(_launch, calls, kernels, (variant[-1] for variant in variants)))
         if table is not None:
             return _Launches([_only_changing(launch, table) for launch in launches])
         with self._current():
             mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             _checked(driver.cuStreamBeginCapture(self._capturing, mode))
             try:
-                for launch in launches:
-                    _capture(launch, self._capturing, starts_early)
+                _launch_all(launches, self._capturing)
             finally:
                 graph = _checked(driver.cuStreamEndCapture(self._capturing))
             replay = _checked(driver.cuGraphInstantiate(graph, 0))
@@ -259,16 +255,6 @@ def _launch_all(launches: Sequence[_Launch], stream: Any) -> None:
     for launch in launches:
         _fill_tables(launch)
         _checked(driver.cuLaunchKernel(*launch.shape, stream, launch.parameters, 0))
-
-
-def _capture(launch: _Launch, stream: Any, starts_early: bool) -> None:
-    overlap, settings = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
-    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
-    function, settings.gridDimX, _, _, settings.blockDimX, *_ = launch.shape
-    settings.gridDimY = settings.gridDimZ = settings.blockDimY = settings.blockDimZ = 1
-    settings.hStream, settings.attrs, settings.numAttrs = stream, [overlap], int(starts_early)
-    _checked(driver.cuLaunchKernelEx(settings, function, launch.parameters, 0))
 
 
 def _copy_all(copies: Sequence[Copy], stream: Any) -> None:

@@ -10,8 +10,8 @@ from abut.core.spec import round_up
 
 GRAIN = 256  # the size of every block, and the start of every array, is a multiple
 KEPT_STAGING_BYTES = 64 << 20
-_SLAB_BYTES = 32 << 20
-_MOST_IN_SLAB = _SLAB_BYTES // 8
+_FIRST_SLAB_BYTES, _LARGEST_SLAB_BYTES = 16 << 20, 256 << 20
+_MOST_IN_SLAB = 4 << 20
 
 
 class Block(Holder):
@@ -64,6 +64,7 @@ class Pool:
         self._idle: dict[int, list[Span]] = {}
         self._idle_bytes = 0
         self._spare: list[Span] = []  # what is left of the newest slab
+        self._slab_bytes = _FIRST_SLAB_BYTES
 
     def lease(self, nbytes: int) -> Lease:
         # Four sizes to each doubling, as on the host.
@@ -86,6 +87,7 @@ class Pool:
 
     def release(self) -> None:
         self._idle, self._idle_bytes, self._spare = {}, 0, []
+        self._slab_bytes = _FIRST_SLAB_BYTES
 
     def _carve(self, capacity: int) -> Span:
         if capacity > _MOST_IN_SLAB:
@@ -95,7 +97,9 @@ class Pool:
         except IndexError:
             rest = None
         if rest is None or rest.nbytes < capacity:
-            rest = self._allocate(_SLAB_BYTES)
+            rest = self._allocate(self._slab_bytes)
+            if 2 * self._slab_bytes <= min(_LARGEST_SLAB_BYTES, self._idle_limit):
+                self._slab_bytes *= 2
         self._spare = [rest.part(capacity, rest.nbytes - capacity)]
         return rest.part(0, capacity)
 

@@ -83,7 +83,6 @@ class Renderer(ABC):
     GROUP: str
     THREAD: str
     BARRIER: str
-    before_memory = ""  # a statement that has to come before the first access, as late as may be
     HAS_SPARE_GROUPS = False  # a launch may have more groups than it needs
 
     @abstractmethod
@@ -164,9 +163,6 @@ class Renderer(ABC):
     def _block(self, body: Sequence[Instruction]) -> None:
         for instruction in body:
             operands = instruction.operands
-            if self.before_memory and instruction.op != "tasks" and _reaches_memory(instruction):
-                self.lines.append(self.before_memory)
-                self.before_memory = ""
             match instruction.op:
                 case "tasks":
                     self._tasks(instruction)
@@ -361,9 +357,3 @@ class Renderer(ABC):
 
 def _itemsize(type: Type) -> int:
     return 4 if type.kind == "index" else type.itemsize
-
-
-def _reaches_memory(instruction: Instruction) -> bool:
-    return instruction.op in ("load", "gather", "store") or any(
-        map(_reaches_memory, instruction.body)
-    )

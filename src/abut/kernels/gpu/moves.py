@@ -19,6 +19,7 @@ from abut.lang import F32, I32, I64, INDEX, U8, U32, Builder, Pointer, Type, Val
 THREADS = 128
 VECTOR_BYTES = 16
 WARP = 32
+_TEAM = 8  # threads that go along the rows of one part, in a transposition
 
 # The columns that describe moves. Offsets and strides count bytes, and axis 0 runs along a row.
 SLOT, BANK, FIRST_GROUP, GROUPS, OFFSETS, QUANTS, AXES = 0, 1, 2, 3, 4, 6, 10
@@ -187,13 +188,11 @@ def move_woven(k: Builder, sides: Sides, word: Type, widths: tuple[int, ...]) ->
 
 
 @kernel
-def move_transposed(
-    k: Builder, sides: Sides, word: Type, lanes: int, height: int, spread: int
-) -> None:
+def move_transposed(k: Builder, sides: Sides, word: Type, lanes: int, height: int) -> None:
     """Moves whose rows are one vector each, and neighbours in the whole.
 
-    A tile is `height` rows of a warp's worth of moves. A warp goes along the rows of a part, but
-    along the moves in the whole.
+    A tile is `height` rows of a warp's worth of moves. Neighbouring threads go along the rows of a
+    part, but along the moves in the whole.
     """
     moves, count, extent = _Moves(k, sides), k.size("count"), k.size("extent")
     pitch, warps = (height + 1) * lanes, THREADS // WARP
@@ -222,9 +221,9 @@ def move_transposed(
             if side == TARGET:
                 k.barrier()
             is_listed = side == sides.listed
-            rows = range(0, height, spread if is_listed else warps)
-            team, member = divide(thread, spread)
-            for own in k.range(team, WARP, THREADS // spread) if is_listed else [lane]:
+            rows = range(0, height, _TEAM if is_listed else warps)
+            team, member = divide(thread, _TEAM)
+            for own in k.range(team, WARP, THREADS // _TEAM) if is_listed else [lane]:
                 move, first = move_tile * WARP + own, member if is_listed else warp
                 cell = shared + (own * pitch + first * lanes)
                 with k.when(move < count):

@@ -1,7 +1,7 @@
 """Reads the headers of many arrays natively: in Python that costs more than copying their data.
 
-NumPy arrays are read through NumPy's public C layout and tensors through PyTorch's stable C
-interface. The routine is a built-in function to Python, and holds the GIL throughout.
+NumPy arrays are read through NumPy's public C layout and tensors where `abut.arrays.walks` has
+found their fields. The routine is a built-in function to Python, and holds the GIL throughout.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from abut.lang import (
     Builder,
     Host,
     Pointer,
-    Type,
     Value,
     kernel,
     maximum,
@@ -35,6 +34,11 @@ _LAST_AXIS_BIT = 63
 # Words of a record, which describes equal neighbours. Their extents and byte strides follow.
 COUNT, TYPE, RECORD_WORDS = 0, 1, 2
 
+# Words of a TensorImpl, counted from its dispatch keys. The type is half a word, with the device.
+RANK, SIZES, STRIDES, TENSOR_TYPE = -14, -13, -8, -1
+INLINE_RANK = 5  # above it, SIZES is the address of the sizes and the strides
+_LOOKAHEAD = 8  # tensors
+
 
 class Context(NamedTuple):
     """What the routine has to know of this process, as addresses unless said."""
@@ -46,12 +50,7 @@ class Context(NamedTuple):
     special_keys: int = 0  # those bits of the keys that no plain tensor has
     # PyTorch's functions: see `abut.arrays.walks`.
     requires_grad: int = 0
-    get_dim: int = 0
-    get_sizes: int = 0
-    get_strides: int = 0
-    get_dtype: int = 0
     get_data_ptr: int = 0
-    get_device_index: int = 0
     dtype_element_size: int = 0
 
 
@@ -80,7 +79,7 @@ def table_words(count: int, rank: int) -> int:
 
 
 @kernel
-def walk(k: Builder, head_bytes: int, tensors: bool, on_gpu: bool) -> None:
+def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
     """walk(parts, whole, table, rank, gradients) fills in `table`, and returns bytes or None.
 
     The bytes are a word that is 1 if `whole` may overlap a part, the rank and record of `whole`
@@ -92,7 +91,7 @@ def walk(k: Builder, head_bytes: int, tensors: bool, on_gpu: bool) -> None:
     parts, whole, table_object, rank_object, gradients = (
         host.pointer(arguments)[i] for i in range(5)
     )
-    reader = _Reader(k, context, gradients, head_bytes, tensors, on_gpu)
+    reader = _Reader(k, context, gradients, head_bytes, tensors)
     count, rank = host.call("PyTuple_Size", parts), host.call("PyLong_AsSsize_t", rank_object)
     table = host.pointer(host.pointer(table_object + head_bytes)[0])
     edges = table + (FIRST_PART + count)
@@ -109,6 +108,8 @@ def walk(k: Builder, head_bytes: int, tensors: bool, on_gpu: bool) -> None:
 
     length = RECORD_WORDS + 2 * rank
     for index in k.range(count):
+        if tensors:
+            reader.prefetch(parts, index, count)
         header, record = reader.read(host.call("PyTuple_GetItem", parts, index)), result + end.value
         reader.refuse_if(header.rank.differs(rank))
         extent = _write_record(k, header, record)
@@ -161,19 +162,13 @@ def _compare(k: Builder, record: Pointer, other: Pointer, rank: Value, varying: 
 
 class _Reader:
     def __init__(
-        self,
-        k: Builder,
-        context: Value,
-        gradients: Value,
-        head_bytes: int,
-        tensors: bool,
-        on_gpu: bool,
+        self, k: Builder, context: Value, gradients: Value, head_bytes: int, tensors: bool
     ) -> None:
-        self.on_gpu = on_gpu
         self.k, self.host, self.head_bytes, self.tensors = k, Host(k), head_bytes, tensors
         words = self.host.pointer(self.host.call("PyBytes_AsString", context))
         self.context = {name: words[i] for i, name in enumerate(Context._fields)}
         self.gradients = gradients.equals(self.context["true"])
+        self.last_type, self.itemsize = k.variable(-1), k.variable(0)
 
     def refuse_if(self, condition: Value) -> None:
         with self.k.when(condition):
@@ -196,26 +191,34 @@ class _Reader:
     def _tensor(self, fields: Pointer) -> _Header:
         """The first field is an at::Tensor, which is the address of a TensorImpl."""
         k, host, context = self.k, self.host, self.context
-        keys = host.pointer(fields[0] + context["keys_offset"])[0]
-        self.refuse_if((keys & context["special_keys"]).differs(0))
+        words = host.pointer(fields[0] + context["keys_offset"])
+        self.refuse_if((words[0] & context["special_keys"]).differs(0))
         with k.when(self.gradients):
             self.refuse_if(host.call(context["requires_grad"], fields[0], result=U8).differs(0))
+        answer = k.local(INDEX, 1)
+        pointers = (host.address(fields), host.address(answer))
+        self.refuse_if(host.call(context["get_data_ptr"], *pointers, result=I32).differs(0))
 
-        def get(name: str, type: Type = INDEX) -> Value:
-            answer = k.local(type, 1)
-            pointers = (host.address(fields), host.address(answer))
-            self.refuse_if(host.call(context[f"get_{name}"], *pointers, result=I32).differs(0))
-            return answer[0].cast(INDEX)
-
-        address, type, rank = get("data_ptr"), get("dtype", I32), get("dim")
-        shape, strides = host.pointer(get("sizes")), host.pointer(get("strides"))
+        address, type, rank = answer[0], words[TENSOR_TYPE] & 0xFFFF_FFFF, words[RANK]
+        is_inline = rank <= INLINE_RANK
+        shape = host.pointer(select(is_inline, host.address(words + SIZES), words[SIZES]))
+        strides = shape + select(is_inline, STRIDES - SIZES, rank)
         # A tensor whose storage has been freed keeps its shape.
         with k.when(address.equals(0)):
             size = k.variable(1)
             for axis in k.range(rank):
                 size.value *= shape[axis]
             self.refuse_if(size.value > 0)
-        itemsize = host.call(context["dtype_element_size"], type)
-        if self.on_gpu:  # so that equal records are of one device
-            type += get("device_index", I32) << 32
+        with k.when(type.differs(self.last_type.value)):
+            self.itemsize.value = host.call(context["dtype_element_size"], type & 0xFFFF)
+            self.last_type.value = type
+        itemsize = self.itemsize.value
         return _Header(address, type, itemsize, rank, shape, strides, itemsize)
+
+    def prefetch(self, parts: Value, index: Value, count: Value) -> None:
+        """A tensor's header is three objects, each reached through the one before."""
+        ahead = self.host.call("PyTuple_GetItem", parts, minimum(index + _LOOKAHEAD, count - 1))
+        fields = self.host.pointer(ahead + self.head_bytes)
+        with self.k.when(fields[-1].equals(self.context["array_type"])):
+            for line in range(4):
+                self.host.prefetch(self.host.pointer(fields[0]) + 8 * line)

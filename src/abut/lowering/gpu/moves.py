@@ -39,9 +39,8 @@ from abut.lowering.moves import can_cast, conversion_of, quant_words
 _BYTE, _ADDRESS = np.dtype(np.uint8), np.dtype(np.int64)
 _LONGEST_REACH = 1 << 30  # kernels count bytes in 32 bits
 _MOST_BANKS = _MOST_WOVEN_WORDS = 8
-_ITEMS_PER_GROUP = 4 * THREADS
+_ITEMS_PER_GROUP = 2 * THREADS
 _GROUPS_PER_MULTIPROCESSOR = 8  # with fewer, threads get less work each
-SPREAD, HEIGHTS = 8, (32, 64, 128)
 _LEAST_REARRANGED_ROWS = 256
 
 
@@ -178,13 +177,11 @@ def _choose(batch: Batch, sites: Sites, device: Target) -> Iterator[Step]:
         return
 
     lanes = grain // word.itemsize
-    heights = [n for n in HEIGHTS if WARP * (n + 1) * lanes * 4 <= device.group_bytes]
-    if is_rearranged and every(row.extent == grain) and heights:
-        height = heights[-1] if lanes == 1 else heights[0]
+    height = 64 if lanes == 1 else 32
+    fits = WARP * (height + 1) * lanes * 4 <= device.group_bytes
+    if is_rearranged and every(row.extent == grain) and fits:
         for piece, banks in _launches(batch, sites, device):
-            kernel = kernels.move_transposed(
-                _sides(sites, len(banks), device), word, lanes, height, SPREAD
-            )
+            kernel = kernels.move_transposed(_sides(sites, len(banks), device), word, lanes, height)
             grid = (ceil_divide(rows.extent, height), ceil_divide(piece.size, WARP))
             yield _step(kernel, grid, piece, sites, banks, {"extent": rows.extent})
         return
