@@ -49,28 +49,25 @@ def choose_method(work: Convolution, device: Target) -> Method | None:
 
 
 def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
+    """Summed over the threads."""
     _, height, width, channels, outputs = work.weights.shape
     inputs, results = ceil_divide(channels, device.lanes), ceil_divide(outputs, device.lanes)
-    planes = height * width  # of weights in memory
-    if method is None:
-        working = (
-            math.prod(work.target.shape[:3]) * planes * channels * results / PRODUCTS_PER_CYCLE
-        )
-        transforms = 0.0
-    else:
+    rows, points = math.prod(work.target.shape[:3]), height * width
+    if method is not None:
+        rows = work.target.shape[0] * math.prod(_patches_per_image(work.target, method.patch))
         points = method.patch.points
-        patches = work.target.shape[0] * math.prod(_patches_per_image(work.target, method.patch))
-        working = round_up(patches, 2) * points * channels * results / PRODUCTS_PER_CYCLE
-        transforms = patches * points * (inputs + results) * _TRANSFORM_CYCLES
-        if method.transforms_weights:
-            blocks = max(
-                ceil_divide(patches, _LARGEST_BLOCK), min(2 * device.threads / results, patches)
-            )
-            transforms += blocks * points * channels * results * _WEIGHT_CYCLES
-        else:
-            planes = points
+    # Threads that cannot have outputs of their own share the rows, and each reads every weight.
+    sharers = ceil_divide(device.threads, ceil_divide(results, 2))
+    vectors = channels * results  # of weights, for one point
+    working = round_up(rows, 2 * sharers) * points * vectors / PRODUCTS_PER_CYCLE
+    transforms = 0.0 if method is None else rows * points * (inputs + results) * _TRANSFORM_CYCLES
+    if method is not None and method.transforms_weights:
+        blocks = max(ceil_divide(rows, _LARGEST_BLOCK), sharers)
+        transforms += blocks * points * vectors * _WEIGHT_CYCLES
+        points = height * width
     rate = max(_MEMORY_BYTES_PER_CYCLE / device.threads, _LEAST_BYTES_PER_CYCLE)
-    fetching = planes * channels * results * device.vector_bytes / rate
+    rate = min(rate, _MEMORY_BYTES_PER_CYCLE / sharers)
+    fetching = points * vectors * device.vector_bytes / rate
     return max(working, fetching) + min(working, fetching) / 4 + transforms
 
 
