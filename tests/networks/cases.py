@@ -68,6 +68,16 @@ CASES = {
     "3x3, small and deep": convolution((1, 160, 6, 7), 128, (3, 3), pads=ONES),
     "3x3 with prologue": convolution((1, 35, 22, 22), 32, (3, 3), before=NORM, pads=ONES),
     "3x3, few patches": convolution((1, 150, 8, 8), 200, (3, 3), pads=ONES),
+    "3x3, dilated": convolution((2, 32, 15, 23), 48, (3, 3), dilations=[2, 3], pads=[2, 3, 2, 3]),
+    "3x3, dilated past the image": convolution(
+        (1, 32, 9, 40), 32, (3, 3), dilations=[12, 12], pads=[12] * 4
+    ),
+    "3x3, grouped": convolution(
+        (1, 72, 16, 16), 120, (3, 3), after=[("Relu",)], group=3, pads=ONES
+    ),
+    "3x3, narrow groups": convolution(
+        (1, 48, 20, 20), 48, (3, 3), before=NORM, group=12, pads=ONES
+    ),
     "5x5": convolution((1, 48, 21, 21), 64, (5, 5), pads=[2, 2, 2, 2]),
     "1x7": convolution((1, 64, 17, 17), 64, (1, 7), pads=[0, 3, 0, 3]),
     "7x1": convolution((1, 64, 17, 17), 64, (7, 1), pads=[3, 0, 3, 0]),

@@ -68,7 +68,11 @@ def test_stays_inside_every_buffer(name, side):
 
 
 def test_the_cases_reach_every_method():
-    kernels = {step.kernel for model, _ in CASES.values() for step in plan_of(model).steps}
+    target, plans = (
+        Target("cpu", 64, 2, 32, 1 << 20, 32 << 20),
+        (plan_of(model) for model, _ in CASES.values()),
+    )
+    kernels = {step.kernel for plan in plans for step in lower(plan.operations, target, {})}
     assert {"convolve", "winograd", "slide_window", "sweep", "resample"} <= {
         k.name for k in kernels
     }

@@ -6,6 +6,7 @@ addresses, made once for each block, so any strides serve and padding is the add
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,8 +43,13 @@ class _Tables:
 
 
 @kernel
-def convolve(k: Builder, panels: Panels, depth: Depth, before: Fusion, after: Fusion) -> None:
-    """Views are (image, y, x, group, channel); weights are (group, panel, tap, channel, lane)."""
+def convolve(
+    k: Builder, panels: Panels, depth: Depth, skips_padding: bool, before: Fusion, after: Fusion
+) -> None:
+    """Views are (image, y, x, group, channel); weights are (group, panel, tap, channel, lane).
+
+    `skips_padding` passes over a tap where a whole tile finds padding, as wide dilations often do.
+    """
     host, source, target = Host(k), k.reads("source"), k.writes("target")
     epilogue = Fused(k, "after", after, 4)
     block, channels, outputs = k.size("block"), source.extent(4), target.extent(4)
@@ -78,7 +84,14 @@ def convolve(k: Builder, panels: Panels, depth: Depth, before: Fusion, after: Fu
                         for plane in range(depth.unroll):
                             sums.add(rows, source.stride(4) * plane, tap_weights + plane * width)
                         continue
-                    for start in k.range(0, channels, depth.unroll):
+                    needed = channels
+                    if skips_padding:
+                        zeros = host.address(k.reads("zeros").pointer)
+                        is_real = functools.reduce(
+                            Value.__or__, (table[row].differs(zeros) for row in range(height))
+                        )
+                        needed = select(is_real, channels, 0)
+                    for start in k.range(0, needed, depth.unroll):
                         for channel in (start + extra for extra in range(depth.unroll)):
                             sums.add(rows, channel, tap_weights + channel * width)
                             lookahead.advance()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from abut.kernels.strips import Fused, Fusion, Strip, row_at, strips
-from abut.kernels.tile import LINE, Panels
+from abut.kernels.tile import LINE
 from abut.kernels.toom_cook import Transform
 from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, minimum, select
 
@@ -27,6 +27,15 @@ class Patch(NamedTuple):
         return self.down.size * self.across.size
 
 
+class Task(NamedTuple):
+    """A block of patches, with one group's input channels and one panel's outputs."""
+
+    first: Value
+    count: Value
+    inputs: tuple[Value, Value]  # from, and up to
+    outputs: tuple[Value, Value]
+
+
 class Foresight:
     """While products are made, prefetches the block's outputs and the next block's inputs.
 
@@ -35,34 +44,30 @@ class Foresight:
     """
 
     def __init__(
-        self,
-        k: Builder,
-        patch: Patch,
-        panels: Panels,
-        first: Value,
-        count: Value,
-        first_output: Value,
+        self, k: Builder, patch: Patch, width: int, task: Task, is_last_panel: Value
     ) -> None:
-        self.k, self.patch, self.width, self.count = k, patch, panels.width, count
+        self.k, self.patch, self.width, self.count = k, patch, width, task.count
         self.source, self.target, host = k.reads("source"), k.writes("target"), Host(k)
         self.inputs, self.outputs = (k.local(INDEX, MOST_PATCHES) for _ in range(2))
-        top, left = k.sizes("padding", 2)
-        for number, corner in corners(k, patch, first, count):
-            self.outputs[number] = host.address(self.target.at(*corner) + first_output)
-        for number, (image, y, x) in corners(k, patch, first + count, count):
+        (top, left), (down, across) = k.sizes("padding", 2), k.sizes("dilations", 2)
+        for number, corner in corners(k, patch, task.first, task.count):
+            self.outputs[number] = host.address(self.target.at(*corner) + task.outputs[0])
+        for number, (image, y, x) in corners(k, patch, task.first + task.count, task.count):
             # The cells above and to the left were read for earlier patches.
-            y, x = y - top + (patch.down.size - 1), x - left + (patch.across.size - 1)
-            self.inputs[number] = host.address(self.source.at(image, y, x))
-        is_last_panel = first_output + panels.width >= self.target.extent(3)
-        has_next = first + count < k.size("patches")
-        self.channels = select(is_last_panel & has_next, self.source.extent(3), 0)
+            y, x = (
+                y - top + down * (patch.down.size - 1),
+                x - left + across * (patch.across.size - 1),
+            )
+            self.inputs[number] = host.address(self.source.at(image, y, x) + task.inputs[0])
+        has_next = task.first + task.count < k.size("patches")
+        self.channels = select(is_last_panel & has_next, task.inputs[1] - task.inputs[0], 0)
 
     def prefetch(self, point: Value, first_row: Value, height: int) -> None:
         k, host, across = self.k, Host(self.k), self.patch.across.outputs
         with k.when(point < self.patch.down.outputs * across):
+            y, x = map(Value.__mul__, (point // across, point % across), k.sizes("dilations", 2))
             read, written = (
-                point // across * tensor.stride(1) + point % across * tensor.stride(2)
-                for tensor in (self.source, self.target)
+                y * tensor.stride(1) + x * tensor.stride(2) for tensor in (self.source, self.target)
             )
             for row in k.range(first_row, minimum(first_row + height, self.count)):
                 for channel in range(0, self.width, LINE):
@@ -74,18 +79,28 @@ class Foresight:
 def corners(
     k: Builder, patch: Patch, first: Value, count: Value
 ) -> Iterator[tuple[Value, list[Value]]]:
-    """Each patch of a block: its number, and the (image, y, x) of its first output."""
-    target, (down, across) = k.writes("target"), k.sizes("patches_per_image", 2)
-    image = k.variable(first // across // down)
-    y = k.variable(first // across % down * patch.down.outputs)
-    x = k.variable(first % across * patch.across.outputs)
+    """Each patch of a block: its number, and the (image, y, x) of its first output.
+
+    With a dilation of d, a patch takes every d-th pixel, and d patches in a row interleave.
+    """
+    (down, across), dilations = k.sizes("patches_per_image", 2), k.sizes("dilations", 2)
+
+    def start(number: Value, axis: int) -> Value:
+        position = k.variable(number * patch[axis].outputs)
+        with k.when(dilations[axis] > 1):
+            position.value -= number % dilations[axis] * (patch[axis].outputs - 1)
+        return position.value
+
+    image, row, column = map(
+        k.variable, (first // across // down, first // across % down, first % across)
+    )
     for number in k.range(count):
-        yield number, [image.value, y.value, x.value]
-        x.value += patch.across.outputs
-        with k.when(x.value >= target.extent(2)):
-            x.value, y.value = 0, y.value + patch.down.outputs
-            with k.when(y.value >= target.extent(1)):
-                y.value, image.value = 0, image.value + 1
+        yield number, [image.value, start(row.value, 0), start(column.value, 1)]
+        column.value += 1
+        with k.when(column.value.equals(across)):
+            column.value, row.value = 0, row.value + 1
+            with k.when(row.value.equals(down)):
+                row.value, image.value = 0, image.value + 1
 
 
 def _separably(
@@ -129,27 +144,25 @@ def spread_inputs(
     is_ragged: bool,
     before: Fusion,
     corner: list[Value],
+    channels: tuple[Value, Value],
     spread: Pointer,
 ) -> None:
     host, source, (image, y, x) = Host(k), k.reads("source"), corner
     (top, left), (spread_pitch, vector_pitch) = k.sizes("padding", 2), k.sizes("pitches", 2)
     zeros = host.address(k.reads("zeros").pointer)
     # Made once for all the channels: the address of each cell, or of zeros for the padding.
-    table, steps = (
-        k.local(INDEX, patch.points + 16),
-        k.iota(8 if patch.across.products <= 8 else 16),
-    )
-    columns = steps + (x - left)
+    table, (down, across) = k.local(INDEX, patch.points + 16), k.sizes("dilations", 2)
+    columns = k.iota(8 if patch.across.products <= 8 else 16) * across + (x - left)
     is_inside = (columns >= 0) & (columns < source.extent(2))
     offsets = columns * (source.stride(2) * 4)
     for row in range(patch.down.products):
-        source_y = y - top + row
+        source_y = y - top + down * row
         has_row = (source_y >= 0) & (source_y < source.extent(1))
         addresses = offsets + host.address(source.at(image, source_y))
         table.store(row * patch.across.products, select(is_inside & has_row, addresses, zeros))
 
     prologue, position = Fused(k, "before", before, 3), k.variable(0)
-    for strip in strips(k, k.constant(0, INDEX), source.extent(3), lanes, is_ragged):
+    for strip in strips(k, *channels, lanes, is_ragged):
         enter = prologue.on(strip)
 
         def cell(point: int, strip: Strip = strip, enter: Callable[..., Value] = enter) -> Value:
@@ -175,9 +188,9 @@ def collect_outputs(
     def product(point: int) -> Value:
         return (products + strip.start).load(pitch * point, strip.lanes)
 
+    down, across = k.sizes("dilations", 2)
     for row, values in enumerate(_separably(product, patch, Transform.collect)):
-        with k.when(top + row < target.extent(1)):
+        with k.when((y := top + down * row) < target.extent(1)):
             for column, value in enumerate(values):
-                with k.when(left + column < target.extent(2)):
-                    position = (image, top + row, left + column)
-                    strip.store(target.at(*position), leave(value, row_at(*position)))
+                with k.when((x := left + across * column) < target.extent(2)):
+                    strip.store(target.at(image, y, x), leave(value, row_at(image, y, x)))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from abut.kernels.patches import (
     Foresight,
     Patch,
+    Task,
     collect_outputs,
     corners,
     spread_inputs,
@@ -39,7 +40,7 @@ def winograd(
 ) -> None:
     """Views are (image, y, x, channel).
 
-    Weights are (panel, point, channel, lane), or (panel, channel, tap, lane) if not transformed.
+    A group's weights are (panel, point, channel, lane), or if raw (panel, channel, tap, lane).
     In scratch, `spread` is (point, vector of channels, patch, lane) and `products` is
     (point, patch, panel's lane).
     """
@@ -48,26 +49,36 @@ def winograd(
     spread = host.scratch(F32)
     products = spread + spread_pitch * patch.points
     scratch = _Scratch(spread, products, products + product_pitch * patch.points)
+    channels, outputs = k.sizes("group_channels", 2)
 
-    for index, _, panel in k.tasks(3):
-        first, first_output = index * block, panel * panels.width
-        count = minimum(block, k.size("patches") - first)
-        with k.when(host.memo()[0].differs(index)):
-            host.memo()[0] = index
-            for number, corner in corners(k, patch, first, count):
-                spread_inputs(k, patch, lanes, is_ragged, before, corner, spread + number * lanes)
+    for index, group, panel in k.tasks(3):
+        first, before_panel = index * block, panel * panels.width
+        first_output = group * outputs + before_panel
+        task = Task(
+            first,
+            minimum(block, k.size("patches") - first),
+            (group * channels, (group + 1) * channels),
+            (first_output, first_output + minimum(panels.width, outputs - before_panel)),
+        )
+        with k.when(host.memo()[0].differs(index * k.grid(1) + group)):
+            host.memo()[0] = index * k.grid(1) + group
+            for number, corner in corners(k, patch, first, task.count):
+                spread_inputs(
+                    k, patch, lanes, is_ragged, before, corner, task.inputs, spread + number * lanes
+                )
 
-        foresight = Foresight(k, patch, panels, first, count, first_output)
+        foresight = Foresight(k, patch, panels.width, task, (panel + 1).equals(k.grid(2)))
         planes = patch.taps if method.transforms_weights else patch.points
-        weights = k.reads("weights").pointer + first_output * k.size("depth") * planes
-        whole_vectors = panels._replace(is_ragged=False)
-        for vectors, _ in whole_vectors.shapes(k, k.size("outputs") - first_output):
-            _multiply(k, method, panels, vectors, weights, count, scratch, foresight)
+        weights = k.reads("weights").at(group) + before_panel * k.size("depth") * planes
+        # A last vector that is partly used counts as a whole one here.
+        for vectors, _ in panels._replace(is_ragged=False).shapes(
+            k, outputs - before_panel + (lanes - 1)
+        ):
+            _multiply(k, method, panels, vectors, weights, task.count, scratch, foresight)
 
-        stop = minimum(first_output + panels.width, k.writes("target").extent(3))
-        for number, corner in corners(k, patch, first, count):
+        for number, corner in corners(k, patch, first, task.count):
             results = products + (number * panels.width - first_output)
-            for strip in strips(k, first_output, stop, lanes, panels.is_ragged):
+            for strip in strips(k, *task.outputs, lanes, panels.is_ragged):
                 collect_outputs(k, patch, after, corner, strip, results)
 
 

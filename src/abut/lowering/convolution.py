@@ -5,18 +5,25 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from abut.core.operations import Chain, Convolution, Sweep, Window
+from abut.core.operations import Chain, Convolution, Sweep
 from abut.core.spec import FLOAT32, round_up
 from abut.core.step import Step
-from abut.core.view import View, merge_axes
+from abut.core.view import View
 from abut.kernels.convolution import TABLE_SLACK, TILE_HEIGHTS, Depth, convolve
 from abut.lowering.context import Context, access, fuse, zeros
 from abut.lowering.gpu.convolution import lower_tiled
 from abut.lowering.panels import pack_weights
+from abut.lowering.reshaping import (
+    is_dilated,
+    is_pointwise,
+    with_long_rows,
+    with_phases_as_channels,
+    with_wide_groups,
+)
 from abut.lowering.sharing import Product, odd_lines, share
 from abut.lowering.sweep import lower_sweep
 from abut.lowering.window import lower_depthwise, traffic
-from abut.lowering.winograd import choose_method, lower_winograd, with_phases_as_channels
+from abut.lowering.winograd import choose_method, lower_winograd
 
 _FEW_CHANNELS = 4  # an image's own channels, which are read where they lie
 _SMALL_BLOCK = 96
@@ -28,6 +35,9 @@ def lower_convolution(context: Context, work: Convolution) -> None:
     if groups > 1 and channels == outputs == 1 and work.target.is_contiguous_along(3):
         lower_depthwise(context, work)
         return
+    if context.device.is_cpu:
+        work = with_wide_groups(context, work)
+        groups, channels = work.source.shape[3:]
     can_stage = not context.device.is_cpu or (groups == 1 and channels > _FEW_CHANNELS)
     is_uniform = all(access(operand, 3).is_uniform for operand in work.before.operands)
     if work.before.formula.terms and not (can_stage and is_uniform):
@@ -39,35 +49,12 @@ def lower_convolution(context: Context, work: Convolution) -> None:
     elif context.device.is_cpu and channels > 1:
         work = with_phases_as_channels(context, work)
     if not context.device.is_cpu:
-        work = _with_long_rows(work)
-        lower_tiled(context, work, not _is_pointwise(work) or work.target.shape[:2] != (1, 1))
+        work = with_long_rows(work)
+        lower_tiled(context, work, not is_pointwise(work) or work.target.shape[:2] != (1, 1))
     elif method := choose_method(work, context.device):
         lower_winograd(context, work, method)
     else:
-        _lower_direct(context, _with_long_rows(work))
-
-
-def _is_pointwise(work: Convolution) -> bool:
-    return work.windows == (Window(), Window()) and work.source.shape[:3] == work.target.shape[:3]
-
-
-def _with_long_rows(work: Convolution) -> Convolution:
-    """Where there is no window, pixels that are evenly spaced in every view make one row."""
-    if not _is_pointwise(work):
-        return work
-    views = [work.source, work.target, *work.after.operands]
-    axes = merge_axes(work.target.shape[:3], [view.strides[:3] for view in views])
-    axes = [(1, (0,) * len(views))] * (3 - len(axes)) + axes
-    source, target, *operands = (
-        view.restride(
-            [*(extent for extent, _ in axes), *view.shape[3:]],
-            [*(strides[number] for _, strides in axes), *view.strides[3:]],
-        )
-        for number, view in enumerate(views)
-    )
-    return replace(
-        work, source=source, target=target, after=Chain(work.after.formula, tuple(operands))
-    )
+        _lower_direct(context, with_long_rows(work))
 
 
 def _lower_direct(context: Context, work: Convolution) -> None:
@@ -93,7 +80,7 @@ def _lower_direct(context: Context, work: Convolution) -> None:
     depth = Depth(channels, True) if channels <= _FEW_CHANNELS else Depth(2 - channels % 2, False)
     context.steps.append(
         Step(
-            convolve(panels, depth, before, after),
+            convolve(panels, depth, is_dilated(work), before, after),
             grid,
             {
                 "source": source,
@@ -117,7 +104,7 @@ def _lower_direct(context: Context, work: Convolution) -> None:
 
 def _padding_bytes(work: Convolution) -> int:
     """How far the groups and channels of one pixel reach, which a padding pixel's must too."""
-    if _is_pointwise(work):
+    if is_pointwise(work):
         return 0
     shape, strides = work.source.shape, work.source.strides
     return (shape[3] - 1) * strides[3] + (shape[4] - 1) * strides[4] + 4

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from abut.core.operations import Chain, Sweep
-from abut.core.spec import FLOAT32, Shape
+from abut.core.spec import FLOAT32, Shape, ceil_divide
 from abut.core.step import Step
 from abut.core.view import View, merge_axes
 from abut.kernels.sweep import Axes, sweep
@@ -80,7 +80,10 @@ def _emit(context: Context, work: Sweep, views: list[View], axes: list[_Axis]) -
     layout = Axes(len(kept), len(reduced), last[1][0] == 0, lanes)
     parts, span = (1, last[0]) if layout.reduces_lanes else context.spans(last[0])
     if reduced and not kept and not layout.reduces_lanes:
-        parts, span = -(-last[0] // lanes), lanes
+        # A few lines from each row, and four sums in flight.
+        if context.device.is_cpu and last[0] % (4 * lanes) == 0 and lanes > 1:
+            layout = layout._replace(lanes=4 * lanes)
+        parts, span = ceil_divide(last[0], layout.lanes), layout.lanes
 
     arranged = [_arrange(view, [*kept, *reduced, last], n) for n, view in enumerate(views)]
     target, source, *operands = arranged
