@@ -24,11 +24,11 @@ from abut.backends.cpu.backend import CpuBackend
 from abut.backends.interface import Place
 from abut.core.step import Step
 from abut.core.view import View, aligned_bytes
-from abut.joins.compiled import DENSE_SIGHTINGS
 from abut.lang import U8, Builder, Host, kernel, minimum
 
 GENERATOR = np.random.default_rng(0)
 BACKEND = CpuBackend()
+TURNS = 5
 INCEPTION = (64, 128, 32, 32)
 
 # name: (function, axis, element type, shapes)
@@ -70,31 +70,34 @@ def random_array(shape: tuple[int, ...], dtype: object) -> np.ndarray:
 
 
 def median_times(calls: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """In microseconds. The calls take three turns each, and keep their best median."""
-    best = dict.fromkeys(calls, float("inf"))
-    for name, call in [*calls.items()] * 3:
+    """In microseconds: the median of all the calls, which are made in interleaved turns."""
+    times: dict[str, list[int]] = {name: [] for name in calls}
+    for name, call in [*calls.items()] * TURNS:
         time.sleep(0.01)  # the previous call's threads are still spinning, and would hold a core
         call()
-        times, deadline = [], time.perf_counter() + seconds / 3
-        while len(times) < 3 or time.perf_counter() < deadline:
+        deadline = time.perf_counter() + seconds / TURNS
+        while True:
             start = time.perf_counter_ns()
             call()
-            times.append(time.perf_counter_ns() - start)
-        best[name] = min(best[name], statistics.median(times) / 1000)
-    return best
+            times[name].append(time.perf_counter_ns() - start)
+            if time.perf_counter() > deadline:
+                break
+    return {name: statistics.median(found) / 1000 for name, found in times.items()}
 
 
-def kept_time(call: Callable[[], object], nbytes: int) -> float:
-    """The mean while results stay alive, since one huge page can serve several. Best of three."""
-    count, means = min(max((128 << 20) // nbytes, 1), 1000), []
-    for _ in range(3):
+def kept_times(calls: dict[str, Callable[[], object]], nbytes: int) -> dict[str, float]:
+    """The median turn's mean while results stay alive, since one huge page can serve several."""
+    count = min(max((64 << 20) // nbytes, 1), 1000)
+    means: dict[str, list[float]] = {name: [] for name in calls}
+    for name, call in [*calls.items()] * TURNS:
         abut.release_memory()
         ctypes.CDLL(None).malloc_trim(0)  # or the peers would reuse the previous turn's pages
+        time.sleep(0.01)
         start = time.perf_counter()
         kept = [call() for _ in range(count)]
-        means.append((time.perf_counter() - start) / len(kept) * 1e6)
+        means[name].append((time.perf_counter() - start) / len(kept) * 1e6)
         del kept
-    return min(means)
+    return {name: statistics.median(found) for name, found in means.items()}
 
 
 @kernel
@@ -123,7 +126,7 @@ def copy_call(nbytes: int) -> Callable[[], object]:
 
 def check(function: Callable[[], object], expected: object) -> None:
     """After several calls, since abut plans a join only when it has seen it before."""
-    for _ in range(DENSE_SIGHTINGS):
+    for _ in range(3):
         found = function()
     for one, other in (
         zip(found, expected, strict=True) if type(found) is list else [(found, expected)]
@@ -151,7 +154,7 @@ def time_join(case: tuple, seconds: float, kept: bool) -> dict[str, float]:
     for column in ("arrays", "tensors", "plan", "out="):
         check(calls[column], expected)
     if kept:
-        return {name: kept_time(calls[name], expected.nbytes) for name in list(calls)[:4]}
+        return kept_times(dict(list(calls.items())[:4]), expected.nbytes)
     return median_times(calls | {"copy": copy_call(expected.nbytes)}, seconds)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from abut.arrays.host import is_plain_tensor, is_tensor
 from abut.backends.cpu.backend import CpuProgram
-from abut.joins import compiled, devices, functions
+from abut.joins import compiled, dense, devices, tiny
 from abut.lowering import moves
 
 PRICES = ("WAKING_EFFORT", "PLANNING_EFFORT", "COMPILING_EFFORT")
@@ -18,7 +18,7 @@ def launches(monkeypatch):
     """The programs that have been launched during the test."""
     launched, launch = [], CpuProgram.launch
     monkeypatch.setattr(
-        CpuProgram, "launch", lambda self, bases: (launched.append(self), launch(self, bases))
+        CpuProgram, "launch", lambda self, *memory: (launched.append(self), launch(self, *memory))
     )
     return launched
 
@@ -26,26 +26,38 @@ def launches(monkeypatch):
 @pytest.fixture
 def kernels(monkeypatch):
     """Every join that the kernels can do, they do."""
-    monkeypatch.setattr(functions, "TINY_EFFORT", -1)
-    for price in (*PRICES, "DENSE_SIGHTINGS"):
+    monkeypatch.setattr(tiny, "MOST_EFFORT", -1)
+    monkeypatch.setattr(dense, "TINY_TENSOR_BYTES", 0)
+    for price in PRICES:
         monkeypatch.setattr(compiled, price, 0)
+
+
+@pytest.fixture
+def planned(monkeypatch, kernels):
+    """Even dense inputs get a plan."""
+    monkeypatch.setattr(dense, "join", lambda *arguments: None)
+
+
+@pytest.fixture
+def unplanned(monkeypatch, kernels):
+    """Dense inputs never get a plan, and small ones meet the edges between tasks."""
+    monkeypatch.setattr(dense, "_PLANNED_BYTES", float("inf"))
+    monkeypatch.setattr(dense, "_programs", {})
+    monkeypatch.setattr(compiled, "_programs", {})
+    for size in ("_TASK_BYTES", "_NARROW_TASK_BYTES", "_DENSE_TASK_BYTES", "_LEAST_PIECE_BYTES"):
+        monkeypatch.setattr(moves, size, 50)
 
 
 @pytest.fixture(params=["library", "kernels", "unplanned", "vulkan", "opencl", "cuda"])
 def route(request, monkeypatch, require):
-    """As in a fresh process; with the kernels forced; so, but unplanned if dense; on each GPU."""
+    """As in a fresh process; with the kernels forced, in both ways; on each GPU."""
     if request.param == "library":
-        monkeypatch.setattr(compiled, "_walks", {})
+        for kind in list(compiled.readers):
+            monkeypatch.delitem(compiled.readers, kind)
         monkeypatch.setattr(compiled, "_spent", collections.Counter())
         monkeypatch.setattr(compiled, "WAKING_EFFORT", float("inf"))
     else:
-        request.getfixturevalue("kernels")
-    if request.param == "unplanned":
-        monkeypatch.setattr(compiled, "_programs", {})
-        monkeypatch.setattr(compiled, "DENSE_SIGHTINGS", float("inf"))
-        # Small inputs then meet the edges between tasks that otherwise only large ones do.
-        for size in ("_TASK_BYTES", "_NARROW_TASK_BYTES", "_LEAST_PIECE_BYTES"):
-            monkeypatch.setattr(moves, size, 50)
+        request.getfixturevalue("unplanned" if request.param == "unplanned" else "planned")
     if request.param not in ("library", "kernels", "unplanned"):
         monkeypatch.setattr(compiled, "join", _by_way_of(require(request.param)))
     return request.param

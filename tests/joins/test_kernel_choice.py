@@ -1,12 +1,14 @@
 """Each kernel through the public functions, on several threads and against guard pages."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import against_guard_page, assert_same, random_array
 
 import abut
 from abut.backends.cpu.backend import CpuBackend
-from abut.joins import compiled
+from abut.joins import compiled, dense
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -42,7 +44,7 @@ def prepared(monkeypatch):
         ("f4", (3, 1024), "move_rows"),
     ],
 )
-def test_joins_and_splits_of_rows(prepared, dtype, widths, kernel, rows):
+def test_joins_and_splits_of_rows(prepared, planned, dtype, widths, kernel, rows):
     expected = random_array((rows, sum(widths)), dtype)
     cuts = np.cumsum(widths)[:-1]
     for side in ("start", "end"):
@@ -55,10 +57,12 @@ def test_joins_and_splits_of_rows(prepared, dtype, widths, kernel, rows):
     assert rows < 16 or prepared == [kernel] * 2
 
 
-@pytest.mark.parametrize("rows", [1, 3, 1009])
-@pytest.mark.parametrize("widths", [(1, 1), (0, 7, 0, 0, 33, 64, 0), range(130), (5000, 40_001)])
-def test_dense_inputs_need_no_plan(prepared, launches, monkeypatch, widths, rows):
-    monkeypatch.setattr(compiled, "DENSE_SIGHTINGS", float("inf"))
+@pytest.mark.parametrize("rows", [1, 3, 64, 65, 1009])
+@pytest.mark.parametrize(
+    "widths",
+    [(1, 1), (0, 7, 0, 0, 33, 64, 0), range(130), (5000, 40_001), (1,) * 700, (20, *[1] * 12, 300)],
+)
+def test_dense_inputs_need_no_plan(prepared, launches, unplanned, widths, rows):
     expected = random_array((rows, sum(widths)), "u1")
     for side in ("start", "end"):
         parts = np.split(expected, np.cumsum(widths)[:-1], 1)
@@ -69,10 +73,17 @@ def test_dense_inputs_need_no_plan(prepared, launches, monkeypatch, widths, rows
     assert set(prepared) <= {"move_dense"}
 
 
+def test_every_pair_of_narrow_widths(monkeypatch):
+    monkeypatch.setattr(dense, "_PLANNED_BYTES", float("inf"))
+    for left, right in itertools.product(range(1, 34), repeat=2):
+        expected = random_array((4200, left + right), "u1")
+        parts = [against_guard_page(part, "end") for part in np.split(expected, [left], 1)]
+        assert np.array_equal(abut.concatenate(parts, 1), expected)
+
+
 @pytest.mark.parametrize("dtype", ["u1", "f2", "c8"])
 @pytest.mark.parametrize("lengths", [(0, 1), range(70), (3, 50_001, 0, 20_000)])
-def test_sequences_are_padded_without_a_plan(prepared, launches, monkeypatch, dtype, lengths):
-    monkeypatch.setattr(compiled, "DENSE_SIGHTINGS", float("inf"))
+def test_sequences_are_padded_without_a_plan(prepared, launches, unplanned, dtype, lengths):
     expected = np.full((len(lengths), max(lengths), 3), 201, dtype)
     for row, length in zip(expected, lengths, strict=True):
         row[:length] = random_array((length, 3), dtype, length)
@@ -107,9 +118,13 @@ def test_ragged_images_are_transposed_cast_and_padded_at_once(prepared, channels
 
 
 @pytest.mark.parametrize("misalign", [0, 1, 4])
-@pytest.mark.parametrize("widths", [(5000, 1, 777), (16,) * 9, (1, 1, 1), (1,) * 40, (3, 9)])
-def test_results_beyond_the_cache(widths, misalign):
-    rows = compiled._backend().target.shared_cache // 4 // sum(widths) + 3
+@pytest.mark.parametrize(
+    "widths", [(5000, 1, 777), (70, 301), (16,) * 9, (1,) * 3, (1,) * 40, (3, 9)]
+)
+@pytest.mark.parametrize("way", ["kernels", "planned"])
+def test_results_beyond_the_cache(request, way, widths, misalign):
+    request.getfixturevalue(way)
+    rows = compiled.cpu_backend().target.shared_cache // 4 // sum(widths) + 3
     expected = np.arange(rows * sum(widths), dtype="u4").reshape(rows, -1)
     inputs = [part.copy() for part in np.split(expected, np.cumsum(widths)[:-1], 1)]
     block = against_guard_page(np.zeros(expected.nbytes + misalign, "u1"), "start")
@@ -118,7 +133,7 @@ def test_results_beyond_the_cache(widths, misalign):
 
 
 def test_a_cast_and_a_fill_beyond_the_cache():
-    length = compiled._backend().target.shared_cache // 8 + 3
+    length = compiled.cpu_backend().target.shared_cache // 8 + 3
     inputs = [random_array(length, "u1"), random_array(1001, "u1")]
     expected = np.full((2, length), 0.5, "f4")
     expected[0], expected[1, :1001] = inputs

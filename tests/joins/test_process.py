@@ -65,6 +65,32 @@ def test_a_small_join_loads_no_heavy_module():
     assert printed.strip() == ""
 
 
+def test_a_small_join_compiles_nothing_once_the_compiler_is_loaded():
+    printed = run_python("""
+        import numpy as np, abut
+        from abut.backends.cpu import compiler
+        abut.concatenate([np.zeros(1 << 23)])
+        loaded = len(compiler._loaded)
+        abut.concatenate([np.ones((100, 3))] * 2, 1)
+        abut.stack([np.ones(3), np.ones(4)], pad="end")
+        print(len(compiler._loaded) - loaded)
+    """)
+    assert printed.strip() == "0"
+
+
+def test_a_small_block_is_renewed_only_when_its_last_view_is_gone():
+    view = pool.empty((pool.LEAST_BYTES,), BYTE)[1:]
+    address = pool.empty((pool.LEAST_BYTES,), BYTE).ctypes.data
+    assert address != view.ctypes.data - 1
+    assert pool.empty((pool.LEAST_BYTES,), BYTE).ctypes.data == address
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_result_never_takes_the_type_of_an_earlier_join(kernels, step):
+    for dtype in (np.dtype("H", metadata={"unit": "m"}), np.dtype("H")) * 2:
+        assert abut.concatenate([np.zeros(3001, dtype)[::step]] * 2).dtype.metadata is None
+
+
 def test_large_and_repeated_joins_reach_the_kernels(launches):
     abut.concatenate([np.zeros(64 * MEBIBYTE, BYTE)] * 2)
     assert len(launches) == 1

@@ -63,6 +63,11 @@ def is_torch_recording() -> bool:
     )
 
 
+def mark_written(tensor: Any) -> None:
+    """Autograd relies on the version to notice that a tensor it saved has been overwritten."""
+    loaded_torch().autograd.graph.increment_version(tensor)
+
+
 def byte_strides(array: Any) -> Shape:
     """Of an array or a tensor. A sparse tensor counts as having none."""
     if not is_tensor(array):

@@ -24,6 +24,8 @@ from abut.core.spec import Array, DType, Shape, round_up
 LEAST_BYTES = 256 << 10  # from here up, every capacity is whole pages of up to 64 KiB
 IDLE_SHARE = 16  # idle blocks hold at most this fraction of the memory available
 
+# Below this, ending one lease and starting another is a good part of a join, so it is renewed.
+_RENEWED_BYTES = 1 << 20
 _HUGE_PAGE = 2 << 20
 _MAPPING_BYTES = 64 << 20
 _IS_LINUX = sys.platform == "linux"
@@ -47,6 +49,7 @@ class _Block:
 class _Pool:
     def __init__(self) -> None:
         self.idle: dict[int, list[_Block]] = {}  # by capacity, the longest unused first
+        self.latest: dict[int, Any] = {}  # the last lease of each small capacity
         self.idle_bytes = 0
         self.limit = 0  # set with the first mapping
         self.spare: list[tuple[mmap.mmap, int]] = []  # the newest mapping, from its first free byte
@@ -89,9 +92,13 @@ def allocate(shape: Shape, dtype: DType, strides: Shape | None, nbytes: int) -> 
     # Four sizes to each doubling: a block is at most 1.25 times its result.
     step = 1 << (nbytes.bit_length() - 3)
     capacity = (nbytes + step - 1) & -step
-    block = _pool.take(capacity) or _carve(capacity)
-    lease = _lease_type(capacity).from_address(block.address)
-    lease.block = block
+    lease = _pool.latest.pop(capacity, None)
+    if lease is None or sys.getrefcount(lease) > _UNSHARED:
+        block = _pool.take(capacity) or _carve(capacity)
+        lease = _lease_type(capacity).from_address(block.address)
+        lease.block = block
+    if capacity < _RENEWED_BYTES:
+        _pool.latest[capacity] = lease
     return np.ndarray(shape, dtype, lease, 0, strides)
 
 
@@ -99,6 +106,7 @@ def release_memory() -> None:
     """Gives the idle blocks of the result pools back to the system and to the GPUs."""
     registry.release_pools()
     _pool.spare.clear()
+    _pool.latest.clear()
     _pool.shrink(0)
 
 
@@ -148,6 +156,13 @@ def _address(mapping: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
 
 
+def _references_to_a_local() -> int:
+    """What `sys.getrefcount` says if nothing else holds the object. Versions of Python differ."""
+    local = object()
+    return sys.getrefcount(local)
+
+
+_UNSHARED = _references_to_a_local()
 _pool = _Pool()
 if hasattr(os, "register_at_fork"):
     # A child would have to copy every page of an inherited block before writing over it.

@@ -1,4 +1,4 @@
-"""Makes the native walk of `abut.kernels.moves.walk` a function that Python can call."""
+"""Makes the routines that read arrays natively into functions that Python can call."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from abut.arrays.host import loaded_torch
-from abut.core.spec import Array
-from abut.kernels.moves import walk
+from abut.core.spec import Array, Shape
+from abut.core.step import Kernel
+from abut.kernels.moves import reader
+from abut.kernels.moves.measure import measure
+from abut.kernels.moves.walk import walk
 
 Walk: TypeAlias = Callable[[tuple[Any, ...], Any, Array, int, bool], bytes | None]
+Measure: TypeAlias = Callable[..., tuple[bytes, int, Shape, int, int] | None]
 
 _HEAD_BYTES = object.__basicsize__  # of every Python object
-_METH_FASTCALL = 0x80
 _TENSOR_IMPL_WORDS = 23  # TensorImpl has at least as many
 # In the order of a `Context`: c10::TensorImpl::requires_grad, and then the stable C interface.
 _TORCH_FUNCTIONS = (
@@ -26,39 +29,25 @@ _TORCH_FUNCTIONS = (
 )
 
 
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("documentation", ctypes.c_char_p),
-    )
-
-
-def first_field(instance: object) -> int:
-    """For an array this is `array.ctypes.data`, in a fifth of the time."""
-    return ctypes.c_int64.from_address(id(instance) + _HEAD_BYTES).value
-
-
 @functools.cache
 def load_walk(array_type: type, device: str = "cpu") -> Walk | None:
     """Compiles the walk for arrays or for tensors. None for a PyTorch that it cannot read."""
-    from abut.backends.cpu import compiler
+    return _load(walk(_HEAD_BYTES, array_type is not np.ndarray), array_type, device)
 
-    tensors = array_type is not np.ndarray
+
+def load_measure(array_type: type) -> Measure | None:
+    return _load(measure(_HEAD_BYTES, array_type is not np.ndarray), array_type, "cpu")
+
+
+def _load(routine: Kernel, array_type: type, device: str) -> Callable[..., Any] | None:
+    from abut.backends.cpu.builtin import builtin
+
     functions = map(_torch_function, _TORCH_FUNCTIONS)
-    particulars = (*_dispatch_keys(device), *functions) if tensors else ()
+    particulars = () if array_type is np.ndarray else (*_dispatch_keys(device), *functions)
     if not all(particulars):
         return None
-    context = np.array(walk.Context(id(None), id(True), id(array_type), *particulars), np.int64)
-    address = compiler.load(walk.walk(_HEAD_BYTES, tensors)).address
-    definition = _MethodDefinition(b"walk", address, _METH_FASTCALL, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # the function only borrows it
-    pointer, instance = ctypes.c_void_p, ctypes.py_object
-    signature = ctypes.PYFUNCTYPE(instance, pointer, instance, pointer)
-    create = signature(("PyCFunction_NewEx", ctypes.pythonapi))
-    function: Walk = create(ctypes.addressof(definition), context.tobytes(), None)
-    return function
+    basics = (id(None), id(True), id(array_type), tuple.__basicsize__)
+    return builtin(routine, reader.Context(*basics, *particulars))
 
 
 def _torch_function(name: str) -> int:
@@ -80,7 +69,7 @@ def _dispatch_keys(device: str) -> tuple[int, int]:
         samples = [plain, plain.conj(), plain.conj().imag]
         usual = torch._C._dispatch_keys(torch.empty(0, device=device)).raw_repr()
     keys = [torch._C._dispatch_keys(sample).raw_repr() for sample in samples]
-    pointers = list(map(first_field, samples))
+    pointers = [ctypes.c_int64.from_address(id(one) + _HEAD_BYTES).value for one in samples]
     if pointers == [sample._cdata for sample in samples] and len(set(keys)) == len(keys):
         contents = [(ctypes.c_int64 * _TENSOR_IMPL_WORDS).from_address(one) for one in pointers]
         for word in range(_TENSOR_IMPL_WORDS):
@@ -100,11 +89,11 @@ def _has_usual_fields(keys_word: int) -> bool:
 
     low_keys, high_keys = (tensor._cdata + 8 * keys_word for tensor in (low, high))
     # The types are 7 and 2 in PyTorch's stable numbering. The device is the CPU, index -1.
-    types = [words(keys, walk.TENSOR_TYPE, 1)[0] & 0xFFFF_FFFF for keys in (low_keys, high_keys)]
+    types = [words(keys, reader.TENSOR_TYPE, 1)[0] & 0xFFFF_FFFF for keys in (low_keys, high_keys)]
     return (
         types == [0xFF00_0007, 0xFF00_0002]
-        and words(low_keys, walk.RANK, 4) == [3, 2, 3, 5]
-        and words(low_keys, walk.STRIDES, 3) == [1, 70, 11]
-        and words(high_keys, walk.RANK, 1) == [walk.INLINE_RANK + 1]
-        and words(words(high_keys, walk.SIZES, 1)[0], 0, 12) == [*high.shape, *high.stride()]
+        and words(low_keys, reader.RANK, 4) == [3, 2, 3, 5]
+        and words(low_keys, reader.STRIDES, 3) == [1, 70, 11]
+        and words(high_keys, reader.RANK, 1) == [reader.INLINE_RANK + 1]
+        and words(words(high_keys, reader.SIZES, 1)[0], 0, 12) == [*high.shape, *high.stride()]
     )

@@ -20,7 +20,7 @@ from abut.arrays.host import (
 )
 from abut.core.errors import DTypeError, ShapeError
 from abut.core.spec import Spec
-from abut.joins import direct, functions
+from abut.joins import direct, functions, tiny
 from abut.joins.dispatch import as_inputs, join
 from abut.joins.request import Request
 
@@ -100,7 +100,7 @@ def _stack(inputs: tuple[Any, ...], request: Request) -> Any:
         return _stack_in_worker(inputs, request, tensors)
     if not tensors:
         return as_tensor(np.asarray(join(request, inputs, None)))
-    batch = functions.join_tiny(inputs, 0, None, None, True) if request.is_copy else None
+    batch = tiny.join(inputs, 0, True) if request.is_copy else None
     return join(request, inputs, None) if batch is None else batch
 
 

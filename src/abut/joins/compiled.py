@@ -23,12 +23,14 @@ from abut.arrays.host import (
     is_plain_tensor,
     is_torch_recording,
     loaded_torch,
+    numpy_dtype,
 )
-from abut.arrays.walks import Walk, first_field, load_walk
+from abut.arrays.walks import Measure, Walk, load_measure, load_walk
 from abut.backends.interface import Place
 from abut.core.spec import Array, DType, Quant, Shape
+from abut.core.step import Step
 from abut.core.view import Buffer, View, dense_strides
-from abut.joins import dense, direct
+from abut.joins import direct
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, resolve
 from abut.joins.steps import Operands, Slots, has_kernels, lower_join
@@ -42,11 +44,10 @@ if TYPE_CHECKING:
 WAKING_EFFORT = 16 << 20  # spent in all, before LLVM is loaded
 COMPILING_EFFORT = 64 << 20  # spent on joins seen once, before a kernel is compiled for them
 PLANNING_EFFORT = 16 << 20  # of one join, for it to be planned at first sight
+SMALL_EFFORT = COMPILING_EFFORT // 16  # of a small join that goes without its kernel
 ROW_EFFORT, INPUT_EFFORT = 256, 8 << 10
 _CALL_EFFORT = 512 << 10
 _ASSIGNMENT_EFFORT = 128 << 10  # of an input that Python has to place
-
-DENSE_SIGHTINGS = 8  # after which even dense inputs get a plan, if that saves editing the table
 
 _MOST_SEEN = 4096
 _MOST_KEPT_WEIGHT, _PROGRAM_WEIGHT = 1 << 18, 512  # a program weighs that, and 1 for each input
@@ -54,7 +55,12 @@ _MOST_KEPT_WEIGHT, _PROGRAM_WEIGHT = 1 << 18, 512  # a program weighs that, and 
 _WORD = np.dtype(np.int64)
 _MEMORY, _TABLE = (View(Buffer(0), 0, (), (), _WORD) for _ in range(2))
 _OPERANDS = Operands(_MEMORY, _TABLE, Slots(walk.NULL, walk.WHOLE, walk.FIRST_PART))
-_PLACES = {_TABLE.buffer: Place(0), _MEMORY.buffer: Place(1)}
+_PLACES = {_TABLE.buffer: Place(1), _MEMORY.buffer: Place(2)}
+
+
+class Readers(NamedTuple):
+    walk: Walk
+    measure: Measure
 
 
 class _Ready(NamedTuple):
@@ -64,73 +70,77 @@ class _Ready(NamedTuple):
 
 
 _Key = tuple[Request, type, bytes]
-_walks: dict[type, Walk] = {}
+readers: dict[type, Readers] = {}  # for each kind of array that the kernels take by now
 _programs: dict[_Key, _Ready] = {}
-_sightings: dict[int, int] = {}  # by the hash of a key
+_seen: set[int] = set()  # the hashes of keys
 _spent: collections.Counter[Hashable] = collections.Counter()
 
 
-def join(request: Request, parts: tuple[Any, ...], whole: Any) -> Any:
-    """The result, or None if the join is declined. `whole` is `out`, or what a split reads."""
+def join(request: Request, parts: tuple[Any, ...], whole: Any, can_wait: bool = False) -> Any:
+    """The result, or None if the join is declined. `whole` is `out`, or what a split reads.
+
+    A caller that `can_wait` has a kernel of its own for a join that comes only once.
+    """
     kind = type(parts[0])
-    tensors, read = kind is not np.ndarray, _walks.get(kind)
-    if read is None or (tensors and is_torch_recording()):
+    tensors = kind is not np.ndarray
+    if kind not in readers or (tensors and is_torch_recording()):
         return None
-    rank = parts[0].ndim
+    rank, gradients = parts[0].ndim, tensors and loaded_torch().is_grad_enabled()
     table = np.empty(walk.table_words(len(parts), rank), _WORD)
-    found = read(parts, whole, table, rank, tensors and loaded_torch().is_grad_enabled())
+    found = readers[kind].walk(parts, whole, table, rank, gradients)
     if found is None:
         return None
     key = (request, kind, found)
     try:
-        ready = _programs.get(key) or _without_program(key, parts, whole, table)
+        ready = _programs.get(key) or _without_program(key, parts, whole, table, can_wait)
     except ForeignTypeError:
         return None
     if ready is None:
         return None
     program, allocation, quant = ready
-    if whole is None:
-        whole = pool.allocate(*allocation)
-        table[walk.WHOLE] = first_field(whole)
-        if tensors:
-            whole = as_tensor(whole)
-    program.launch(table.item(walk.OWN_ADDRESS))
+    result = pool.allocate(*allocation) if whole is None else None
+    program.launch(table.item(walk.OWN_ADDRESS), result)
+    if result is not None:
+        whole = as_tensor(result) if tensors else result
     return whole if quant is None else Quantized(whole, quant)
 
 
 def wake(request: Request, parts: tuple[Any, ...]) -> bool:
     """Counts a join of plain arrays or tensors, and tells whether `join` now takes their kind."""
     kind: Any = type(parts[0])
-    if kind in _walks or (kind is not np.ndarray and not is_plain_tensor(parts[0])):
+    if kind in readers or (kind is not np.ndarray and not is_plain_tensor(parts[0])):
         return False
     nbytes = sum(math.prod(part.shape) * part.itemsize for part in parts)
     if not _repays([kind], _effort(request, parts, nbytes), WAKING_EFFORT):
         return False
-    if read := load_walk(kind):
-        _walks[kind] = read
-    return read is not None
+    if (read := load_walk(kind)) and (measure := load_measure(kind)):
+        # Now, since a small join does not wait for its kernel.
+        cpu_backend().prepare([dense_step(_TABLE, 1, 0, cpu_backend().target)], _PLACES)
+        readers[kind] = Readers(read, measure)
+    return kind in readers
 
 
-def _without_program(key: _Key, parts: tuple[Any, ...], whole: Any, table: Array) -> _Ready | None:
+def may_compile(steps: Iterable[Step], effort: int) -> bool:
+    """`effort` counts towards the price of each kernel that is not compiled yet."""
+    missing = (step.kernel for step in steps if not cpu_backend().is_compiled(step.kernel))
+    return _repays(missing, effort, COMPILING_EFFORT)
+
+
+def _without_program(
+    key: _Key, parts: tuple[Any, ...], whole: Any, table: Array, can_wait: bool
+) -> _Ready | None:
     request, _, found = key
     if overlaps(found):
         return None
-    if len(_sightings) >= _MOST_SEEN:
-        _sightings.clear()
-    sightings = _sightings[hash(key)] = _sightings.get(hash(key), 0) + 1
-    simple = dense.recognise(request, parts[0], whole, table)
-    if simple is not None and (sightings < DENSE_SIGHTINGS or not simple.edits_table):
-        simple.edit(table)
-        nbytes, fill_size = simple.nbytes, 0 if simple.fill is None else simple.dtype.itemsize
-        program = _dense_program(nbytes.bit_length(), fill_size)
-        shortcut = _Ready(program, (simple.shape, simple.dtype, None, nbytes))
-        return shortcut if simple.edits_table else _keep(key, shortcut, len(parts))
-
-    effort = _effort(request, parts, table.item(walk.TOTAL_BYTES))
-    if sightings == 1 and effort < PLANNING_EFFORT:
+    if len(_seen) >= _MOST_SEEN:
+        _seen.clear()
+    nbytes, is_new = table.item(walk.TOTAL_BYTES), hash(key) not in _seen
+    effort = nbytes if can_wait else _effort(request, parts, nbytes)
+    _seen.add(hash(key))
+    if is_new and effort < PLANNING_EFFORT:
         return None
     headers = Headers.of_walk(found, parts, whole)
-    ready = _plan(key, headers, whole, effort if sightings == 1 else COMPILING_EFFORT)
+    ready = _plan(key, headers, whole, effort if is_new else COMPILING_EFFORT)
     return None if ready is None else _keep(key, ready, len(parts))
 
 
@@ -143,28 +153,21 @@ def _keep(key: _Key, ready: _Ready, inputs: int) -> _Ready:
     return ready
 
 
-@functools.cache
-def _dense_program(size_bits: int, fill_size: int) -> CpuProgram:
-    step = dense_step(_TABLE, 1 << size_bits, fill_size, _backend().target)
-    return _backend().prepare([step], _PLACES)
-
-
 def _plan(key: _Key, headers: Headers, whole: Any, effort: int) -> _Ready | None:
-    """`effort` counts towards the price of any kernel that is not compiled yet."""
     request, kind, _ = key
     join = resolve(request, headers, direct.spec_of(whole), kind is not np.ndarray)
-    backend, output = _backend(), join.output
+    backend, output = cpu_backend(), join.output
     if not has_kernels(join, backend.target):
         return None
     strides = dense_strides(output.shape, output.dtype.itemsize, join.order)
-    allocation = (output.shape, output.dtype, strides, output.nbytes)
+    # By its name, since the program also serves equal types that have other metadata.
+    allocation = (output.shape, numpy_dtype(output.dtype.name), strides, output.nbytes)
     if whole is None:
         pool.allocate(*allocation)  # a result that cannot exist fails now, not after planning
     else:
         strides = byte_strides(whole)
     steps = lower_join(request, join, strides, _OPERANDS, backend.target)
-    missing = (step.kernel for step in steps if not backend.is_compiled(step.kernel))
-    if not _repays(missing, effort, COMPILING_EFFORT):
+    if not may_compile(steps, effort):
         return None
     return _Ready(backend.prepare(steps, _PLACES), allocation, output.quant)
 
@@ -186,7 +189,7 @@ def _repays(investments: Iterable[Hashable], effort: int, price: int) -> bool:
 
 
 @functools.cache
-def _backend() -> CpuBackend:
+def cpu_backend() -> CpuBackend:
     from abut.backends.cpu.backend import CpuBackend
 
     return CpuBackend()

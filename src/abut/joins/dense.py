@@ -1,89 +1,166 @@
-"""Recognises the joins that need no plan: plain copies of dense inputs of one type.
+"""Plain copies of dense inputs of one type, which need no plan: measure, allocate, launch.
 
-Ragged batches and growing caches have new shapes at every call, and planning each would cost more
-than copying it. The walk has compared the inputs, so in what passes here the rules find no fault.
+Most joins are such, and a mid-sized one has a microsecond to spare if it is to beat NumPy. So this
+is written for speed. Whatever it declines, the general path joins or finds fault with.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from abut.arrays.host import byte_strides, numpy_dtype
-from abut.core.spec import Array, DType, Shape
-from abut.core.view import dense_strides
-from abut.joins.request import Fill, Request, stored_fill
+import numpy as np
+from numpy import empty, ndarray
+
+from abut.arrays.host import (
+    ForeignTypeError,
+    as_tensor,
+    is_torch_recording,
+    loaded_torch,
+    mark_written,
+    numpy_dtype,
+)
+from abut.arrays.pool import LEAST_BYTES, allocate
+from abut.backends.interface import Place
+from abut.core.errors import ArgumentError
+from abut.core.spec import DType, Shape, Spec
+from abut.core.view import Buffer, View
+from abut.joins import compiled
+from abut.joins.compiled import readers
+from abut.joins.request import Request, plain_request, stored_fill
 from abut.joins.steps import is_kernel_type
-from abut.kernels.moves import walk
+from abut.lowering.move_choice import WOVEN_ROW_BYTES, are_shuffled
+from abut.lowering.moves import dense_step
 
-# A plan does pay if the inputs interleave in very many rows, and those are narrow.
-_MANY_ROWS, _NARROW_BYTES = 1 << 16, 32
+if TYPE_CHECKING:
+    from abut.backends.cpu.backend import CpuProgram
+
+# PyTorch's own join of so little is over before its result could be made from an array.
+TINY_TENSOR_BYTES, _TINY_TENSOR_COUNT = 4 << 10, 8
+_SMALL_BYTES = 128 << 10  # such a join waits for the compiler only if it keeps coming
+_PLANNED_BYTES = 64 << 10  # from here up, a kernel for the very widths may repay a plan
+_TABLE = View(Buffer(0), 0, (), (), np.dtype(np.int64))
+
+# By the arrays' or tensors' type, the bits in the result's size, and whether the join pads.
+_programs: dict[tuple[Any, int, bool], tuple[DType, CpuProgram]] = {}
 
 
-class DenseJoin(NamedTuple):
+class Signature(NamedTuple):
+    """Tells whether dense inputs are those of a plan."""
+
     shape: Shape
     dtype: DType
-    rows: int = 1  # in how many pieces each input lies in the output
-    fill: int | None = None  # the bits of the element that pads each input
+    edges: bytes
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def edits_table(self) -> bool:
-        return self.rows > 1 or self.fill is not None
-
-    def edit(self, table: Array) -> None:
-        """Turns what the walk wrote into what `abut.kernels.moves.dense` reads."""
-        if self.fill is not None:
-            table[walk.FILL] = self.fill
-        elif self.rows > 1:
-            count = table.item(walk.PARTS)
-            table[walk.FIRST_PART + count : walk.FIRST_PART + 2 * count + 1] //= self.rows
+    @staticmethod
+    def of(inputs: Sequence[Spec], output: Spec, axis: int) -> Signature | None:
+        if not 0 < output.nbytes <= sys.maxsize:
+            return None
+        edges = np.cumsum([0, *(one.nbytes for one in inputs)]) // math.prod(output.shape[:axis])
+        return Signature(output.shape, output.dtype, edges.tobytes())
 
 
-def recognise(request: Request, first: Any, whole: Any, table: Array) -> DenseJoin | None:
-    """`first` is the first of the inputs that the walk has described in `table`."""
-    dtype = numpy_dtype(first.dtype)
-    if not table.item(walk.TOTAL_BYTES) or not is_kernel_type(dtype):
+def join(
+    arrays: Any,
+    axis: int,
+    stacks: bool,
+    out: Any,
+    fill: int | None = None,
+    signature: Signature | None = None,
+) -> Any:
+    """The result, or None. `fill` is the bits of an element that pads each input at its end."""
+    if (type(arrays) is not list and type(arrays) is not tuple) or not (parts := tuple(arrays)):
         return None
-    join = (_joined if request.pad is None else _padded)(request, tuple(first.shape), dtype, table)
-    if join is None or whole is None:
-        return join
-    wanted = (join.shape, first.dtype, dense_strides(join.shape, dtype.itemsize))
-    return join if (whole.shape, whole.dtype, byte_strides(whole)) == wanted else None
+    if (kind := type(parts[0])) not in readers:
+        return None
+    torch = None if kind is ndarray else loaded_torch()
+    found = readers[kind].measure(parts, axis, stacks, out, fill, torch and torch.is_grad_enabled())
+    if found is None:
+        return None
+    table, address, shape, nbytes, widest = found
+    key = (parts[0].dtype, nbytes.bit_length(), fill is not None)
+    if (ready := _programs.get(key) or _prepare(*key)) is None:
+        return None
+    dtype, program = ready
+    if signature and (shape, dtype, _edges(table, parts)) != signature:
+        return None
+    if torch:
+        if nbytes < TINY_TENSOR_BYTES and len(parts) <= _TINY_TENSOR_COUNT and out is fill is None:
+            return (torch.stack if stacks else torch.cat)(parts, axis).contiguous()
+        if is_torch_recording():
+            return None
+        if out is not None:
+            mark_written(out)
+    elif out is not None and not out.flags.writeable:
+        return None
+
+    may_weave = nbytes >= _PLANNED_BYTES and widest < WOVEN_ROW_BYTES and fill is None
+    if may_weave and _are_shuffled(_edges(table, parts)):
+        request = plain_request("stack" if stacks else "concatenate", axis)
+        if (result := compiled.join(request, parts, out, can_wait=True)) is not None:
+            return result
+    if out is not None:
+        program.launch(address)
+        return out
+    if torch and nbytes < LEAST_BYTES:
+        tensor = parts[0].new_empty(shape)  # which, unlike one on an array, can grow in place
+        program.launch(address, tensor.data_ptr())
+        return tensor
+    result = empty(shape, dtype) if nbytes < LEAST_BYTES else allocate(shape, dtype, None, nbytes)
+    program.launch(address, result)
+    return as_tensor(result) if torch else result
 
 
-def _joined(request: Request, shape: Shape, dtype: DType, table: Array) -> DenseJoin | None:
-    """Inputs that differ in nothing but their length along the axis."""
-    stacks, nbytes = request.kind == "stack", table.item(walk.TOTAL_BYTES)
-    rank = len(shape) + stacks
-    if not request.is_copy or not -rank <= request.axis < rank:
+def join_requested(request: Request, parts: tuple[Any, ...], out: Any) -> Any:
+    """`join`, if the options leave it a plain copy, or a stack that is padded at the end."""
+    stacks = request.kind == "stack"
+    if request.pad is None:
+        return join(parts, request.axis, stacks, out) if request.is_copy else None
+    if not (stacks and request.pad == "end" and type(parts[0]) in readers):
         return None
-    axis = request.axis % rank
-    before, after = shape[:axis], shape[axis + 1 - stacks :]
-    rows = math.prod(before)
-    is_narrow = rows * table.item(walk.PARTS) > max(_MANY_ROWS, nbytes // _NARROW_BYTES)
-    if table.item(walk.VARYING) not in (0, (not stacks) << axis) or (rows > 1 and is_narrow):
-        return None
-    length = nbytes // (rows * math.prod(after) * dtype.itemsize)
-    return DenseJoin((*before, length, *after), dtype, rows)
+    bits = _fill_bits(request, parts[0].dtype)
+    return None if bits is None else join(parts, request.axis, stacks, out, bits)
 
 
-def _padded(request: Request, shape: Shape, dtype: DType, table: Array) -> DenseJoin | None:
-    """A stack of sequences, each padded at its end."""
-    is_batch = (request.kind, request.axis, request.pad) == ("stack", 0, "end")
-    if not (is_batch and shape and dtype.itemsize <= 8 and request._replace(pad=None).is_copy):
-        return None
-    if table.item(walk.VARYING) not in (0, 1) or request.fill is None:
-        return None
-    length = table.item(walk.MOST_BYTES) // (math.prod(shape[1:]) * dtype.itemsize)
-    bits = _bits(request.fill, dtype)
-    return DenseJoin((table.item(walk.PARTS), length, *shape[1:]), dtype, fill=bits)
+def _edges(table: bytes, parts: tuple[Any, ...]) -> bytes:
+    """Where each part starts in a row of the output, and where the last one ends."""
+    return table[-8 * (len(parts) + 1) :]
 
 
 @functools.lru_cache
-def _bits(fill: Fill, dtype: DType) -> int:
-    return int(stored_fill(fill.value, dtype, None).view(f"i{dtype.itemsize}"))
+def _are_shuffled(edges: bytes) -> bool:
+    return are_shuffled(np.diff(np.frombuffer(edges, np.int64)).tolist())
+
+
+def _prepare(given: Any, size_bits: int, pads: bool) -> tuple[DType, CpuProgram] | None:
+    if (dtype := _kernel_type(given)) is None:
+        return None
+    backend = compiled.cpu_backend()
+    step = dense_step(_TABLE, 1 << size_bits, dtype.itemsize * pads, backend.target)
+    if 1 << size_bits <= _SMALL_BYTES and not compiled.may_compile([step], compiled.SMALL_EFFORT):
+        return None
+    program = backend.prepare([step], {_TABLE.buffer: Place(1)})
+    return _programs.setdefault((given, size_bits, pads), (dtype, program))
+
+
+@functools.lru_cache
+def _fill_bits(request: Request, given: Any) -> int | None:
+    dtype, fill, is_copy = _kernel_type(given), request.fill, request._replace(pad=None).is_copy
+    if dtype is None or fill is None or dtype.itemsize > 8 or not is_copy:
+        return None
+    try:
+        return int(stored_fill(fill.value, dtype, None).view(f"i{dtype.itemsize}"))
+    except ArgumentError:
+        return None  # the other inputs may promote the type to one that holds it
+
+
+def _kernel_type(given: Any) -> DType | None:
+    try:
+        dtype = numpy_dtype(given)
+    except ForeignTypeError:
+        return None
+    # By its name, since equal types may differ in their metadata, which no result is to inherit.
+    return numpy_dtype(dtype.name) if is_kernel_type(dtype) else None

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays.host import as_numpy, byte_strides, is_tensor, loaded_torch
+from abut.arrays.host import as_numpy, byte_strides, is_tensor, loaded_torch, mark_written
 from abut.arrays.libraries import is_on_device
 from abut.core.errors import ArgumentError, DTypeError, ShapeError
-from abut.joins import compiled, devices, direct
+from abut.joins import compiled, dense, devices, direct
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request
 from abut.joins.rules import normalize_axis
@@ -27,22 +27,20 @@ def as_inputs(arrays: Any) -> tuple[Any, ...]:
 
 
 def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
-    if out is None:
-        result = None if request.device else compiled.join(request, inputs, None)
-        return _join_any(request, inputs, None) if result is None else result
-
     if isinstance(out, Quantized):
         if request.quant not in (None, out.quant):
             raise DTypeError(f"out has {out.quant}; expected {request.quant}")
         join(request._replace(quant=out.quant), inputs, out.values)
         return out
-    _check_writable(out)
+    if out is not None:
+        _check_writable(out)
+    if not request.device and (result := dense.join_requested(request, inputs, out)) is not None:
+        return result
     result = None if request.device else compiled.join(request, inputs, out)
     if result is None:
         result = _join_any(request, inputs, out)
-    if type(out) is not np.ndarray and is_tensor(out):
-        # Autograd relies on the version to notice that a tensor it saved has been overwritten.
-        loaded_torch().autograd.graph.increment_version(out)
+    if out is not None and is_tensor(out):
+        mark_written(out)
     return result
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
@@ -11,20 +9,17 @@ from typing import Any, get_args
 import numpy as np
 
 from abut.arrays.device import DeviceArray
-from abut.arrays.host import loaded_torch, numpy_dtype
+from abut.arrays.host import numpy_dtype
 from abut.arrays.libraries import as_array
 from abut.backends import registry
 from abut.core.errors import ArgumentError, DTypeError, ShapeError
 from abut.core.spec import Quant
-from abut.joins.compiled import INPUT_EFFORT, ROW_EFFORT
+from abut.joins import dense, tiny
+from abut.joins.compiled import readers
 from abut.joins.dispatch import as_inputs, join
 from abut.joins.quantized import Quantized
-from abut.joins.request import Casting, Fill, Request
+from abut.joins.request import Casting, Fill, Request, plain_request
 
-# Below this effort, counted as `compiled` does, a launch costs more than a kernel could save.
-TINY_EFFORT = 576 << 10
-TINY_COUNT = 32
-_TINY_BYTES = 2 << 10  # so few that no axis or cast can make them slow
 _CASTINGS = get_args(Casting)
 
 
@@ -53,11 +48,13 @@ def concatenate(
         and order == "K"
         and type(axis) is int
     ):
-        result = join_tiny(arrays, axis, out, dtype, False)
+        result = dense.join(arrays, axis, False, out) if readers and dtype is None else None
+        if result is None:
+            result = tiny.join(arrays, axis, False, out, dtype)
         if result is not None:
             return result
         if dtype is None:
-            return join(_plain_request("concatenate", axis), as_inputs(arrays), out)
+            return join(plain_request("concatenate", axis), as_inputs(arrays), out)
     inputs = as_inputs(arrays)
     if axis is None:
         inputs, axis = flattened(inputs), 0
@@ -85,11 +82,13 @@ def stack(
         and order == "K"
         and type(axis) is int
     ):
-        result = join_tiny(arrays, axis, out, dtype, True)
+        result = dense.join(arrays, axis, True, out) if readers and dtype is None else None
+        if result is None:
+            result = tiny.join(arrays, axis, True, out, dtype)
         if result is not None:
             return result
         if dtype is None:
-            return join(_plain_request("stack", axis), as_inputs(arrays), out)
+            return join(plain_request("stack", axis), as_inputs(arrays), out)
     request = axis_request("stack", axis, dtype, casting, order, pad, fill, quant, device)
     return join(request, as_inputs(arrays), out)
 
@@ -205,57 +204,6 @@ def _apply(function: Callable[[Any], Any], array: Any) -> Any:
     return function(as_array(array))
 
 
-_plain_request = functools.lru_cache(maxsize=256)(Request)
-
-
-def join_tiny(arrays: Any, axis: int, out: Any, dtype: Any, stacks: bool) -> Any:
-    """The library's result if the join is tiny and that result is right; otherwise None.
-
-    This has to cost less than the library's call does, so it is written for speed. If the call
-    fails, the general path is left to say why.
-    """
-    try:
-        if len(arrays) > TINY_COUNT:
-            return None
-        kind, effort = type(arrays[0]), 0
-        for array in arrays:
-            if type(array) is not kind:
-                return None
-            effort += array.nbytes
-        if effort > _TINY_BYTES:
-            if out is not None or dtype is not None:
-                return None
-            if axis:
-                rows = math.prod(array.shape[: axis % (array.ndim + stacks)])
-                effort += len(arrays) * (INPUT_EFFORT + rows * ROW_EFFORT)
-        if effort > TINY_EFFORT:
-            return None
-
-        if kind is not np.ndarray:
-            torch = loaded_torch()
-            if kind is not torch.Tensor or out is not None or dtype is not None:
-                return None
-            if effort > TINY_EFFORT // 2:  # PyTorch starts its threads early, and pays for it
-                return None
-            for tensor in arrays:
-                if not tensor.is_contiguous():
-                    return None
-            return torch.stack(arrays, axis) if stacks else torch.cat(arrays, axis)
-        function: Any = np.stack if stacks else np.concatenate
-        if out is None:
-            result = (
-                function(arrays, axis) if dtype is None else function(arrays, axis, dtype=dtype)
-            )
-            return result if result.flags.forc else None
-        result = function(arrays, axis, dtype=out.dtype)
-        if type(out) is not kind or out.shape != result.shape or dtype is not None:
-            return None
-        out[...] = result
-        return out
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-        return None
-
-
 def _with_axes(arrays: Any, lifts: dict[int, tuple[Any, ...]]) -> list[Any]:
     """The inputs, those whose rank is in `lifts` indexed so as to gain axes."""
     inputs = list(as_inputs(arrays))
@@ -272,6 +220,8 @@ def _join_lifted(
 ) -> Any:
     inputs = as_inputs(arrays)
     # If each input lacks only `axis`, stacking spares a view of each.
-    if len(inputs) > TINY_COUNT and {getattr(one, "ndim", None) for one in inputs} == {max(lifts)}:
+    if len(inputs) > tiny.MOST_INPUTS and {getattr(one, "ndim", None) for one in inputs} == {
+        max(lifts)
+    }:
         return stack(inputs, axis, **options)
     return concatenate(_with_axes(inputs, lifts), axis, **options)

@@ -12,7 +12,7 @@ from abut.arrays import pool
 from abut.arrays.headers import Headers
 from abut.core.errors import ArgumentError, DTypeError, ShapeError
 from abut.core.spec import Spec
-from abut.joins import direct, functions, rules
+from abut.joins import dense, direct, functions, rules, tiny
 from abut.joins.dispatch import as_inputs, join
 from abut.joins.quantized import Quantized
 from abut.joins.request import Expected, Request, resolve
@@ -35,15 +35,12 @@ class Plan:
             request = request._replace(quant=out.quant)
         self._join = resolve(request._replace(quants=quants), headers, out)
         self.output = output = self._join.output
-        # What the tiniest joins check their inputs against, in less time than a launch takes.
-        is_copy = (
-            request.is_copy
-            and headers.dtypes == [output.dtype]
-            and request.order == "K"
-            and not (quants or flattens)
-        )
-        is_copy = is_copy and len(inputs) <= functions.TINY_COUNT
-        self._signature = [(one.shape, output.dtype) for one in inputs if is_copy]
+        is_copy = request.is_copy and headers.dtypes == [output.dtype] and not request.device
+        self._stacks, self._signature, self._described = request.kind == "stack", None, []
+        if is_copy and request.order == "K" and not (quants or flattens):
+            self._signature = dense.Signature.of(self.inputs, output, request.axis)
+            if len(inputs) <= tiny.MOST_INPUTS:
+                self._described = [(one.shape, one.dtype) for one in inputs]
         # The type is settled now, so tensors get it too, although PyTorch may promote otherwise.
         self._request = request._replace(
             dtype=output.dtype, quant=output.quant, expected=Expected(headers, quants, output)
@@ -51,14 +48,16 @@ class Plan:
 
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
         """Joins inputs that match the plan's, with any strides."""
+        axis, stacks = self._request.axis, self._stacks
+        if self._signature:
+            result = dense.join(arrays, axis, stacks, out, None, self._signature)
+            if result is not None:
+                return result
         inputs = as_inputs(arrays)
-        if self._signature and out is None:
+        if self._described and out is None:
             found = [(one.shape, one.dtype) if type(one) is np.ndarray else None for one in inputs]
-            if found == self._signature:
-                stacks = self._request.kind == "stack"
-                result = functions.join_tiny(inputs, self._request.axis, None, None, stacks)
-                if result is not None:
-                    return result
+            if found == self._described and (result := tiny.join(inputs, axis, stacks)) is not None:
+                return result
         if self._flattens:
             for index, (one, spec) in enumerate(zip(inputs, self.inputs, strict=False)):
                 if np.shape(one) != spec.shape:

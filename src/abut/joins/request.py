@@ -76,6 +76,9 @@ class Request(NamedTuple):
         return self.is_plain and self.dtype is None and not self.splits
 
 
+plain_request = functools.lru_cache(maxsize=256)(Request)
+
+
 class Join(NamedTuple):
     output: Spec
     layout: rules.Layout

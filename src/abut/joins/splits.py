@@ -16,7 +16,7 @@ from abut.arrays.libraries import as_array, is_on_device
 from abut.core.errors import ShapeError
 from abut.core.spec import Array
 from abut.core.view import dense_strides
-from abut.joins import compiled, devices, functions
+from abut.joins import compiled, devices, tiny
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, shared_order
 from abut.joins.rules import normalize_axis
@@ -108,6 +108,6 @@ def _repays_a_launch(whole: Array, views: Sequence[Array]) -> bool:
     if not whole.size or type(whole) is not np.ndarray or type(views[0]) is not np.ndarray:
         return False
     # NumPy copies a contiguous part as fast as a kernel does, and allocates it sooner.
-    least = functions.TINY_EFFORT // 8 * (len(views) if views[0].flags.forc else 1)
+    least = tiny.MOST_EFFORT // 3 * (len(views) if views[0].flags.forc else 1)
     # Indices that go backwards give parts that overlap, which no join would put together.
     return whole.nbytes > least and sum(view.size for view in views) == whole.size

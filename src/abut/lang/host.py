@@ -50,6 +50,10 @@ class Host:
         """Stores a vector past the caches, at an address aligned to its size. Needs a `fence`."""
         self.k.record(Instruction, "stream", value.type, pointer, value)
 
+    def lookup(self, vector: Value, lanes: Value) -> Value:
+        """A shuffle whose `lanes` are known only at run time. All must be within the vector."""
+        return self.k.record(Value, "lookup", vector.type, vector, lanes)
+
     def fence(self) -> None:
         self.k.record(Instruction, "fence", BOOL)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ _SHORT_AXIS = 4
 _STEPS = (0, -1, 2, 3, 4)
 _MOST_WOVEN_WORDS = 8
 _MOST_UNEQUAL_STRANDS = 4
+WOVEN_ROW_BYTES = _MOST_WOVEN_WORDS * _WORD_SIZES[-1]
 
 
 class Choice(NamedTuple):
@@ -69,6 +71,18 @@ def choose(batch: Batch, target: Target, large: bool) -> list[Choice]:
     while _has_short_inner_loop(simple):
         simple = simple.unrolled(1)
     return [_rows(simple, target, 1, large)]
+
+
+def are_shuffled(row_bytes: Sequence[int]) -> bool:
+    """Whether dense inputs with such rows, side by side, get a kernel for their very widths."""
+    word = math.gcd(_WORD_SIZES[-1], *row_bytes)
+    widths = [one // word for one in row_bytes if one]
+    return len(widths) > 1 and (max(widths) == 1 or _can_weave(widths))
+
+
+def _can_weave(widths: Sequence[int]) -> bool:
+    is_few = len(widths) <= _MOST_UNEQUAL_STRANDS or max(widths) == 1
+    return is_few and sum(widths) <= _MOST_WOVEN_WORDS
 
 
 def _rows(batch: Batch, target: Target, step: int, large: bool) -> Choice:
@@ -115,7 +129,7 @@ def _transposed(words: Batch, target: Target, large: bool) -> Choice | None:
     if dense.count(None) == 1 and _are_neighbours(words, dense.index(None)):
         # The moves themselves make the missing axis, as the columns of a matrix do.
         side = dense.index(None)
-        across = Axis(*(sizes[side] * (one == side) for one in _SIDES), words.size)
+        across = Axis(sizes[side] * (side == SOURCE), sizes[side] * (side == TARGET), words.size)
         dense[side], listed = len(words.axes), 1 - side
         words = words._replace(axes=[*words.axes, across]).map(1, lambda values: values.item(0))
     along_source, along_target = dense
@@ -171,7 +185,7 @@ def _woven(batch: Batch, group: int, target: Target) -> Choice | None:
         word = math.gcd(_WORD_SIZES[-1], *(extent * row.target for extent in extents))
         conversion, unit = Conversion.of_words(word), word // row.target
     widths = tuple(extent // unit for extent in extents)
-    if sum(widths) > _MOST_WOVEN_WORDS or (group > _MOST_UNEQUAL_STRANDS and max(widths) > 1):
+    if not _can_weave(widths):
         return None
 
     def is_shared(values: Column) -> bool:

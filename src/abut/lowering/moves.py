@@ -24,6 +24,7 @@ _NO_ADDRESSES = View.of_constant(np.zeros(1, np.int64))
 _TASK_BYTES = 64 << 10
 # Moves that share cache lines must find them still in the first level of cache.
 _NARROW_TASK_BYTES, _NARROW_ROW_BYTES = 16 << 10, 32
+_DENSE_TASK_BYTES = 512 << 10  # larger, since a task that changes threads changes caches too
 _LEAST_PIECE_BYTES = 1024  # of one move in one task, on average
 
 
@@ -86,14 +87,17 @@ def is_large(nbytes: int, target: Target) -> bool:
 
 
 def dense_step(table: View, most_bytes: int, fill_size: int, target: Target) -> Step:
-    """Joins the dense inputs in a walk's `table`, into between half of `most_bytes` and all.
+    """Joins the dense inputs in `measure`'s `table`, into between half of `most_bytes` and all.
 
     With a `fill_size`, elements of that size pad each input.
     """
     usual = most_bytes * 3 // 4
-    structure = (target.vector_bytes, is_large(usual, target))
-    kernel = move_padded(fill_size, *structure) if fill_size else move_dense(*structure)
-    tasks = min(ceil_divide(most_bytes, _TASK_BYTES), MOST_PARTS)
+    vector_bytes, large = target.vector_bytes, is_large(usual, target)
+    kernel = move_dense(vector_bytes, 64 if "avx512vbmi" in target.features else 16, large)
+    if fill_size:
+        kernel = move_padded(fill_size, vector_bytes, large)
+    shares = min(most_bytes // (2 * _TASK_BYTES), target.threads)
+    tasks = min(max(shares, most_bytes // _DENSE_TASK_BYTES, 1), MOST_PARTS)
     return Step(kernel, (tasks,), {"table": table}, traffic=2 * usual)
 
 

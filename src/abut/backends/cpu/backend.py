@@ -6,6 +6,7 @@ import array
 import functools
 import itertools
 import math
+import struct
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -56,7 +57,7 @@ class CpuProgram:
         self._constants: set[Buffer] = set()  # kept alive
         self._words = [self._encode(step) for step in steps]
         self._records = array.array("q")
-        self._threads = 1
+        self._pool, self._threads, self._seconds = shared_pool(), 1, 0.0
         self._scratch = round_up(max((step.scratch for step in steps), default=0), 128)
         # Where, among the records, each step and each native call begins.
         self._step_starts, self._call_starts = [0], [0]
@@ -65,7 +66,7 @@ class CpuProgram:
             tasks = math.prod(step.grid)
             seconds = step.flops / _FLOPS + step.traffic / _BYTES_PER_SECOND
             team = max(1, min(threads, tasks, int(seconds / _SECONDS_PER_THREAD)))
-            self._threads = max(self._threads, team)
+            self._threads, self._seconds = max(self._threads, team), self._seconds + seconds
             parts = 1 + int(seconds / team / _SECONDS_PER_CALL)
             share = min(max(ceil_divide(tasks, parts), team), MOST_TASKS)
             code = (compiler.load(step.kernel).address, words.buffer_info()[0])
@@ -103,27 +104,34 @@ class CpuProgram:
         """Each memory is an array or an address."""
         self._walk(memories, self._call_starts)
 
-    def launch(self, bases: int) -> None:
+    def launch(self, bases: int, first: Array | int | None = None) -> None:
         """`run` with the least overhead, for steps without scratch.
 
-        `bases` is the address of a zero word that the memories' addresses follow.
+        `bases` is the address of a zero word that the memories' addresses follow. That of `first`
+        is filled in here.
         """
-        pool = shared_pool()
-        pool.grow(self._threads)
-        for records, count in self._calls:
-            pool.launch(pool.state, records, count, bases, 0, 0)
+        pool = self._pool
+        if pool.threads < self._threads:
+            pool.grow(self._threads)
+        for call in self._calls:
+            pool.launch_quickly(call, bases, first)
 
     @functools.cached_property
-    def _calls(self) -> list[tuple[int, int]]:
+    def _calls(self) -> list[bytes]:
         records, spans = self._records.buffer_info()[0], itertools.pairwise(self._call_starts)
-        return [(records + first * RECORD_WORDS * 8, stop - first) for first, stop in spans]
+        # Getting the GIL back from a busy thread takes milliseconds, so a brief call keeps it.
+        is_long = self._seconds > _SECONDS_PER_THREAD
+        return [
+            struct.pack("3q", records + first * RECORD_WORDS * 8, stop - first, is_long)
+            for first, stop in spans
+        ]
 
     def time(self, memories: Sequence[Array | int]) -> list[float]:
         times = self._walk(memories, self._step_starts)
         return [end - start for start, end in itertools.pairwise(times)]
 
     def _walk(self, memories: Sequence[Array | int], starts: Sequence[int]) -> list[float]:
-        pool = shared_pool()
+        pool = self._pool
         pool.grow(self._threads)
         addresses = [m if isinstance(m, int) else m.ctypes.data for m in memories]
         bases = array.array("q", [0, *addresses])

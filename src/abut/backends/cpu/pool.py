@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 
 from abut.backends.cpu import compiler, scheduler
+from abut.backends.cpu.builtin import builtin
 from abut.backends.cpu.machine import MOST_THREADS
 
 _WORD = ctypes.c_int64
@@ -38,6 +39,11 @@ class Pool:
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
+
+    @functools.cached_property
+    def launch_quickly(self) -> Callable[..., None]:
+        routine = scheduler.launch_from_python(object.__basicsize__)
+        return builtin(routine, (id(None), id(int), self.launch_address, self.state))
 
     def _reset(self) -> None:
         """Starts with no workers, as a forked child does."""

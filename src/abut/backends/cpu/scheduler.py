@@ -60,6 +60,33 @@ def launch(k: Builder) -> None:
 
 
 @kernel
+def launch_from_python(k: Builder, head_bytes: int) -> None:
+    """A built-in function of (call, bases, first). Its context is None, int, `launch`, the state.
+
+    `call` is the bytes of three words: the records, their count, and whether to release the GIL.
+    `first` is the first memory, as an address or a NumPy array, or None if `bases` has it.
+    """
+    host = Host(k)
+    context, arguments, _ = host.arguments(3)
+    call_object, bases_object, first = (host.pointer(arguments)[i] for i in range(3))
+    known, call = (host.pointer(host.call("PyBytes_AsString", x)) for x in (context, call_object))
+    none, integer, function, state = (known[i] for i in range(4))
+    bases, thread = host.call("PyLong_AsVoidPtr", bases_object), k.variable(0)
+    with k.when(first.differs(none)):
+        fields = host.pointer(first + head_bytes)  # the head ends in the object's type
+        for is_address in k.either(fields[-1].equals(integer)):
+            address = host.call("PyLong_AsVoidPtr", first) if is_address else fields[0]
+            host.pointer(bases)[1] = address
+    with k.when(call[2].differs(0)):
+        thread.value = host.call("PyEval_SaveThread")
+    host.call(function, state, call[0], call[1], bases, 0, 0)
+    with k.when(call[2].differs(0)):
+        host.call("PyEval_RestoreThread", thread.value)
+    host.call("Py_IncRef", none)
+    host.finish(none)
+
+
+@kernel
 def work(k: Builder) -> None:
     """work(seat) is the whole life of a worker: it spins for tasks, then sleeps until woken."""
     host = Host(k)

@@ -12,7 +12,7 @@ from abut.lang import Builder, Host, Pointer, Value, kernel, select
 
 LINE_BYTES = 64
 # A long row repays a call, or the two lines at its ends that streaming has to read after all.
-_LONG_ROW_BYTES = 2048
+LONG_ROW_BYTES = 2048
 _LEAST_PREFETCHED_BYTES = 16
 
 
@@ -78,17 +78,21 @@ class RowMover:
         if lanes == self._widest:
             address = host.address(target)
             aligned = lanes - (address & (lanes * itemsize - 1)) // itemsize
-            is_long = (last * itemsize >= _LONG_ROW_BYTES) & (address & (itemsize - 1)).equals(0)
+            is_long = (last * itemsize >= LONG_ROW_BYTES) & (address & (itemsize - 1)).equals(0)
             calls = self.conversion.is_copy and self.step == 1
             for long in k.either(is_long) if self.large or calls else [False]:
-                if long and not self.large:
-                    host.call("memcpy", address, host.address(source), last * itemsize)
-                    continue
-                for column in k.range(aligned, last, lanes):
-                    if long:
-                        host.stream(target + column, read(column))
-                    else:
+                if not long:
+                    for column in k.range(aligned, last, lanes):
                         target.store(column, read(column))
+                elif self.large:
+                    # A line that is both stored and streamed to goes to memory twice, and slowly.
+                    head, tail = aligned & (lanes - 1), last - ((last - aligned) & (lanes - 1))
+                    target.store(head, read(head))
+                    for column in k.range(head + lanes, tail, lanes):
+                        host.stream(target + column, read(column))
+                    target.store(tail, read(tail))
+                else:
+                    host.call("memcpy", address, host.address(source), last * itemsize)
         target.store(last, read(last))
 
     def move_any(self, row: Sequence[Pointer], width: Value) -> None:
@@ -101,7 +105,7 @@ class RowMover:
         itemsize = self.conversion.target.itemsize
         if not self.large or lanes * itemsize < _LEAST_PREFETCHED_BYTES:
             return
-        stop = select(width * itemsize < _LONG_ROW_BYTES, width * itemsize, 0)
+        stop = select(width * itemsize < LONG_ROW_BYTES, width * itemsize, 0)
         is_wide = lanes == self._widest and not exact
         for offset in self.k.range(0, stop, LINE_BYTES) if is_wide else (0,):
             for start in row:
