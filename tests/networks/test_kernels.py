@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cases import CASES, single
-from oracle import assert_close, check, expected
+from oracle import assert_close, check, expected, normal, weights
 from support import against_guard_page, guard_bytes
 
 import abut
@@ -133,3 +133,31 @@ def test_functions_are_accurate_and_keep_nan(op):
     np.testing.assert_allclose(
         got, want, rtol=1e-5 if op in ("Sigmoid", "Softplus") else 2e-6, atol=1e-38
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride"), [((5, 3, 9, 12), 1), ((2, 3, 67, 40), 2), ((1, 3, 90, 31), 1)]
+)
+def test_lines_of_layers_in_bands(shape, stride, monkeypatch):
+    monkeypatch.setattr(
+        "abut.lowering.bands._CACHE_SHARE", 16_000 / CpuBackend(1).target.core_cache
+    )
+    g = abut.Graph()
+    x = g.conv(g.input("x", shape), weights(8, 3, 3, 3), padding=1)
+    wide = g.clip(g.conv(x, weights(48, 8, 1, 1), name="widen"), 0, 6)
+    y = g.conv(
+        g.conv(wide, weights(48, 1, 5, 5), groups=48, stride=stride, padding=2),
+        weights(8, 48, 1, 1),
+    )
+    y = g.conv(y + x if stride == 1 else y, weights(64, 8, 3, 3), padding=[0, 1, 2, 1])
+    g.output(
+        g.op(
+            "AveragePool",
+            g.relu(y),
+            kernel_shape=[3, 3],
+            strides=[2, 2],
+            pads=[1] * 4,
+            count_include_pad=1,
+        )
+    )
+    assert check(g, {"x": normal(*shape)}, threads=1).steps.count("widen") > 1

@@ -18,6 +18,7 @@ from abut.graph.passes.shuffles import fold_shuffles
 from abut.graph.passes.sizes import apply_rules
 from abut.graph.passes.stages import Stretch
 from abut.graph.scope import Scope
+from abut.lowering.bands import in_bands
 from abut.lowering.gpu.limits import check_arena
 from abut.lowering.operations import lower
 
@@ -64,6 +65,8 @@ class Plan:
         if elide is True:
             self.operations = fold_shuffles(self.operations, self._outside, packed)
         self.obstacles = place(self.operations, scope.given, is_chosen)
+        if backend.target.is_cpu:
+            self.operations = in_bands(self.operations, backend.target, list(self._outside))
         self.steps = lower(self.operations, backend.target, packed)
         self.blocks = plan_arena(self.steps, self._outside)
         self.arena_bytes = arena_bytes(self.blocks.values())
