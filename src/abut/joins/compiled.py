@@ -47,6 +47,7 @@ PLANNING_EFFORT = 16 << 20  # of one join, for it to be planned at first sight
 SMALL_EFFORT = COMPILING_EFFORT // 16  # of a small join that goes without its kernel
 ROW_EFFORT, INPUT_EFFORT = 256, 8 << 10
 _CALL_EFFORT = 512 << 10
+_LOOP_EFFORT = WAKING_EFFORT // 2  # of a join that has come before, and so will come again
 _ASSIGNMENT_EFFORT = 128 << 10  # of an input that Python has to place
 
 _MOST_SEEN = 4096
@@ -111,7 +112,9 @@ def wake(request: Request, parts: tuple[Any, ...]) -> bool:
     if kind in readers or (kind is not np.ndarray and not is_plain_tensor(parts[0])):
         return False
     nbytes = sum(math.prod(part.shape) * part.itemsize for part in parts)
-    if not _repays([kind], _effort(request, parts, nbytes), WAKING_EFFORT):
+    is_looping = nbytes >= pool.LEAST_BYTES and _comes_again((request, kind, nbytes))
+    effort = _effort(request, parts, nbytes) + is_looping * _LOOP_EFFORT
+    if not _repays([kind], effort, WAKING_EFFORT):
         return False
     if (read := load_walk(kind)) and (measure := load_measure(kind)):
         # Now, since a small join does not wait for its kernel.
@@ -132,11 +135,8 @@ def _without_program(
     request, _, found = key
     if overlaps(found):
         return None
-    if len(_seen) >= _MOST_SEEN:
-        _seen.clear()
-    nbytes, is_new = table.item(walk.TOTAL_BYTES), hash(key) not in _seen
+    nbytes, is_new = table.item(walk.TOTAL_BYTES), not _comes_again(key)
     effort = nbytes if can_wait else _effort(request, parts, nbytes)
-    _seen.add(hash(key))
     if is_new and effort < PLANNING_EFFORT:
         return None
     headers = Headers.of_walk(found, parts, whole)
@@ -179,6 +179,15 @@ def _effort(request: Request, parts: tuple[Any, ...], nbytes: int) -> int:
     passes = 32 if request.quants else 1 if request.is_copy else 4
     each = INPUT_EFFORT if request.is_plain else _ASSIGNMENT_EFFORT
     return _CALL_EFFORT + nbytes * passes + len(parts) * (each + rows * ROW_EFFORT)
+
+
+def _comes_again(key: Hashable) -> bool:
+    if hash(key) in _seen:
+        return True
+    if len(_seen) >= _MOST_SEEN:
+        _seen.clear()
+    _seen.add(hash(key))
+    return False
 
 
 def _repays(investments: Iterable[Hashable], effort: int, price: int) -> bool:

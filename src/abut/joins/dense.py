@@ -38,7 +38,7 @@ from abut.lowering.moves import dense_step
 if TYPE_CHECKING:
     from abut.backends.cpu.backend import CpuProgram
 
-# PyTorch's own join of so little is over before its result could be made from an array.
+# PyTorch's own join of so little takes less time than a launch and its checks.
 TINY_TENSOR_BYTES, _TINY_TENSOR_COUNT = 4 << 10, 8
 _SMALL_BYTES = 128 << 10  # such a join waits for the compiler only if it keeps coming
 _PLANNED_BYTES = 64 << 10  # from here up, a kernel for the very widths may repay a plan
@@ -76,11 +76,14 @@ def join(
         return None
     if (kind := type(parts[0])) not in readers:
         return None
-    torch = None if kind is ndarray else loaded_torch()
+    torch: Any = None if kind is ndarray else loaded_torch()
     found = readers[kind].measure(parts, axis, stacks, out, fill, torch and torch.is_grad_enabled())
     if found is None:
         return None
     table, address, shape, nbytes, widest = found
+    is_tiny = torch and nbytes < TINY_TENSOR_BYTES and len(parts) <= _TINY_TENSOR_COUNT
+    if is_tiny and out is None and fill is None and not signature:
+        return (torch.stack if stacks else torch.cat)(parts, axis).contiguous()
     key = (parts[0].dtype, nbytes.bit_length(), fill is not None)
     if (ready := _programs.get(key) or _prepare(*key)) is None:
         return None
@@ -88,8 +91,6 @@ def join(
     if signature and (shape, dtype, _edges(table, parts)) != signature:
         return None
     if torch:
-        if nbytes < TINY_TENSOR_BYTES and len(parts) <= _TINY_TENSOR_COUNT and out is fill is None:
-            return (torch.stack if stacks else torch.cat)(parts, axis).contiguous()
         if is_torch_recording():
             return None
         if out is not None:
@@ -98,7 +99,7 @@ def join(
         return None
 
     may_weave = nbytes >= _PLANNED_BYTES and widest < WOVEN_ROW_BYTES and fill is None
-    if may_weave and _are_shuffled(_edges(table, parts)):
+    if may_weave and nbytes > widest * len(parts) and _are_shuffled(_edges(table, parts)):
         request = plain_request("stack" if stacks else "concatenate", axis)
         if (result := compiled.join(request, parts, out, can_wait=True)) is not None:
             return result
@@ -130,7 +131,7 @@ def _edges(table: bytes, parts: tuple[Any, ...]) -> bytes:
     return table[-8 * (len(parts) + 1) :]
 
 
-@functools.lru_cache
+@functools.lru_cache(32)
 def _are_shuffled(edges: bytes) -> bool:
     return are_shuffled(np.diff(np.frombuffer(edges, np.int64)).tolist())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abut.kernels.moves.convert import Conversion
 from abut.kernels.moves.shuffles import transposed
 from abut.kernels.moves.table import SOURCE, TARGET, Table
-from abut.lang import Builder, Host, Pointer, Value, kernel, minimum
+from abut.lang import U8, Builder, Host, Pointer, Value, kernel, minimum
 
 _PREFETCH_BYTES = 128
 
@@ -45,8 +45,10 @@ def move_transposed(
                 left = minimum(column, last_column)
                 sources = lines(SOURCE, left, width, top)
                 # The processor's own prefetcher follows only a few lines at a time.
-                for source in sources if large else ():
+                for source in sources if large or listed == SOURCE else ():
                     Host(k).prefetch(source + ahead, 2)
                 rows = transposed([source.load(0, height) for source in sources])
                 for target, values in zip(lines(TARGET, top, height, left), rows, strict=True):
+                    if large and listed != TARGET:
+                        Host(k).prefetch(target.reinterpret(U8) + strides[TARGET] * height, 2)
                     target.store(0, conversion.apply(values, quants))
