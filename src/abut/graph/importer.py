@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 
 from abut.core.errors import ModelError, UnsupportedError
-from abut.core.formula import Formula, Symbol
 from abut.core.spec import FLOAT32, Array, DType
 from abut.graph import schemas
+from abut.graph.engines import HALVES, assign_engine, is_identity, is_numeric, only_moves_data
 from abut.graph.limits import check_memory
 from abut.graph.network import Engine, Network, Node, Port, Value, blamed_on
-from abut.graph.operators import FORMULAS, RULES, host
-from abut.graph.operators.quantisation import is_plain_linear, linear_formula
+from abut.graph.operators import RULES
 from abut.graph.ordering import named_in_order
 from abut.graph.passes.sizes import fold
 from abut.graph.reading import Content
 from abut.graph.reference import Reference
 
 OLDEST_OPSET = 7
-_HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # What older opsets give as attributes, in the order in which newer ones take it as inputs.
 _FORMER_ATTRIBUTES = {
@@ -55,10 +52,6 @@ def import_model(content: Content) -> Network:
             f"the model has opset {opsets['']}; expected {OLDEST_OPSET} or later"
         )
     return _Importer(opsets, weights).network(model.graph)
-
-
-def _is_numeric(value: Value) -> bool:
-    return value.is_kind("biufc") or value.dtype in _HALVES
 
 
 class _Importer:
@@ -92,7 +85,7 @@ class _Importer:
         ports = [schemas.port_of(info.name, info.type) for info in graph.output]
         network = Network(inputs, dict(map(self.output, ports)), self.nodes)
         network.prune()
-        if any(value.dtype in _HALVES for value, _ in self.casts):
+        if any(value.dtype in HALVES for value, _ in self.casts):
             network.notes.append("16-bit floats are computed in float32")
         if any(node.op_type == "DequantizeLinear" for node in graph.node):
             network.notes.append("quantised operators are computed in float32")
@@ -102,13 +95,11 @@ class _Importer:
         if port.name not in self.values:
             raise ModelError("an output of the model has no name")
         value = self.values[port.name]
-        if port.dtype is not None and port.dtype in _HALVES and value.dtype == FLOAT32:
+        if port.dtype is not None and port.dtype in HALVES and value.dtype == FLOAT32:
             value = self.cast(value, port.dtype)
         if port.dtype is not None and value.dtype is not None and port.dtype != value.dtype:
             raise ModelError(f"output {port.name!r} is declared {port.dtype}, but is {value.dtype}")
-        return Port(
-            port.name, port.dtype if value.dtype is None else value.dtype, port.shape
-        ), value
+        return replace(port, dtype=port.dtype if value.dtype is None else value.dtype), value
 
     def typed(self, name: str, type: onnx.TypeProto) -> Value:
         port, type = schemas.without_sizes(type)
@@ -153,15 +144,9 @@ class _Importer:
 
     def widened(self, node: Node, read: dict[str, Value]) -> dict[str, Value]:
         """Halves become float32 for all but data movement, and for that where some already have."""
-        rule = RULES.get(node.op)
-        is_movement = (
-            rule is not None and rule.any_type and "Quantize" not in node.op
-        ) or node.op == "Identity"
-        if is_movement and all(value.dtype != FLOAT32 for value in read.values()):
+        if only_moves_data(node.op) and all(value.dtype != FLOAT32 for value in read.values()):
             return read
-        return {
-            name: self.cast(x, FLOAT32) if x.dtype in _HALVES else x for name, x in read.items()
-        }
+        return {name: self.cast(x, FLOAT32) if x.dtype in HALVES else x for name, x in read.items()}
 
     def output_types(
         self,
@@ -183,53 +168,22 @@ class _Importer:
     def add_native(self, node: Node) -> bool:
         """Adds the node, or what stands for it, unless only the reference can run it."""
         self.modernise(node)
-        if (
-            not all(map(_is_numeric, node.reads() + node.writes()))
-            or not node.inputs
-            or not node.outputs
-            or None in (node.inputs[0], node.outputs[0])
-        ):
+        has_ends = node.inputs and node.outputs and None not in (node.inputs[0], node.outputs[0])
+        if not has_ends or not is_numeric(node):
             return False
-        if _is_identity(node):
+        if is_identity(node):
             self.values[node.result.name] = node.data
-            return True
-        rule, is_static = RULES.get(node.op), all(value.is_static for value in node.reads())
-        if is_static and host.serves(node):
-            node.function = functools.partial(host.run, node)
-        elif is_static:
-            if rule is None or not rule.any_type or not rule.serves(node) or "Q" in node.op:
-                return False
-        elif (formula := _formula(node)) is not None:
-            node.formula, node.inputs = formula, list(node.reads())
-            if "Quantize" in node.op:
-                node.inputs[1:] = [
-                    Value.of(x.name, x.constant.reshape(()).astype(FLOAT32))
-                    for x in node.reads()[1:]
-                ]
-        elif (
-            node.op == "BatchNormalization"
-            and RULES[node.op].serves(node)
-            and self.add_batch_norm(node)
-        ):
-            return True
-        elif rule is None or not rule.serves(node):
-            if not host.serves(node):
-                return False
-            node.engine, node.function = Engine.NUMPY, functools.partial(host.run, node)
-        self.append(node)
+        elif assign_engine(node):
+            self.append(node)
+        else:
+            return False
         return True
 
     def modernise(self, node: Node) -> None:
         """Rewrites old and indirect spellings, so that a rule need know only one."""
         names = _FORMER_ATTRIBUTES.get(node.op, ())
         if any(name in node.attributes for name in names):
-            for name, given in zip(names, map(node.attributes.get, names), strict=True):
-                dtype = node.data.dtype if isinstance(given, float) else None
-                node.inputs.append(
-                    None
-                    if given is None
-                    else Value.of(name, np.array(given, dtype if given != [] else np.int64))
-                )
+            node.inputs += [_as_input(node, name) for name in names]
         elif node.op == "CastLike":
             node.op, node.inputs = "Cast", node.inputs[:1]
         elif node.op in ("SequenceConstruct", "SequenceEmpty"):
@@ -249,7 +203,7 @@ class _Importer:
             self.define(writes, _folded(node))
             return
         is_static = node.op in ("Shape", "Size") or all(value.is_static for value in reads)
-        if is_static and is_repeatable and all(map(_is_numeric, reads + writes)):
+        if is_static and is_repeatable and is_numeric(node):
             node.engine = Engine.SHAPES
             for value in writes:
                 value.is_static = True
@@ -269,64 +223,24 @@ class _Importer:
             self.append(Node("Cast", f"{value.name} as {dtype}", [value], [result]))
         return self.casts[value, dtype]
 
-    def add_batch_norm(self, node: Node) -> bool:
-        """With constant parameters it is a product and a sum, which fuse and fold as such."""
-        parameters, rank = [node.constant(position) for position in range(1, 5)], node.data.rank
-        if (
-            not rank
-            or rank < 2
-            or any(
-                x is None or x.ndim != 1 or x.shape != parameters[0].shape or x.size == 1
-                for x in parameters
-            )
-        ):
-            return False
-        scale, bias, mean, variance = (
-            x.astype(np.float64).reshape(-1, *[1] * (rank - 2)) for x in parameters
-        )
-        with np.errstate(all="ignore"):
-            factor = scale / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
-            factor, offset = factor.astype(FLOAT32), (bias - mean * factor).astype(FLOAT32)
-        scaled = Value(f"{node.name} scaled", FLOAT32, rank)
-        self.nodes.append(arithmetic("Mul", scaled.name, node.data, factor, scaled))
-        self.nodes.append(arithmetic("Add", node.name, scaled, offset, node.result))
-        return True
 
-
-def arithmetic(op: str, name: str, x: Value, constant: Array, result: Value) -> Node:
-    formula = Formula.of(Symbol.__mul__ if op == "Mul" else Symbol.__add__, 2)
-    return Node(op, name, [x, Value.of(name, constant)], [result], formula=formula)
+def _as_input(node: Node, attribute: str) -> Value | None:
+    if (given := node.attributes.get(attribute)) is None:
+        return None
+    dtype = (
+        node.data.dtype
+        if isinstance(given, float)
+        else FLOAT32
+        if attribute == "scales"
+        else np.int64
+    )
+    return Value.of(attribute, np.array(given, dtype))
 
 
 def _folded(node: Node) -> Sequence[Any]:
     if node.function is not None:
         return node.function(*(value.constant for value in node.reads()))
     return [view.values() for view in fold(node, {value: value.view for value in node.reads()})]
-
-
-def _is_identity(node: Node) -> bool:
-    if node.op == "Dropout":
-        training = np.False_ if node.input(2) is None else node.constant(2)
-        return training is not None and not training.any() and len(node.writes()) == 1
-    return node.op == "Identity" or (node.op == "Cast" and node.data.dtype == node.result.dtype)
-
-
-def _formula(node: Node) -> Formula | None:
-    """What an elementwise node does, if it is done in float32."""
-    if node.op in ("QuantizeLinear", "DequantizeLinear"):
-        is_per_tensor = all(
-            x.constant is not None and x.constant.size == 1 for x in node.reads()[1:]
-        )
-        return linear_formula(node) if is_per_tensor and is_plain_linear(node) else None
-    is_real = all(value.dtype == FLOAT32 or value.is_kind("biu") for value in node.reads())
-    if node.op not in FORMULAS or node.result.dtype != FLOAT32 or not is_real:
-        return None
-
-    def write(*symbols: Symbol) -> Symbol:
-        given = iter(symbols)
-        return FORMULAS[node.op](node, *(value and next(given) for value in node.inputs))
-
-    return Formula.of(write, len(node.reads()))
 
 
 def _quantised_concat_part(node: Node) -> Value:

@@ -7,6 +7,7 @@ addresses, made once for each block, so any strides serve and padding is the add
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -88,7 +89,7 @@ def convolve(
                     if skips_padding:
                         zeros = host.address(k.reads("zeros").pointer)
                         is_real = functools.reduce(
-                            Value.__or__, (table[row].differs(zeros) for row in range(height))
+                            operator.or_, (table[row].differs(zeros) for row in range(height))
                         )
                         needed = select(is_real, channels, 0)
                     for start in k.range(0, needed, depth.unroll):

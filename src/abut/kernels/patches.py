@@ -31,7 +31,7 @@ class Task(NamedTuple):
     """A block of patches, with one group's input channels and one panel's outputs."""
 
     first: Value
-    count: Value
+    size: Value
     inputs: tuple[Value, Value]  # from, and up to
     outputs: tuple[Value, Value]
 
@@ -46,20 +46,20 @@ class Foresight:
     def __init__(
         self, k: Builder, patch: Patch, width: int, task: Task, is_last_panel: Value
     ) -> None:
-        self.k, self.patch, self.width, self.count = k, patch, width, task.count
+        self.k, self.patch, self.width, self.count = k, patch, width, task.size
         self.source, self.target, host = k.reads("source"), k.writes("target"), Host(k)
         self.inputs, self.outputs = (k.local(INDEX, MOST_PATCHES) for _ in range(2))
         (top, left), (down, across) = k.sizes("padding", 2), k.sizes("dilations", 2)
-        for number, corner in corners(k, patch, task.first, task.count):
+        for number, corner in corners(k, patch, task.first, task.size):
             self.outputs[number] = host.address(self.target.at(*corner) + task.outputs[0])
-        for number, (image, y, x) in corners(k, patch, task.first + task.count, task.count):
+        for number, (image, y, x) in corners(k, patch, task.first + task.size, task.size):
             # The cells above and to the left were read for earlier patches.
             y, x = (
                 y - top + down * (patch.down.size - 1),
                 x - left + across * (patch.across.size - 1),
             )
             self.inputs[number] = host.address(self.source.at(image, y, x) + task.inputs[0])
-        has_next = task.first + task.count < k.size("patches")
+        has_next = task.first + task.size < k.size("patches")
         self.channels = select(is_last_panel & has_next, task.inputs[1] - task.inputs[0], 0)
 
     def prefetch(self, point: Value, first_row: Value, height: int) -> None:

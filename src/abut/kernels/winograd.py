@@ -62,7 +62,7 @@ def winograd(
         )
         with k.when(host.memo()[0].differs(index * k.grid(1) + group)):
             host.memo()[0] = index * k.grid(1) + group
-            for number, corner in corners(k, patch, first, task.count):
+            for number, corner in corners(k, patch, first, task.size):
                 spread_inputs(
                     k, patch, lanes, is_ragged, before, corner, task.inputs, spread + number * lanes
                 )
@@ -74,9 +74,9 @@ def winograd(
         for vectors, _ in panels._replace(is_ragged=False).shapes(
             k, outputs - before_panel + (lanes - 1)
         ):
-            _multiply(k, method, panels, vectors, weights, task.count, scratch, foresight)
+            _multiply(k, method, panels, vectors, weights, task.size, scratch, foresight)
 
-        for number, corner in corners(k, patch, first, task.count):
+        for number, corner in corners(k, patch, first, task.size):
             results = products + (number * panels.width - first_output)
             for strip in strips(k, *task.outputs, lanes, panels.is_ragged):
                 collect_outputs(k, patch, after, corner, strip, results)

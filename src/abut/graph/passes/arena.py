@@ -5,14 +5,15 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from abut.core.spec import round_up
 from abut.core.step import Step
 from abut.core.view import ALIGNMENT, Buffer, View
 
-_MOST_FITTED = 1000  # fitting takes quadratic time, so in a huge network the small ones go without
+_GOOD_ENOUGH = 1.05
+_MOST_FITTED = 1000  # fitting takes quadratic time, so in a huge network the rest go without
 
 
 class Block(NamedTuple):
@@ -24,15 +25,38 @@ class Block(NamedTuple):
     last: int
 
 
+# Which blocks are placed first. The largest first is nearly always as good as can be.
+_PRIORITIES: tuple[Callable[[Block], int], ...] = (
+    lambda block: block.nbytes,
+    lambda block: block.nbytes * (block.last - block.first + 1),
+    lambda block: block.last - block.first,
+)
+
+
 def plan_arena(steps: Sequence[Step], outside: Collection[Buffer]) -> dict[Buffer, Block]:
-    """The largest buffers go first. Those in `outside` have memory of their own."""
+    """The buffers in `outside` have memory of their own."""
     lives: dict[Buffer, list[int]] = {}
     for time, step in enumerate(steps):
         for argument in step.arguments.values():
             if isinstance(argument, View) and argument.buffer.constant is None:
                 lives.setdefault(argument.buffer, [time, time])[1] = time
-    ranked = sorted((buffer for buffer in lives if buffer not in outside), key=lambda b: -b.nbytes)
-    wanted = [Block(0, round_up(buffer.nbytes, ALIGNMENT), *lives[buffer]) for buffer in ranked]
+    wanted = {
+        buffer: Block(0, round_up(buffer.nbytes, ALIGNMENT), *life)
+        for buffer, life in lives.items()
+        if buffer not in outside
+    }
+    least, attempts = live_bytes(wanted.values()), []
+    for priority in _PRIORITIES:
+        attempts.append(
+            _arranged(dict(sorted(wanted.items(), key=lambda item: -priority(item[1]))))
+        )
+        if arena_bytes(attempts[-1].values()) <= least * _GOOD_ENOUGH:
+            break
+    return min(attempts, key=lambda blocks: arena_bytes(blocks.values()))
+
+
+def _arranged(ranked: dict[Buffer, Block]) -> dict[Buffer, Block]:
+    wanted = list(ranked.values())
     large = _fit(wanted[:_MOST_FITTED])
     return dict(
         zip(ranked, large + _recycle(wanted[_MOST_FITTED:], arena_bytes(large)), strict=True)

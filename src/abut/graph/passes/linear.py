@@ -4,9 +4,40 @@ from __future__ import annotations
 
 import numpy as np
 
+from abut.core.formula import Formula, Symbol
 from abut.core.spec import FLOAT32, Array
-from abut.graph.importer import arithmetic
 from abut.graph.network import Engine, Network, Node, Value
+
+
+def split_batch_norms(network: Network) -> None:
+    """With constant parameters one is a product and a sum, which fuse and fold as such."""
+    network.nodes = [part for node in network.nodes for part in _product_and_sum(node) or [node]]
+
+
+def _product_and_sum(node: Node) -> list[Node]:
+    if node.op != "BatchNormalization" or node.engine is not Engine.KERNEL:
+        return []
+    parameters, rank = [node.constant(position) for position in range(1, 5)], node.data.rank or 0
+    (shape, *others) = {np.shape(x) for x in parameters}
+    # Anything odd is left to the operator's own rule, which checks it against the input's shape.
+    if others or len(shape) != 1 or shape == (1,) or rank < 2:
+        return []
+    scale, bias, mean, variance = (
+        x.astype(np.float64).reshape(-1, *[1] * (rank - 2)) for x in parameters
+    )
+    with np.errstate(all="ignore"):
+        factor = scale / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
+        factor, offset = factor.astype(FLOAT32), (bias - mean * factor).astype(FLOAT32)
+    scaled = Value(f"{node.name} scaled", FLOAT32, rank)
+    return [
+        _arithmetic("Mul", scaled.name, node.data, factor, scaled),
+        _arithmetic("Add", node.name, scaled, offset, node.result),
+    ]
+
+
+def _arithmetic(op: str, name: str, x: Value, constant: Array, result: Value) -> Node:
+    formula = Formula.of(Symbol.__mul__ if op == "Mul" else Symbol.__add__, 2)
+    return Node(op, name, [x, Value.of(name, constant)], [result], formula=formula)
 
 
 def simplify_convolutions(network: Network) -> None:
@@ -89,45 +120,41 @@ def _average_fewer(network: Network) -> None:
     """A mean and a 1x1 convolution commute, so the one that shrinks the tensor goes first."""
     readers, replacements = network.sole_readers(), dict[Node, list[Node]]()
     for first in network.nodes:
-        second = (
-            readers.get(first.result) if len(first.writes()) == 1 == len(first.outputs) else None
-        )
-        if second is None or first in replacements or second.data is not first.result:
+        if first in replacements or not (_is_mean(first) or _is_pointwise(first)):
             continue
-        if (
-            _is_pointwise(first)
-            and _is_mean(second)
-            and max(second.attributes.get("strides") or [1]) > 1
-        ):
-            trailing = None
-        elif (
-            _is_mean(first)
-            and _is_pointwise(second)
-            and max(first.attributes.get("strides") or [1]) == 1
-        ):
-            if _channels(second) >= second.constant(1).shape[1]:
-                continue
-            trailing = second.constant(2)
-        else:
-            continue
-        if first.op == "Conv" and any(second.attributes.get("pads", [])) | (
-            "auto_pad" in second.attributes
-        ):
+        second = readers.get(first.result)
+        if second is None or not _gains_by_swapping(first, second):
             continue
         result, between = second.result, first.result
         second.inputs[0], second.outputs = first.data, [between]
         first.inputs[0], first.outputs = between, [result]
         replacements[first], replacements[second] = [], [second, first]
-        if trailing is not None:  # padding that counts would dilute the bias, so it comes last
+        if (bias := second.constant(2)) is not None:
+            # Padding that counts would dilute the bias, so that still comes last.
             first.outputs, second.inputs = (
                 [Value(first.name, FLOAT32, result.rank)],
                 second.inputs[:2],
             )
-            offsets = trailing.reshape(-1, *[1] * (second.constant(1).ndim - 2))
+            offsets = bias.reshape(-1, *[1] * (second.constant(1).ndim - 2))
             replacements[second].append(
-                arithmetic("Add", second.name, first.result, offsets, result)
+                _arithmetic("Add", second.name, first.result, offsets, result)
             )
     network.nodes = [new for node in network.nodes for new in replacements.get(node, [node])]
+
+
+def _gains_by_swapping(first: Node, second: Node) -> bool:
+    if _is_pointwise(first) and _is_mean(second):
+        is_padded = any(second.attributes.get("pads", [])) or second.attributes.get(
+            "auto_pad", ""
+        ).startswith("SAME")
+        return _is_strided(second) and not is_padded
+    if _is_mean(first) and _is_pointwise(second):
+        return not _is_strided(first) and _channels(second) < second.constant(1).shape[1]
+    return False
+
+
+def _is_strided(node: Node) -> bool:
+    return any(stride != 1 for stride in node.attributes.get("strides", []))
 
 
 def _is_mean(node: Node) -> bool:
@@ -137,5 +164,5 @@ def _is_mean(node: Node) -> bool:
 def _is_pointwise(node: Node) -> bool:
     if node.op != "Conv" or not _has_constant_weights(node):
         return False
-    ones = [*node.constant(1).shape[2:], *node.attributes.get("strides", [])]
-    return set(ones) == {1} and not any(node.attributes.get("pads", []))
+    is_single = set(node.constant(1).shape[2:]) == {1}
+    return is_single and not _is_strided(node) and not any(node.attributes.get("pads", []))
