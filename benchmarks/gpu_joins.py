@@ -56,7 +56,7 @@ CASES = {
     ),
     "stack 10,000 x (128,)": ("stack", "f4", [(128,)] * 10_000, 0),
 }
-_TURNS, _TURN_SECONDS = 7, 0.01
+_TURNS, _TURN_SECONDS, _WARM_SECONDS = 7, 0.01, 0.3
 
 
 def median_microseconds(calls, wait):
@@ -70,6 +70,9 @@ def median_microseconds(calls, wait):
         wait()
         return (time.perf_counter() - start) / count
 
+    warm = time.perf_counter() + _WARM_SECONDS
+    while time.perf_counter() < warm:  # a GPU that has been idle is slow to raise its clocks
+        seconds(calls[0], 8)
     counts = [math.ceil(_TURN_SECONDS / min(seconds(call, 2) for _ in range(2))) for call in calls]
     turns = [list(map(seconds, calls, counts)) for _ in range(_TURNS)]
     return [statistics.median(times) * 1e6 for times in zip(*turns, strict=True)]

@@ -8,8 +8,8 @@ import argparse
 import functools
 import multiprocessing
 import statistics
+import sys
 import time
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -18,15 +18,16 @@ import numpy as np
 from catalogue import OTHERS, SUITE
 
 SIZES = SUITE | OTHERS
-_SECONDS, _LEAST_RUNS = 0.25, 15
+_SECONDS, _LEAST_RUNS = 0.5, 20
 
 
 def median_ms(call):
+    """Of the later half of the runs: a GPU that has been idle is slow to raise its clocks."""
     times, end = [], time.perf_counter() + _SECONDS
     while (start := time.perf_counter()) < end or len(times) < _LEAST_RUNS:
         call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
+    return statistics.median(times[len(times) // 2 :]) * 1e3
 
 
 # An engine gives, for each of its settings, the result and a function that makes it and waits.
@@ -76,24 +77,23 @@ def abut_on_cuda(path, x):
 
 
 def pytorch(allow_tf32, path, x):
-    """In a CUDA graph: as written, and frozen, which folds norms and fuses, in two layouts."""
+    """In a CUDA graph, with norms folded into convolutions, in either layout."""
     import export
     import torch
+    from torch.fx.experimental.optimization import fuse
 
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allow_tf32
-    network = export.calibrated(path.stem, x.shape[-1]).cuda()
-    planar, packed = torch.contiguous_format, torch.channels_last
-    for layout, is_frozen in ((planar, False), (planar, True), (packed, True)):
+    network = export.calibrated(path.stem, x.shape[-1])
+    network = network.fuse(verbose=False) if hasattr(network, "fuse") else fuse(network)
+    for layout in (torch.contiguous_format, torch.channels_last):
         tensor = torch.tensor(x).cuda().contiguous(memory_format=layout)
-        function, graph = network.to(memory_format=layout), torch.cuda.CUDAGraph()
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            if is_frozen:
-                function = torch.jit.freeze(torch.jit.trace(function, tensor, check_trace=False))
+        network, graph = network.to("cuda", memory_format=layout), torch.cuda.CUDAGraph()
+        with torch.no_grad():
             for _ in range(3):
-                function(tensor)
+                network(tensor)
             with torch.cuda.graph(graph):
-                result = function(tensor)
+                result = network(tensor)
         graph.replay()
         yield result.cpu().numpy(), lambda graph=graph: (graph.replay(), torch.cuda.synchronize())
 
@@ -136,6 +136,7 @@ def column(name, engine, paths, tolerance):
             except Exception as error:
                 print(f"{name} cannot run {path.stem}: {str(error)[:200]}", flush=True)
                 times.append(np.nan)
+            print(f"{name}, {path.stem}: {times[-1]:.3g} ms", file=sys.stderr, flush=True)
     return np.array(times)
 
 

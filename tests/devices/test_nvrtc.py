@@ -1,11 +1,11 @@
 """Every kernel compiles for CUDA, which takes no GPU."""
 
 import os
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from cases import CASES
+from test_resident_joins import CASTS, SHAPES
 
 import abut
 from abut.backends import registry
@@ -13,10 +13,6 @@ from abut.backends.gpu.backend import GpuBackend
 from abut.backends.gpu.memory import ALL_MEMORY, Block
 from abut.backends.gpu.process import Holder
 from abut.lowering.peaks import measure_peaks
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "networks"))
-from cases import CASES
-from test_resident_joins import CASTS, SHAPES
 
 if not os.environ.get("CI"):
     pytest.importorskip("cuda.core")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from abut.arrays.device import DeviceArray, Library
@@ -17,8 +17,9 @@ from abut.core.spec import DType, Shape
 
 
 def is_on_device(array: Any) -> bool:
-    kind = type(array)
-    return kind is DeviceArray or _is_cupy(array) or _is_pyopencl(array) or _is_cuda_tensor(array)
+    if is_tensor(array):
+        return bool(array.is_cuda)
+    return type(array) is DeviceArray or _is_cupy(array) or _is_pyopencl(array)
 
 
 def as_array(value: Any) -> Any:
@@ -30,15 +31,11 @@ def library_of(array: Any) -> Library | None:
     """None for an array on the host. Raises if abut cannot reach the array's device."""
     if type(array) is DeviceArray:
         return array.library
-    if _is_cuda_tensor(array):
-        return _on_cuda(Torch, array.get_device())
+    if is_tensor(array):
+        return _on_cuda(Torch, array.get_device()) if array.is_cuda else None
     if _is_cupy(array):
         return _on_cuda(CuPy, array.device.id)
     return _on_queue(array.queue) if _is_pyopencl(array) else None
-
-
-def _is_cuda_tensor(array: Any) -> bool:
-    return is_tensor(array) and array.is_cuda
 
 
 def _is_cupy(array: Any) -> bool:
@@ -77,15 +74,17 @@ class Torch(_OnCuda):
         return ADDRESS_SPACE, array.data_ptr()
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> Any:
-        steps = [stride // dtype.itemsize for stride in strides]
-        allocate = sys.modules["torch"].empty_strided
-        return allocate(shape, steps, dtype=_torch_dtype(dtype), device=self.backend.name)
+        return _tensor_maker(shape, dtype, strides, self.ordinal)()
 
     def stream(self) -> int:
         return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.ordinal))
 
 
-_torch_dtype = functools.cache(torch_dtype)
+@functools.lru_cache(256)
+def _tensor_maker(shape: Shape, dtype: DType, strides: Shape, ordinal: int) -> Callable[[], Any]:
+    torch, steps = sys.modules["torch"], tuple(stride // dtype.itemsize for stride in strides)
+    options = {"dtype": torch_dtype(dtype), "device": torch.device("cuda", ordinal)}
+    return functools.partial(torch.empty_strided, shape, steps, **options)
 
 
 class CuPy(_OnCuda):

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 # Planning takes longer than PyTorch's own join of a few tensors, so those wait for a second time.
 FEW_TENSORS = 256
 _MOST_KEPT = 256
-_LONG_KEY, _SAMPLING_STEP = 2048, 29
+_LONG_KEY, _SAMPLING_STEP = 2048, 113
 _SLOTS = Slots(null=0, whole=1, first_part=2)
 
 
@@ -44,6 +44,7 @@ class _Reading(NamedTuple):
     headers: Callable[[], Headers]
     is_overlapping: bool  # the whole may share memory with a part
     addresses: Array  # for each slot, in its bank
+    address_bits: int  # each bit that the address of some part has
     banks: dict[Span, int]
     bank_of: tuple[int, ...] = ()  # for each part, unless there is one bank
     is_dense: bool = False  # the parts are known to be C-ordered and of one type
@@ -131,9 +132,9 @@ def _walk(library: Torch, request: Request, parts: Sequence[Any], whole: Any) ->
             _check_devices(library, parts, whole)
         return Headers.of_walk(found, parts, whole)
 
-    is_dense = table.item(walk.VARYING) >= 0
+    is_dense, bits = table.item(walk.VARYING) >= 0, table.item(walk.ADDRESS_BITS)
     addresses = table[walk.FIRST_PART - _SLOTS.first_part : walk.FIRST_PART + len(parts)]
-    return _Reading(found, headers, overlaps(found), addresses, {ALL_MEMORY: 0}, (), is_dense)
+    return _Reading(found, headers, overlaps(found), addresses, bits, {ALL_MEMORY: 0}, (), is_dense)
 
 
 def _read(library: Library, parts: Sequence[DeviceArray], whole: Any) -> _Reading:
@@ -148,7 +149,8 @@ def _read(library: Library, parts: Sequence[DeviceArray], whole: Any) -> _Readin
     out = None if whole is None else library.adopt(whole)
     key = (*described, None if out is None else out.site[0])
     overlap = out is not None and any(map(functools.partial(_may_overlap, out.span()), parts))
-    return _Reading(key, headers, overlap, np.array((0, 0, *addresses), np.int64), banks, bank_of)
+    table = np.array((0, 0, *addresses), np.int64)
+    return _Reading(key, headers, overlap, table, int(np.bitwise_or.reduce(table)), banks, bank_of)
 
 
 def _may_overlap(span: Span, array: DeviceArray) -> bool:
@@ -173,9 +175,9 @@ def _run(library: Library, request: Request, reading: _Reading, whole: Any) -> A
         result = library.empty(output.shape, output.dtype, strides)
 
     addresses, banks = reading.addresses, reading.banks
-    bank, addresses[_SLOTS.whole] = backend.bank(*library.start(result))
-    addresses[_SLOTS.null], whole_bank = 0, banks.setdefault(bank, len(banks))
-    bits = int(np.bitwise_or.reduce(addresses)) | 16
+    bank, address = backend.bank(*library.start(result))
+    addresses[_SLOTS.null], addresses[_SLOTS.whole] = 0, address
+    whole_bank, bits = banks.setdefault(bank, len(banks)), reading.address_bits | address | 16
     situation = (strides, bits & -bits, whole_bank, reading.bank_of)
     if (program := planned.programs.get(situation)) is None:
         program = _program(library, request, planned.join, *situation)

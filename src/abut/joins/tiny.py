@@ -13,6 +13,7 @@ from abut.joins.compiled import INPUT_EFFORT, ROW_EFFORT
 # Below this effort, counted as `compiled` does, neither the compiler nor a plan would repay.
 MOST_EFFORT = 192 << 10
 MOST_INPUTS = 32
+_CUDA_FACTOR = 200  # a GPU copies so much more in the time that a launch from Python takes
 _FEW_BYTES = 2 << 10  # so few that no axis or cast can make them slow
 
 
@@ -36,7 +37,9 @@ def join(arrays: Any, axis: int, stacks: bool, out: Any = None, dtype: Any = Non
             if axis:
                 rows = math.prod(array.shape[: axis % (array.ndim + stacks)])
                 effort += len(arrays) * (INPUT_EFFORT + rows * ROW_EFFORT)
-        if effort > MOST_EFFORT:
+        if effort > MOST_EFFORT and not (
+            effort <= MOST_EFFORT * _CUDA_FACTOR and getattr(array, "is_cuda", False)
+        ):
             return None
 
         if kind is not np.ndarray:

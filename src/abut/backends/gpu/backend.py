@@ -157,15 +157,13 @@ class GpuBackend(process.Holder, ABC):
             if not inbound and not outbound:
                 self._execute((), commands, (), stream)
                 return
-            before, uploads = self._staged(inbound, True)
-            after, downloads = self._staged(outbound, False)
-            for array, staged in uploads:
-                _copy(array, self._on_host(staged, array, True))
-            self._execute(before, commands, [copy[::-1] for copy in after], stream)
-            if uploads or downloads:
-                self._wait(stream)
-            for array, staged in downloads:
-                _copy(self._on_host(staged, array, False), array)
+            try:
+                self._with_transfers(commands, inbound, outbound, stream)
+            except (
+                BaseException
+            ):  # such as Ctrl-C, after which the device may still have the staging
+                self._staging.clear()
+                raise
             for is_upload, staging in list(self._staging.items()):
                 if staging.block.nbytes > KEPT_STAGING_BYTES:
                     del self._staging[is_upload]
@@ -182,6 +180,23 @@ class GpuBackend(process.Holder, ABC):
             with ThreadPoolExecutor() as workers:
                 self._kernels.update(zip(missing, workers.map(self._compile, missing), strict=True))
         return [self._kernels[variant] for variant in variants]
+
+    def _with_transfers(
+        self,
+        commands: object,
+        inbound: Sequence[Transfer],
+        outbound: Sequence[Transfer],
+        stream: int | None,
+    ) -> None:
+        before, uploads = self._staged(inbound, True)
+        after, downloads = self._staged(outbound, False)
+        for array, staged in uploads:
+            _copy(array, self._on_host(staged, array, True))
+        self._execute(before, commands, [copy[::-1] for copy in after], stream)
+        if uploads or downloads:
+            self._wait(stream)
+        for array, staged in downloads:
+            _copy(self._on_host(staged, array, False), array)
 
     def _staged(
         self, transfers: Sequence[Transfer], is_upload: bool

@@ -191,16 +191,15 @@ class CudaBackend(GpuBackend):
         self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], stream: int | None
     ) -> None:
         queue = self._stream if stream is None else stream
-        _checked(driver.cuCtxPushCurrent(self._context))
-        try:
-            if isinstance(commands, Block):
-                self._replay(before, commands.handle, after, queue)
-            else:
-                _copy_all(before, queue)
-                _launch_all(commands.launches if commands else (), queue)
-                _copy_all(after, queue)
-        finally:
-            driver.cuCtxPopCurrent()
+        if int(driver.cuCtxGetCurrent()[1]) != int(self._context):
+            with self._current():
+                self._execute(before, commands, after, stream)
+        elif isinstance(commands, _Launches):
+            _launch_all(commands.launches, queue)
+        elif commands is None:
+            _copy_all([*before, *after], queue)
+        else:
+            self._replay(before, commands.handle, after, queue)
 
     def _replay(
         self, before: Sequence[Copy], graph: Any, after: Sequence[Copy], queue: Any

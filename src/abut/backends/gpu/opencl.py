@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ class OpenClBackend(GpuBackend):
             table_bytes=1 << 24,
         )
         super().__init__(name, target, device.global_mem_size)
-        self._writes: collections.deque[Any] = collections.deque()
+        self._events: collections.deque[Any] = collections.deque()
 
     def _create(self, nbytes: int) -> Block:
         try:
@@ -109,10 +109,13 @@ class OpenClBackend(GpuBackend):
 
     def update(self, table: Table) -> None:
         span = self._constants[table]
-        # An event waits when it is dropped, so each is kept until it has happened.
-        while self._writes and self._writes[0].command_execution_status <= 0:
-            self._writes.popleft()
-        self._writes.append(self._write(span.block.handle, span.offset, table.constant))
+        self._keep([self._write(span.block.handle, span.offset, table.constant)])
+
+    def _keep(self, events: Iterable[Any]) -> None:
+        """The event of a copy waits when it is dropped, so each is kept until it has happened."""
+        while self._events and self._events[0].command_execution_status <= 0:
+            self._events.popleft()
+        self._events.extend(events)
 
     def _write(self, buffer: Any, offset: int, values: Any) -> Any:
         return cl.enqueue_copy(self.queue, buffer, values, dst_offset=offset, is_blocking=False)
@@ -121,10 +124,11 @@ class OpenClBackend(GpuBackend):
         self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], stream: int | None
     ) -> None:
         queue, enqueue = self.queue, cl.enqueue_nd_range_kernel
-        self._writes.extend(map(self._copy, before))
+        events = list(map(self._copy, before))
         for launch in commands.launches if commands else ():
             enqueue(queue, *launch)
-        self._writes.extend(map(self._copy, after))
+        if events := [*events, *map(self._copy, after)]:
+            self._keep(events)
         queue.flush()
 
     def _copy(self, copy: Copy) -> Any:
@@ -141,4 +145,4 @@ class OpenClBackend(GpuBackend):
 
     def _wait(self, stream: int | None) -> None:
         self.queue.finish()
-        self._writes.clear()
+        self._events.clear()

@@ -19,7 +19,6 @@ from abut.lang import F32, I32, I64, INDEX, U8, U32, Builder, Pointer, Type, Val
 THREADS = 128
 VECTOR_BYTES = 16
 WARP = 32
-_TEAM = 8  # threads that go along the rows of one part, in a transposition
 
 # The columns that describe moves. Offsets and strides count bytes, and axis 0 runs along a row.
 SLOT, BANK, FIRST_GROUP, GROUPS, OFFSETS, QUANTS, AXES = 0, 1, 2, 3, 4, 6, 10
@@ -197,6 +196,8 @@ def move_transposed(k: Builder, sides: Sides, word: Type, lanes: int, height: in
     moves, count, extent = _Moves(k, sides), k.size("count"), k.size("extent")
     pitch, warps = (height + 1) * lanes, THREADS // WARP
     shared = k.shared(U32, WARP * pitch)
+    # The threads that go along one part. With fewer, each has fewer parts to find among the banks.
+    members = 16 if sides.banks == 1 else 8
 
     def transfer(
         side: int, memory: Pointer, move: Value, cell: Pointer, rows: range, first: Value
@@ -221,9 +222,9 @@ def move_transposed(k: Builder, sides: Sides, word: Type, lanes: int, height: in
             if side == TARGET:
                 k.barrier()
             is_listed = side == sides.listed
-            rows = range(0, height, _TEAM if is_listed else warps)
-            team, member = divide(thread, _TEAM)
-            for own in k.range(team, WARP, THREADS // _TEAM) if is_listed else [lane]:
+            rows = range(0, height, members if is_listed else warps)
+            team, member = divide(thread, members)
+            for own in k.range(team, WARP, THREADS // members) if is_listed else [lane]:
                 move, first = move_tile * WARP + own, member if is_listed else warp
                 cell = shared + (own * pitch + first * lanes)
                 with k.when(move < count):

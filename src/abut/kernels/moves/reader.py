@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from abut.lang import I32, INDEX, U8, Builder, Host, Pointer, Value, minimum, select
+from abut.lang import I32, INDEX, U8, Builder, Host, Pointer, Value, select
 
 # Words of a TensorImpl, counted from its dispatch keys. The type is half a word, with the device.
 RANK, SIZES, STRIDES, TENSOR_TYPE = -14, -13, -8, -1
 INLINE_RANK = 5  # above it, SIZES is the address of the sizes and the strides
 _STORAGE = 2  # counted from the start; only a prefetch relies on it
-_LOOKAHEAD = 6  # tensors
+_LOOKAHEAD, _CACHED_TENSORS = 6, 2048
 
 
 class Context(NamedTuple):
@@ -67,22 +67,21 @@ class Reader:
 
     def read_item(self, arrays: Value, index: Value | int, count: Value) -> Header:
         """From a tuple of `count` arrays, which are read in order."""
-        host = self.host
-        items = host.pointer(arrays + self.context["items_offset"])
-        if self.tensors:  # a tensor's header is three objects, each reached through the one before
-            near, middle, far = (
-                items[minimum(index + n * _LOOKAHEAD, count - 1)] for n in (1, 2, 3)
-            )
-            host.prefetch(host.pointer(far))
-            for tensor in (middle, near):
-                fields = host.pointer(tensor + self.head_bytes)
-                with self.k.when(fields[-1].equals(self.context["array_type"])):
-                    words = host.pointer(fields[0])
-                    for line in range(4 * (tensor is middle)):
-                        host.prefetch(words + 8 * line)
-                    if tensor is near:
-                        host.prefetch(host.pointer(words[_STORAGE]))
+        items = self.host.pointer(arrays + self.context["items_offset"])
+        if self.tensors:
+            with self.k.when((count > _CACHED_TENSORS) & (count > index + 3 * _LOOKAHEAD)):
+                self._prefetch(*(items[index + stage * _LOOKAHEAD] for stage in (1, 2, 3)))
         return self.read(items[index])
+
+    def _prefetch(self, near: Value, middle: Value, far: Value) -> None:
+        """A tensor's header is three objects, each reached through the one before."""
+        host, type = self.host, self.context["array_type"]
+        host.prefetch(host.pointer(far))
+        nearer, further = (host.pointer(tensor + self.head_bytes) for tensor in (near, middle))
+        with self.k.when(nearer[-1].equals(type) & further[-1].equals(type)):
+            for line in range(4):
+                host.prefetch(host.pointer(further[0]) + 8 * line)
+            host.prefetch(host.pointer(host.pointer(nearer[0])[_STORAGE]))
 
     def read(self, array: Value) -> Header:
         fields = self.host.pointer(array + self.head_bytes)  # the head ends in the object's type

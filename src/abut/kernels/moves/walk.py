@@ -9,7 +9,8 @@ from abut.lang import Builder, Host, Pointer, Value, kernel, maximum, minimum, s
 
 # Words of the table. The first four are the bases of a program: null, the whole, the table, and
 # all memory. VARYING is negative unless the parts have one type and are dense in C order.
-NULL, WHOLE, OWN_ADDRESS, _ALL_MEMORY, TOTAL_BYTES, VARYING, FIRST_PART = range(7)
+# ADDRESS_BITS has each bit that the address of some part has.
+NULL, WHOLE, OWN_ADDRESS, _ALL_MEMORY, TOTAL_BYTES, VARYING, ADDRESS_BITS, FIRST_PART = range(8)
 
 # Words of a record, which describes equal neighbours. Their extents and byte strides follow.
 COUNT, TYPE, RECORD_WORDS = 0, 1, 2
@@ -55,7 +56,7 @@ def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
         end.value += 1 + RECORD_WORDS + 2 * header.rank
 
     length, first_record = RECORD_WORDS + 2 * rank, result + end.value
-    below, above, nbytes, total = (k.variable(0) for _ in range(4))
+    below, above, nbytes, total, bits = (k.variable(0) for _ in range(5))
     for index in k.range(count):
         header, record = reader.read_item(parts, index, count), result + end.value
         reader.refuse_if(header.rank.differs(rank))
@@ -71,11 +72,11 @@ def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
                 table[VARYING] = -1
             end.value += length
         table[FIRST_PART + index] = header.address
-        total.value += nbytes.value
+        total.value, bits.value = total.value + nbytes.value, bits.value | header.address
         first, stop = header.address + below.value, header.address + above.value
         with k.when((first < high.value) & (low.value < stop) & (nbytes.value > 0)):
             result[0] = 1
-    table[TOTAL_BYTES] = total.value
+    table[TOTAL_BYTES], table[ADDRESS_BITS] = total.value, bits.value
     host.finish(host.call("PyBytes_FromStringAndSize", host.address(result), end.value * 8))
 
 

@@ -39,7 +39,7 @@ from abut.lowering.moves import can_cast, conversion_of, quant_words
 _BYTE, _ADDRESS = np.dtype(np.uint8), np.dtype(np.int64)
 _LONGEST_REACH = 1 << 30  # kernels count bytes in 32 bits
 _MOST_BANKS = _MOST_WOVEN_WORDS = 8
-_ITEMS_PER_GROUP = 2 * THREADS
+_ITEMS_PER_GROUP, _MOST_ITEMS_PER_GROUP = 2 * THREADS, 16 * THREADS
 _GROUPS_PER_MULTIPROCESSOR = 8  # with fewer, threads get less work each
 _LEAST_REARRANGED_ROWS = 256
 
@@ -246,7 +246,9 @@ def _shares(batch: Batch, form: Rows, device: Target) -> tuple[int, Column]:
     is_large = (
         _total(items, batch) >= _ITEMS_PER_GROUP * _GROUPS_PER_MULTIPROCESSOR * device.threads
     )
-    each = _ITEMS_PER_GROUP if is_large or batch.size > device.threads else THREADS
+    each = _ITEMS_PER_GROUP if is_large else THREADS
+    if batch.size > device.threads and largest(items) <= _MOST_ITEMS_PER_GROUP:
+        return 1, 1  # which spares the table two columns, and the kernel its search
     turns = ceil_divide(smallest(items) - 1, each) or 1
     groups = (items + turns * each // 2) // (turns * each)
     return turns, column(np.maximum(np.atleast_1d(groups), 1))
