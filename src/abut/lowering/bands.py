@@ -21,7 +21,7 @@ from abut.core.view import Buffer, View
 
 _Layer: TypeAlias = Convolution | Pool
 _CACHE_SHARE = 0.75  # of the threads' own caches, for a band
-_LEAST_EXCESS = 4  # a map fewer times that large does as well in the shared cache
+_LEAST_EXCESS = 10  # a map fewer times that large does as well in the shared cache
 _MOST_REPEATED = 0.15  # of a map's rows: those at a band's edge are made for both its neighbours
 
 

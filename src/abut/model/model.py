@@ -32,6 +32,7 @@ from abut.graph.reading import Content, ExternalData, Source, read_model
 from abut.lowering.peaks import measure_peaks
 from abut.model import resident
 from abut.model.arguments import check_target, first_plan, input_arrays, input_specs, output_targets
+from abut.model.collector import paused_collector
 from abut.model.plan import Plan
 from abut.model.profile import Profile, profile
 from abut.model.report import JOINS, Report, fallbacks, report
@@ -83,13 +84,9 @@ class Model:
             CpuBackend(threads) if one.name == "cpu" else registry.open_gpu(one.name)
             for one in registry.choose(device)
         ]
-        network = import_model(content)
+        network = _optimised(content)
         elide = _chosen_joins(network, elide)
         _announce_fallbacks(network, fallback)
-        split_batch_norms(network)
-        cancel_transposes(network)
-        simplify_convolutions(network)
-        fuse(network)
         self.inputs: tuple[Port, ...] = tuple(network.inputs)
         self.outputs: tuple[Port, ...] = tuple(network.outputs)
         self.metadata = {entry.key: entry.value for entry in content.model.metadata_props}
@@ -196,6 +193,14 @@ class Model:
             results[port.name] = result
             taken.add(value)
         return results
+
+
+@paused_collector()
+def _optimised(content: Content) -> Network:
+    network = import_model(content)
+    for rewrite in (split_batch_norms, cancel_transposes, simplify_convolutions, fuse):
+        rewrite(network)
+    return network
 
 
 def _chosen_joins(network: Network, elide: bool | Collection[str]) -> bool | frozenset[str]:

@@ -21,6 +21,7 @@ from abut.graph.scope import Scope
 from abut.lowering.bands import in_bands
 from abut.lowering.gpu.limits import check_arena
 from abut.lowering.operations import lower
+from abut.model.collector import paused_collector
 
 EDGE = ""  # the label of the copies that put results in C order; no node has an empty name
 
@@ -31,6 +32,7 @@ class Plan:
     On a GPU those lie at `edges` in the arena instead, so that every run binds the same memory.
     """
 
+    @paused_collector()
     def __init__(
         self,
         stretch: Stretch,
