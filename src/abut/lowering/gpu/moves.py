@@ -179,7 +179,8 @@ def _choose(batch: Batch, sites: Sites, device: Target) -> Iterator[Step]:
     lanes = grain // word.itemsize
     height = 64 if lanes == 1 else 32
     fits = WARP * (height + 1) * lanes * 4 <= device.group_bytes
-    if is_rearranged and every(row.extent == grain) and fits:
+    interleaves = largest(abs(rows[1 - sites.listed])) > grain
+    if is_rearranged and every(row.extent == grain) and interleaves and fits:
         for piece, banks in _launches(batch, sites, device):
             kernel = kernels.move_transposed(_sides(sites, len(banks), device), word, lanes, height)
             grid = (ceil_divide(rows.extent, height), ceil_divide(piece.size, WARP))
