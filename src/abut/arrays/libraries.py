@@ -19,7 +19,7 @@ from abut.core.spec import DType, Shape
 def is_on_device(array: Any) -> bool:
     if is_tensor(array):
         return bool(array.is_cuda)
-    return type(array) is DeviceArray or _is_cupy(array) or _is_pyopencl(array)
+    return type(array) is DeviceArray or _is_cupy(array) or is_pyopencl(array)
 
 
 def as_array(value: Any) -> Any:
@@ -35,14 +35,14 @@ def library_of(array: Any) -> Library | None:
         return _on_cuda(Torch, array.get_device()) if array.is_cuda else None
     if _is_cupy(array):
         return _on_cuda(CuPy, array.device.id)
-    return _on_queue(array.queue) if _is_pyopencl(array) else None
+    return _on_queue(array.queue) if is_pyopencl(array) else None
 
 
 def _is_cupy(array: Any) -> bool:
     return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def _is_pyopencl(array: Any) -> bool:
+def is_pyopencl(array: Any) -> bool:
     return isinstance(array, getattr(sys.modules.get("pyopencl.array"), "Array", ()))
 
 
@@ -120,7 +120,7 @@ class PyOpenCl(Library):
         return f"a pyopencl array in {self.queue.context}"
 
     def owns(self, array: Any) -> bool:
-        return _is_pyopencl(array) and array.context == self.queue.context
+        return is_pyopencl(array) and array.context == self.queue.context
 
     def adopt(self, array: Any) -> DeviceArray:
         return _adopted(self, array)

@@ -9,7 +9,7 @@ from typing import Any
 
 from abut.arrays.device import DeviceArray, Library, own_library, packed_strides
 from abut.arrays.host import as_numpy, is_plain_tensor, is_tensor, like
-from abut.arrays.libraries import is_on_device, library_of
+from abut.arrays.libraries import is_on_device, is_pyopencl, library_of
 from abut.backends import registry
 from abut.core.errors import DeviceError, UnsupportedError
 from abut.core.spec import Array
@@ -42,7 +42,8 @@ def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
     """Where the first input is on a GPU. None leaves the inputs to be adapted, or to PyTorch."""
     if (library := _reachable_library(inputs[0])) is None:
         return None
-    if request.device and not any(one.startswith(library.backend.name) for one in request.device):
+    name = library.backend.name  # for a pyopencl array, only the kind is known
+    if request.device and not any(name in (one, one.partition(":")[0]) for one in request.device):
         raise DeviceError(f"device is {' or '.join(request.device)}, but input 0 is {library}")
     return resident.join(library, request, inputs, out)
 
@@ -52,7 +53,7 @@ def _reachable_library(array: Any) -> Library | None:
     try:
         return library_of(array)
     except DeviceError as error:
-        if not hasattr(array, "__dlpack__") or "cuda" not in registry.missing_devices():
+        if is_pyopencl(array) or "cuda" not in registry.missing_devices():
             raise
         warnings.warn(
             f"{error}; until then, CUDA arrays are joined by their own library", stacklevel=1

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 # Planning takes longer than PyTorch's own join of a few tensors, so those wait for a second time.
 FEW_TENSORS = 256
-_MOST_KEPT = 256
+_MOST_KEPT, _MOST_KEPT_INPUTS = 256, 1 << 18
 _LONG_KEY, _SAMPLING_STEP = 2048, 113
 _SLOTS = Slots(null=0, whole=1, first_part=2)
 
@@ -63,7 +63,7 @@ _seen: set[int] = set()
 
 def join(library: Library, request: Request, parts: Sequence[Any], whole: Any) -> Any:
     """The result, or None if it is left to PyTorch. `whole` is `out`, or what a split reads."""
-    if type(library) is Torch and (reading := _walk(library, request, parts, whole)):
+    if type(library) is Torch and (reading := _walk(library, parts, whole)):
         if len(parts) <= FEW_TENSORS and whole is None and _is_new_and_plain(request, reading):
             return direct.join(request, parts, None)
         try:
@@ -118,7 +118,7 @@ def _is_new_and_plain(request: Request, reading: _Reading) -> bool:
     return reading.is_dense
 
 
-def _walk(library: Torch, request: Request, parts: Sequence[Any], whole: Any) -> _Reading | None:
+def _walk(library: Torch, parts: Sequence[Any], whole: Any) -> _Reading | None:
     """Reads plain tensors natively. The key tells their devices too."""
     torch, rank = loaded_torch(), parts[0].ndim
     if (read := load_walk(torch.Tensor, "cuda")) is None or is_torch_recording():
@@ -166,7 +166,8 @@ def _run(library: Library, request: Request, reading: _Reading, whole: Any) -> A
     backend, key = library.backend, (library, request, sample)
     if (planned := _planned.get(key)) is None or planned.key != reading.key:
         planned = _plan(library, request, reading, whole)
-        if len(_planned) >= _MOST_KEPT:
+        kept = [len(one.join.headers.types) for one in list(_planned.values())]
+        if len(kept) >= _MOST_KEPT or sum(kept) > _MOST_KEPT_INPUTS:
             _planned.clear()
         _planned[key] = planned
     output, strides, result = planned.join.output, planned.strides, whole
