@@ -116,6 +116,7 @@ CASES = {
     ),
     "product": single("MatMul", {"a": (3, 7, 33)}, {"b": normal(33, 70)}),
     "batched product": single("MatMul", {"a": (2, 3, 7, 15), "b": (3, 15, 9)}),
+    "a vector for each head": single("MatMul", {"a": (12, 2, 1)}, {"b": normal(12, 1, 1)}),
     "product of nothing": single("MatMul", {"a": (3, 0), "b": (0, 4)}),
     "gemm": single(
         "Gemm",

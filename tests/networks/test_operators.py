@@ -288,3 +288,44 @@ def test_local_functions_are_inlined():
         <domain: "mine", opset_import: ["" : 18]> twice (a) => (b) { b = Add(a, a) }"""
     )
     check(model, {"x": normal(3)})
+
+
+def test_whole_powers_are_exact(device):
+    bases, exponents = np.mgrid[-7:8, 0:9].astype(np.float32)
+    model, inputs = single("Pow", {"a": bases, "b": exponents})
+    np.testing.assert_array_equal(
+        abut.load(model, device=device).run(inputs)["y"], bases.astype(int) ** exponents.astype(int)
+    )
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5, 6), (2, 1, 4, 3, 5)])
+def test_max_pool_with_indices(shape):
+    sizes = [3] * (len(shape) - 2)
+    check(
+        *single(
+            "MaxPool", {"a": shape}, outputs="y z", kernel_shape=sizes, pads=[1] * 2 * len(sizes)
+        )
+    )
+
+
+def test_a_constant_takes_the_same_rule_as_data():
+    nodes = [node("Softmax", "c", "s"), node("Add", "x s", "y")]
+    check_nodes(nodes, {"x": normal(2, 3, 4)}, "y", {"c": normal(2, 3, 4)}, opset=11)
+
+
+@pytest.mark.filterwarnings("ignore::abut.model.model.FallbackWarning")
+def test_fallbacks_keep_their_old_meanings():
+    check(*single("Hardmax", {"a": (2, 3, 4)}, opset=11), fallback=True)
+    boxes = {"b": floats(1, 1, 5, 6).reshape(1, 4), "c": [0]}
+    check(*single("RoiAlign", {"a": (1, 2, 8, 8)}, boxes, opset=11, output_width=2), fallback=True)
+
+
+def test_cast_like_a_computed_half_rounds():
+    nodes = [
+        node("Abs", "h", "like"),
+        node("CastLike", "x like", "c"),
+        node("Cast", "c", "y", to=1),
+    ]
+    inputs = {"x": normal(9), "h": np.ones(1, np.float16)}
+    got = abut.load(model_of(nodes, inputs, "y")).run(inputs)["y"]
+    np.testing.assert_array_equal(got, inputs["x"].astype(np.float16))

@@ -37,14 +37,14 @@ def is_identity(node: Node) -> bool:
 def assign_engine(node: Node) -> bool:
     """Makes the node ready to run, or gives False if abut has nothing for it."""
     has_rule = node.op in RULES and RULES[node.op].serves(node)
-    # What is folded while planning has no device to run on, so of the rules only movement serves.
+    # What needs no run-time data is folded on the host if it can be.
     is_folded = all(value.is_static for value in node.reads())
     if not is_folded and (_assign_formula(node) or has_rule):
         return True
     if host.serves(node):
         node.engine, node.function = Engine.NUMPY, functools.partial(host.run, node)
         return True
-    return has_rule and only_moves_data(node.op)
+    return has_rule
 
 
 def _assign_formula(node: Node) -> bool:

@@ -61,6 +61,7 @@ class _Importer:
         self.types: dict[Value, onnx.TypeProto] = {}
         self.sequences: dict[Value, list[Value]] = {}
         self.casts: dict[tuple[Value, DType], Value] = {}
+        self.halves: dict[Value, DType] = {}  # float32 values that stand for 16-bit ones
         self.nodes: list[Node] = []
         self.folded_bytes = 0
 
@@ -85,7 +86,7 @@ class _Importer:
         ports = [schemas.port_of(info.name, info.type) for info in graph.output]
         network = Network(inputs, dict(map(self.output, ports)), self.nodes)
         network.prune()
-        if any(value.dtype in HALVES for value, _ in self.casts):
+        if self.halves:
             network.notes.append("16-bit floats are computed in float32")
         if any(node.op_type == "DequantizeLinear" for node in graph.node):
             network.notes.append("quantised operators are computed in float32")
@@ -137,6 +138,10 @@ class _Importer:
             for name in proto.output
         ]
         self.values.update({value.name: value for value in node.writes()})
+        for half in {
+            self.halves[x] for x in read.values() if x in self.halves and node.op != "Cast"
+        }:
+            self.halves.update({value: half for value in node.writes() if value.dtype == FLOAT32})
         if len(inferred) < len(node.writes()) or not self.add_native(node):
             node.inputs, node.engine = list(read.values()), Engine.REFERENCE
             node.function = Reference(proto, self.opsets, types)
@@ -144,9 +149,17 @@ class _Importer:
 
     def widened(self, node: Node, read: dict[str, Value]) -> dict[str, Value]:
         """Halves become float32 for all but data movement, and for that where some already have."""
-        if only_moves_data(node.op) and all(value.dtype != FLOAT32 for value in read.values()):
+        if node.op == "CastLike" or "Sequence" in node.op or _has_subgraphs(node):
+            # These depend on their inputs' declared types, so they get halves back.
+            return {
+                name: self.cast(x, self.halves[x]) if x in self.halves else x
+                for name, x in read.items()
+            }
+        if only_moves_data(node.op) and self.halves.keys().isdisjoint(read.values()):
             return read
-        return {name: self.cast(x, FLOAT32) if x.dtype in HALVES else x for name, x in read.items()}
+        wide = {name: self.cast(x, FLOAT32) for name, x in read.items() if x.dtype in HALVES}
+        self.halves.update({x: read[name].dtype or FLOAT32 for name, x in wide.items()})
+        return read | wide
 
     def output_types(
         self,
@@ -196,14 +209,13 @@ class _Importer:
     def append(self, node: Node) -> None:
         """Appends a node to run, unless it can be folded now."""
         reads, writes = node.reads(), node.writes()
-        is_repeatable = not node.op.startswith(_RANDOM) and not any(
-            isinstance(value, onnx.GraphProto) for value in node.attributes.values()
-        )
-        if is_repeatable and all(value.constant is not None for value in reads):
+        runs_on_host = node.function is not None or only_moves_data(node.op)
+        can_fold = runs_on_host and not node.op.startswith(_RANDOM) and not _has_subgraphs(node)
+        if can_fold and all(value.constant is not None for value in reads):
             self.define(writes, _folded(node))
             return
         is_static = node.op in ("Shape", "Size") or all(value.is_static for value in reads)
-        if is_static and is_repeatable and is_numeric(node):
+        if is_static and can_fold and is_numeric(node):
             node.engine = Engine.SHAPES
             for value in writes:
                 value.is_static = True
@@ -222,6 +234,10 @@ class _Importer:
             self.casts[value, dtype] = result = Value(value.name, dtype, value.rank)
             self.append(Node("Cast", f"{value.name} as {dtype}", [value], [result]))
         return self.casts[value, dtype]
+
+
+def _has_subgraphs(node: Node) -> bool:
+    return any(isinstance(value, onnx.GraphProto) for value in node.attributes.values())
 
 
 def _as_input(node: Node, attribute: str) -> Value | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from abut.core.formula import Formula, Term
 from abut.lang import F32, I32, Operand, Value, fma, maximum, minimum, select
 
+_SQUARINGS = 6
 # ln 2 in two parts; the first has few enough bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -74,11 +75,18 @@ def log(x: Value) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    size = exp(exponent * log(base.apply("abs")))
+    size, count = exp(exponent * log(base.apply("abs"))), exponent.apply("abs")
     is_whole, is_even = (half.apply("floor").equals(half) for half in (exponent, exponent * 0.5))
     negative = select(is_even, size, select(is_whole, -size, math.nan))
-    result = select(base < 0.0, negative, size)
-    return select(exponent.equals(0.0) | base.equals(1.0), 1.0, result)
+    result = select(base.equals(1.0), 1.0, select(base < 0.0, negative, size))
+    # Small whole exponents go by squaring, so that 2 ** 15 is not 32767.998.
+    is_small = is_whole & (count < 2.0**_SQUARINGS)
+    bits, square = select(is_small, count, 0.0).cast(I32), base
+    product = select((bits & 1).equals(1), base, 1.0)
+    for bit in range(1, _SQUARINGS):
+        square *= square
+        product = select((bits & (1 << bit)).equals(0), product, product * square)
+    return select(is_small, select(exponent < 0.0, 1.0 / product, product), result)
 
 
 def _keeping_nan(choose: Callable[[Operand, Operand], Value]) -> Callable[[Value, Value], Value]:

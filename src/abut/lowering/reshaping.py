@@ -18,11 +18,10 @@ def is_dilated(work: Convolution) -> bool:
 
 
 def has_adjacent_groups(work: Convolution) -> bool:
-    """Whether, in every view, the groups' channels make one evenly spaced axis."""
+    """Whether the groups' channels make one axis in every view, and a dense one in the target."""
     views = (work.source, work.target, *work.before.operands, *work.after.operands)
-    return work.weights.shape[0] == 1 or all(
-        len(merge_axes(view.shape[3:], [view.strides[3:]])) < 2 for view in views
-    )
+    is_even = all(len(merge_axes(view.shape[3:], [view.strides[3:]])) < 2 for view in views)
+    return is_even and (work.target.shape[4] > 1 or work.target.is_contiguous_along(3))
 
 
 def is_pointwise(work: Convolution) -> bool:

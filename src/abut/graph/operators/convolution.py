@@ -78,13 +78,13 @@ def _by_group(weights: View, groups: int) -> View:
 def convolution(scope: Scope, node: Node, x: View, weights: View, bias: View | None = None) -> View:
     groups = node.attributes.get("group", 1)
     _check(x, weights, groups, math.prod(weights.shape[1:2]) * groups)
-    windows, extents = slide(node, x, weights.shape[2:])
+    windows, extents = slide(node, x.shape, weights.shape[2:])
     target, grouped = scope.new_image((x.shape[0], weights.shape[0], *extents)), _grouping(groups)
     work = Convolution(
         target=grouped(target),
         source=grouped(x),
         weights=_by_group(weights, groups).transpose((0, 1, 2, 4, 3)),
-        windows=windows,
+        windows=as_two(windows),
         before=scope.before.map(grouped),
         after=_biased(scope, bias, target).map(grouped),
     )

@@ -16,6 +16,7 @@ from abut.core.errors import Error, ShapeError
 from abut.core.spec import Array
 from abut.graph.limits import check_shape
 from abut.graph.network import Node
+from abut.graph.operators.host_pooling import max_pool
 from abut.graph.operators.joining import check_indices
 from abut.graph.operators.registry import distinct_axes
 from abut.graph.operators.suppression import non_max_suppression
@@ -160,6 +161,12 @@ def _scattering(positions: _Function) -> _Function:
     return apply
 
 
+def _product(node: Node, left: Array, right: Array) -> Any:
+    batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]])
+    check_shape((*batch, *left.shape[-2:-1], *right.shape[1:][-1:]), left.itemsize)
+    return left @ right
+
+
 def _range(node: Node, start: Array, stop: Array, step: Array) -> Array:
     count = max(math.ceil((stop.item() - start.item()) / step.item()), 0)
     check_shape((count,), 8)
@@ -228,6 +235,8 @@ FUNCTIONS: dict[str, _Function] = {
     "Gather": _gather,
     "GatherElements": lambda node, x, indices: x[_element_positions(node, x, indices)],
     "GatherND": lambda node, x, indices: x[_tuple_positions(node, x, indices)],
+    "MatMul": _product,
+    "MaxPool": max_pool,
     "Max": _variadic(np.maximum),
     "Min": _variadic(np.minimum),
     "Mod": lambda node, *x: _broadcasting(np.fmod if node.attributes.get("fmod") else np.mod)(

@@ -8,7 +8,14 @@ from abut.core.view import View
 from abut.graph.network import Node
 from abut.graph.operators.normalisation import reduced
 from abut.graph.operators.registry import expect_rank, rule
-from abut.graph.operators.windows import ONE_OR_TWO_AXES, per_axis, pixels_first, reach, slide
+from abut.graph.operators.windows import (
+    ONE_OR_TWO_AXES,
+    as_two,
+    pixels_first,
+    reach,
+    slide,
+    window_sizes,
+)
 from abut.graph.scope import Scope
 
 
@@ -20,9 +27,9 @@ from abut.graph.scope import Scope
     limits=f"{ONE_OR_TWO_AXES}; no indices",
 )
 def pool(scope: Scope, node: Node, x: View) -> View:
-    sizes = per_axis(node, "kernel_shape", len(node.attributes["kernel_shape"]), 1)
+    sizes = window_sizes(node)
     expect_rank("the input", x, len(sizes) + 2)
-    windows, extents = slide(node, x, sizes)
+    windows, extents = slide(node, x.shape, sizes)
     if any(max(window.before, window.after) >= reach(window) for window in windows):
         raise ShapeError(
             f"pads is {node.attributes.get('pads')}; expected less than the window, {sizes}"
@@ -39,7 +46,7 @@ def pool(scope: Scope, node: Node, x: View) -> View:
             target=pixels_first(target),
             source=pixels_first(x),
             kind="maximum" if node.op == "MaxPool" else mean,
-            windows=windows,
+            windows=as_two(windows),
             before=scope.before.map(pixels_first),
             after=scope.epilogue(target.shape).map(pixels_first),
         )

@@ -25,7 +25,9 @@ _COORDINATES: dict[str, Callable[[Array, np.float32, int, int], Array]] = {
     "pytorch_half_pixel": lambda x, scale, old, new: (x + 0.5) / scale - 0.5 if new > 1 else x,
     "tf_half_pixel_for_nn": lambda x, scale, old, new: (x + 0.5) / scale,
     "align_corners": lambda x, scale, old, new: x * (old - 1) / max(new - 1, 1),
-    "half_pixel_symmetric": lambda x, scale, old, new: (x + 0.5 - new / 2) / scale + (old - 1) / 2,
+    "half_pixel_symmetric": lambda x, scale, old, new: (
+        old / 2 * (1 - new / (scale * old)) + (x + 0.5) / scale - 0.5
+    ),
 }
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from abut.core.errors import ModelError, ShapeError
 from abut.core.operations import Window
-from abut.core.spec import ceil_divide
+from abut.core.spec import Shape, ceil_divide
 from abut.core.view import View
 from abut.graph.limits import LARGEST_WINDOW
 from abut.graph.network import Node
@@ -47,10 +47,15 @@ def with_padding(window: Window, total: int, node: Node) -> Window:
     return window._replace(before=before, after=total - before)
 
 
-def slide(node: Node, x: View, sizes: Sequence[int]) -> tuple[tuple[Window, Window], list[int]]:
-    """The windows over `x`, as two, and the extents of the result."""
+def window_sizes(node: Node) -> list[int]:
+    """Of a pool."""
+    return per_axis(node, "kernel_shape", max(len(node.attributes["kernel_shape"]), 1), 1)
+
+
+def slide(node: Node, shape: Shape, sizes: Sequence[int]) -> tuple[list[Window], list[int]]:
+    """The windows over an input of `shape`, and the extents of the result."""
     windows, extents = [], []
-    for window, extent in zip(declared_windows(node, sizes), x.shape[2:], strict=True):
+    for window, extent in zip(declared_windows(node, sizes), shape[2:], strict=True):
         if node.attributes.get("auto_pad", "").startswith("SAME"):
             needed = (ceil_divide(extent, window.stride) - 1) * window.stride + reach(window)
             window = with_padding(window, max(needed - extent, 0), node)
@@ -61,11 +66,11 @@ def slide(node: Node, x: View, sizes: Sequence[int]) -> tuple[tuple[Window, Wind
             count += count * window.stride < extent + window.before
         if count < 1 or extent < 1:
             raise ShapeError(
-                f"the input has shape {x.shape}, too small for a window of {list(sizes)}"
+                f"the input has shape {shape}, too small for a window of {list(sizes)}"
             )
         windows.append(window)
         extents.append(count)
-    return as_two(windows), extents
+    return windows, extents
 
 
 def as_two(windows: Sequence[Window]) -> tuple[Window, Window]:
