@@ -11,7 +11,7 @@ SUITE = {
     "yolov8n": 640,
 }
 
-# From timm. The kernels were not tuned on these.
+# From timm.
 OTHERS = {
     "ese_vovnet19b_dw": 224,
     "vovnet39a": 224,

@@ -14,8 +14,9 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 
 @pytest.fixture
-def prepared(monkeypatch):
+def prepared(monkeypatch, kernels):
     """The kernels of the programs that are prepared during the test."""
+    abut.concatenate([np.ones(2)] * 2)  # a process's first join prepares one of its own
     names, prepare = [], CpuBackend.prepare
 
     def record(self, steps, places):
