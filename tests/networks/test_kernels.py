@@ -18,8 +18,10 @@ from abut.backends.cpu.backend import CpuBackend
 from abut.backends.cpu.render import render
 from abut.backends.cpu.scheduler import launch, work
 from abut.backends.interface import Place
+from abut.core.step import Step
 from abut.core.target import Target
 from abut.core.view import Buffer, View
+from abut.kernels.suppression import suppress
 from abut.lang import trace
 from abut.lowering.operations import lower
 
@@ -159,3 +161,22 @@ def test_lines_of_layers_in_bands(shape, stride, monkeypatch):
         )
     )
     assert check(g, {"x": normal(*shape)}, threads=1).steps.count("widen") > 1
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_suppression_stays_inside_its_buffers(side):
+    low = np.arange(37, dtype=np.float32) // 2  # pairs of equal unit squares, along a diagonal
+    arrays = {
+        "boxes": np.stack([low, low, low + 1, low + 1, low * 0 + 1]),
+        "chosen": np.zeros(37, np.uint8),
+    }
+    views, backend = (
+        {name: View.dense(x.shape, x.dtype) for name, x in arrays.items()},
+        CpuBackend(),
+    )
+    step = Step(suppress(backend.target.lanes), (1,), {**views, "most": 99, "threshold": 0.5})
+    memories = [against_guard_page(x, side) for x in arrays.values()]
+    backend.prepare(
+        [step], {view.buffer: Place(slot) for slot, view in enumerate(views.values())}
+    ).run(memories)
+    assert np.flatnonzero(memories[1]).tolist() == list(range(0, 37, 2))

@@ -32,8 +32,10 @@ def split(
 
     def views(whole: Any, axis: int) -> Sequence[Any]:
         extent, leading = whole.shape[axis], (slice(None),) * axis
-        edges = [0, *_cuts(indices_or_sections, extent, axis), extent]
-        return [whole[(*leading, slice(*pair))] for pair in itertools.pairwise(edges)]
+        cuts = _cuts(indices_or_sections, extent, axis)
+        if is_tensor(whole):
+            return tuple(whole.tensor_split(cuts, axis))
+        return [whole[(*leading, slice(*pair))] for pair in itertools.pairwise([0, *cuts, extent])]
 
     return _parts(array, axis, views, "concatenate", copy)
 
