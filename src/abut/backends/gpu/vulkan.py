@@ -55,6 +55,9 @@ _USAGE = wgpu.BufferUsage
 
 
 def adapters() -> list[Adapter]:
+    if "XDG_RUNTIME_DIR" not in os.environ:
+        # With no desktop, Mesa's layer that picks the screen's GPU only prints errors.
+        os.environ.setdefault("NODEVICE_SELECT", "1")
     with contextlib.suppress(RuntimeError):  # the program has used wgpu already
         set_instance_extras(backends=["Primary"])  # looking for OpenGL is slow and noisy
     found = [one for one in wgpu.gpu.enumerate_adapters_sync() if _is_vulkan(one)]

@@ -43,41 +43,35 @@ def place(
 
 def _shorten(joins: Sequence[Copy]) -> None:
     """Makes one input of several that already lie side by side."""
-    earlier: dict[tuple[int, View], tuple[list[Move], View]] = {}
+    earlier: dict[tuple[int, View], tuple[list[View], View]] = {}  # by axis and first input
     for join in joins:
         if join.axis is None or any(move.source_quant for move in join.moves):
             continue
-        moves, shorter, position = join.moves, list[Move](), 0
-        while position < len(moves):
-            move, count = moves[position], 1
+        sources, shorter, position = join.sources(), list[Move](), 0
+        while position < len(sources):
+            move = join.moves[position]
             # A join that lists all of an earlier join's inputs again takes that join instead.
-            if (found := earlier.get((join.axis, move.source))) is not None:
-                parts, whole = found
-                if all(
-                    a.source == b.source
-                    for a, b in zip(parts, moves[position : position + len(parts)], strict=False)
-                ) and position + len(parts) <= len(moves):
-                    move, count = Move(whole, move.target._replace(shape=whole.shape)), len(parts)
+            parts, whole = earlier.get((join.axis, move.source), ([], move.source))
+            if parts and sources[position : position + len(parts)] == parts:
+                move = Move(whole, move.target._replace(shape=whole.shape))
+                position += len(parts)
+            else:
+                position += 1
             if shorter and (merged := _merged(shorter[-1], move, join.axis)) is not None:
                 shorter[-1] = merged
             else:
                 shorter.append(move)
-            position += count
-        if len(moves) > 1:
-            earlier[join.axis, moves[0].source] = (moves, join.target)
+        if len(sources) > 1:
+            earlier[join.axis, sources[0]] = (sources, join.target)
         join.moves = shorter
 
 
 def _merged(first: Move, second: Move, axis: int) -> Move | None:
     """One move for two whose sources are neighbours, as the parts of a split are."""
     one, other = first.source, second.source
-    follows = other.offset == one.offset + one.shape[axis] * one.strides[axis]
-    if (
-        one.buffer is not other.buffer
-        or one.strides != other.strides
-        or not follows
-        or not one.strides[axis]
-    ):
+    is_alike = one.buffer is other.buffer and one.strides == other.strides
+    length = one.shape[axis] * one.strides[axis]
+    if not (is_alike and length and other.offset == one.offset + length):
         return None
     shape = (*one.shape[:axis], one.shape[axis] + other.shape[axis], *one.shape[axis + 1 :])
     return Move(one._replace(shape=shape), first.target._replace(shape=shape))

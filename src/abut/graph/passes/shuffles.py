@@ -167,28 +167,21 @@ class _Folder:
         for start, stop in itertools.pairwise(starts):
             number, channel = divmod(int(codes[start]), 1 << _CHANNEL_BITS)
             size, pitch = (origins.pixels, stop - start), buffers[number].nbytes // origins.pixels
-            moves.append(
-                Move(
-                    View(buffers[number], 4 * channel, size, (pitch, 4), FLOAT32),
-                    rows.window((0, start), size),
-                )
-            )
+            run = View(buffers[number], 4 * channel, size, (pitch, 4), FLOAT32)
+            moves.append(Move(run, rows.window((0, start), size)))
         self.gathered[codes.tobytes()] = result.buffer
         yield Copy(target=rows, moves=moves, placeable=True, label=origins.label)
         return result
 
     def reordered(self, constant: View, axis: int, order: Array) -> View:
         """Reorders one axis of a constant. Axes along which it is broadcast stay so."""
-        compact = constant._replace(
-            shape=tuple(
-                n if s or a == axis else 1
-                for a, (n, s) in enumerate(zip(constant.shape, constant.strides, strict=True))
-            )
-        )
-        key, is_lasting = (compact, order.tobytes()), constant.buffer.is_lasting
-        view = self.packed.get(key) or View.over(
-            compact.values().take(order, axis), is_lasting=is_lasting
-        )
+        shape = [
+            n if stride else 1 for n, stride in zip(constant.shape, constant.strides, strict=True)
+        ]
+        shape[axis] = len(order)
+        compact, is_lasting = constant._replace(shape=tuple(shape)), constant.buffer.is_lasting
+        if (view := self.packed.get(key := (compact, order.tobytes()))) is None:
+            view = View.over(compact.values().take(order, axis), is_lasting=is_lasting)
         if is_lasting:
             self.packed[key] = view
         return view.broadcast(constant.shape)
