@@ -37,6 +37,11 @@ class Window(NamedTuple):
     before: int = 0  # cells of padding; the target's extent says how far the window travels
     after: int = 0
 
+    @property
+    def reach(self) -> int:
+        """The cells from its first tap to its last."""
+        return (self.size - 1) * self.dilation + 1
+
 
 @dataclass(eq=False, kw_only=True)
 class Operation:

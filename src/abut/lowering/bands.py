@@ -48,7 +48,7 @@ def _continues(line: Sequence[Any], work: Operation, uses: Counter[Buffer], room
     is_private = made.buffer is read.buffer and uses[made.buffer] == 2
     is_same = made.shape[:3] == read.shape[:3] and all(map(_is_whole, (made, read)))
     # One window after the first layer is enough: each would add to the rows that are made twice.
-    windows = sum(_reach(layer) > layer.windows[0].stride for layer in [*line[1:], work])
+    windows = sum(layer.windows[0].reach > layer.windows[0].stride for layer in [*line[1:], work])
     is_large = made.nbytes > _LEAST_EXCESS * room
     return is_private and is_same and is_large and windows <= 1
 
@@ -59,16 +59,12 @@ def _is_layer(work: Operation) -> TypeGuard[_Layer]:
         return False
     down = work.windows[0]
     last_top = (work.target.shape[1] - 1) * down.stride - down.before
-    return down.before < _reach(work) and last_top < work.source.shape[1]
+    return down.before < down.reach and last_top < work.source.shape[1]
 
 
 def _is_whole(view: View) -> bool:
     flat = view.reshape((view.size,))
     return flat is not None and flat.strides == (4,) and view.nbytes == view.buffer.nbytes
-
-
-def _reach(layer: _Layer) -> int:
-    return (layer.windows[0].size - 1) * layer.windows[0].dilation + 1
 
 
 def _banded(line: Sequence[_Layer], room: int) -> Iterator[Operation]:
@@ -78,7 +74,8 @@ def _banded(line: Sequence[_Layer], room: int) -> Iterator[Operation]:
     together = max(room // per_image, 1)
     rows = ceil_divide(height, ceil_divide(per_image, room))
     for layer in line[1:]:
-        repeated = (_reach(layer) - layer.windows[0].stride) / layer.source.shape[1] * height
+        down = layer.windows[0]
+        repeated = (down.reach - down.stride) / layer.source.shape[1] * height
         rows = max(rows, math.ceil(repeated / _MOST_REPEATED))
     rows = ceil_divide(height, max(height // rows, 1))
     for image, top in itertools.product(range(0, images, together), range(0, height, rows)):
@@ -94,7 +91,7 @@ def _band(line: Sequence[_Layer], images: range, rows: range) -> list[Operation]
     for layer in reversed(line):
         down, height = layer.windows[0], layer.source.shape[1]
         first = rows.start * down.stride - down.before
-        stop = first + (len(rows) - 1) * down.stride + _reach(layer)
+        stop = first + (len(rows) - 1) * down.stride + down.reach
         needed = range(max(first, 0), min(stop, height))
         source = _cut(layer.source, images, needed)
         if layer is not line[0]:

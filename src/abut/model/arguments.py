@@ -73,9 +73,7 @@ def output_targets(
 ) -> dict[str, Array]:
     """Checks `out`. Arrays that kernels can safely write themselves go into `values`."""
     targets = {name: as_numpy(array) for name, array in out.items()}
-    outputs = {port.name: value for port, value in runner.network.outputs.items()}
-    if unknown := targets.keys() - outputs.keys():
-        raise ArgumentError(f"out has {sorted(unknown)}; expected some of {list(outputs)}")
+    outputs = runner.named_outputs(out)
     if copied := [name for name, array in out.items() if isinstance(array, list | tuple)]:
         raise DTypeError(f"out has a list for {copied}; expected an array")
     # With one stage, no error can come after the first write.

@@ -24,6 +24,7 @@ from abut.lowering.operations import lower
 from abut.model.collector import paused_collector
 
 EDGE = ""  # the label of the copies that put results in C order; no node has an empty name
+EDGE_NAME = "(outputs)"  # what reports call them
 
 
 class Plan:

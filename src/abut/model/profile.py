@@ -9,6 +9,7 @@ from typing import Any
 
 from abut.graph.network import Node
 from abut.lowering.peaks import Peaks
+from abut.model.plan import EDGE_NAME
 from abut.model.runner import Log
 
 
@@ -69,7 +70,7 @@ def profile(logs: Sequence[Log], peaks: Peaks) -> Profile:
             described = [(stage.name, stage.engine.value, 0, 0)]
         else:
             described = [
-                (s.label or "(outputs)", s.kernel.name, s.flops, s.traffic) for s in stage.steps
+                (s.label or EDGE_NAME, s.kernel.name, s.flops, s.traffic) for s in stage.steps
             ]
         for (name, kernel, flops, nbytes), *times in zip(
             described, *(times for _, times in entries), strict=True

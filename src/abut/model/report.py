@@ -10,10 +10,9 @@ from typing import Any
 from abut.core.operations import Copy
 from abut.graph.network import Engine, Network, Node
 from abut.graph.passes.arena import live_bytes
-from abut.model.plan import EDGE, Plan
+from abut.model.plan import EDGE, EDGE_NAME, Plan
 
 JOINS = ("Concat", "ConcatFromSequence", "QLinearConcat", "Split")
-_EDGE_NAME = "(outputs)"
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ def report(network: Network, plans: Sequence[Plan], device: str) -> Report:
     blocks: list[BlockReport] = []
     for plan in plans:
         blocks += _blocks(plan, len(steps))
-        steps += [step.label or _EDGE_NAME for step in plan.steps]
+        steps += [step.label or EDGE_NAME for step in plan.steps]
     return Report(
         device,
         joins=[join for plan in plans for join in _joins(plan)],

@@ -9,7 +9,7 @@ import numpy as np
 
 from abut.arrays.device import DeviceArray, Library
 from abut.arrays.libraries import check_owned, library_of
-from abut.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from abut.core.errors import DeviceError, DTypeError, ShapeError
 from abut.graph.network import Value
 from abut.joins import functions
 from abut.joins.resident import copy
@@ -34,9 +34,7 @@ def run_resident(
     given = {f"input {x.name!r}": one for x, one in values.items() if type(one) is DeviceArray}
     first, library = next((name, array.library) for name, array in given.items())
     check_owned(library, given | {f"out[{name!r}]": one for name, one in out.items()}, first)
-    outputs = {port.name: value for port, value in runner.network.outputs.items()}
-    if unknown := out.keys() - outputs.keys():
-        raise ArgumentError(f"out has {sorted(unknown)}; expected some of {list(outputs)}")
+    outputs = runner.named_outputs(out)
 
     runner.run(values, library=library)
     results, taken = {}, list(given.values())

@@ -11,7 +11,7 @@ import numpy as np
 from abut.arrays import pool
 from abut.arrays.device import DeviceArray, Library
 from abut.backends.interface import Backend, Memory
-from abut.core.errors import DTypeError, ModelError
+from abut.core.errors import ArgumentError, DTypeError, ModelError
 from abut.core.spec import Array, Spec
 from abut.core.view import View, dense_strides
 from abut.graph.network import Network, Node, Value, blamed_on
@@ -45,6 +45,13 @@ class Runner:
         self._spent: dict[Stretch | Node, list[Value]] = {stage: [] for stage in self.stages}
         for value in last_use.keys() - network.outputs.values():
             self._spent[last_use[value]].append(value)
+
+    def named_outputs(self, out: Mapping[str, Any]) -> dict[str, Value]:
+        """Every output by its name. Refuses an `out` that names anything else."""
+        outputs = {port.name: value for port, value in self.network.outputs.items()}
+        if unknown := out.keys() - outputs.keys():
+            raise ArgumentError(f"out has {sorted(unknown)}; expected some of {list(outputs)}")
+        return outputs
 
     def plan(
         self, stretch: Stretch, values: Mapping[Value, Any], plans: _Plans | None = None

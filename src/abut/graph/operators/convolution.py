@@ -19,7 +19,6 @@ from abut.graph.operators.windows import (
     declared_windows,
     per_axis,
     pixels_first,
-    reach,
     slide,
     with_padding,
 )
@@ -125,7 +124,7 @@ def _transposed_windows(node: Node, x: View, weights: View) -> tuple[list[Window
     windows, extents = declared_windows(node, weights.shape[2:]), []
     for axis, extra in enumerate(per_axis(node, "output_padding", count, 0)):
         window, extent = windows[axis], x.shape[2 + axis]
-        full = (extent - 1) * window.stride + reach(window) + extra
+        full = (extent - 1) * window.stride + window.reach + extra
         if len(wanted) == count or node.attributes.get("auto_pad", "").startswith("SAME"):
             result = wanted[axis] if len(wanted) == count else min(extent * window.stride, full)
             windows[axis] = with_padding(window, max(full - result, 0), node)

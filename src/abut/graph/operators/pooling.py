@@ -12,7 +12,6 @@ from abut.graph.operators.windows import (
     ONE_OR_TWO_AXES,
     as_two,
     pixels_first,
-    reach,
     slide,
     window_sizes,
 )
@@ -30,7 +29,7 @@ def pool(scope: Scope, node: Node, x: View) -> View:
     sizes = window_sizes(node)
     expect_rank("the input", x, len(sizes) + 2)
     windows, extents = slide(node, x.shape, sizes)
-    if any(max(window.before, window.after) >= reach(window) for window in windows):
+    if any(max(window.before, window.after) >= window.reach for window in windows):
         raise ShapeError(
             f"pads is {node.attributes.get('pads')}; expected less than the window, {sizes}"
         )

@@ -37,10 +37,6 @@ def declared_windows(node: Node, sizes: Sequence[int]) -> list[Window]:
     return list(map(Window, sizes, strides, dilations, pads[:count], pads[count:]))
 
 
-def reach(window: Window) -> int:
-    return (window.size - 1) * window.dilation + 1
-
-
 def with_padding(window: Window, total: int, node: Node) -> Window:
     """Shares padding between the ends. SAME_UPPER puts an odd cell last, the other modes first."""
     before = total // 2 if node.attributes.get("auto_pad") == "SAME_UPPER" else total - total // 2
@@ -57,9 +53,9 @@ def slide(node: Node, shape: Shape, sizes: Sequence[int]) -> tuple[list[Window],
     windows, extents = [], []
     for window, extent in zip(declared_windows(node, sizes), shape[2:], strict=True):
         if node.attributes.get("auto_pad", "").startswith("SAME"):
-            needed = (ceil_divide(extent, window.stride) - 1) * window.stride + reach(window)
+            needed = (ceil_divide(extent, window.stride) - 1) * window.stride + window.reach
             window = with_padding(window, max(needed - extent, 0), node)
-        travel = extent + window.before + window.after - reach(window)
+        travel = extent + window.before + window.after - window.reach
         count = travel // window.stride + 1
         # With ceil_mode a last window may hang over the end, if it starts before the padding.
         if node.attributes.get("ceil_mode") and travel % window.stride:
