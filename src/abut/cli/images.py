@@ -56,10 +56,10 @@ def read_image(path: Path, port: Port, preparation: Preparation) -> Array:
     size = (width or image.width, height or image.height)
     resize = {Fit.STRETCH: Image.Image.resize, Fit.CROP: ImageOps.fit, Fit.PAD: ImageOps.pad}
     resized = resize[preparation.fit](image, size, Image.Resampling.BICUBIC)  # type: ignore[operator]
-    pixels = np.atleast_3d(np.asarray(resized, np.float32)).clip(0, 255)
-    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], channels))
-    values = _normalise(pixels[..., ::-1] if preparation.is_bgr else pixels, port, preparation)
-    return values.transpose(2, 0, 1) if is_planar else values
+    bands = np.array([np.asarray(band) for band in resized.split()], np.float32).clip(0, 255)
+    planes = np.broadcast_to(bands, (channels, *bands.shape[1:]))
+    values = _normalise(planes[::-1] if preparation.is_bgr else planes, port, preparation)
+    return values if is_planar else values.transpose(1, 2, 0)
 
 
 def _image_layout(port: Port) -> tuple[int, bool, list[int | None]]:
@@ -78,30 +78,32 @@ def _image_layout(port: Port) -> tuple[int, bool, list[int | None]]:
 
 def _decode(path: Path, mode: str) -> Image.Image:
     """The picture as a viewer shows it: upright, on white, and from 0 to 255."""
-    with Image.open(path, formats=FORMATS) as stored:
-        image = ImageOps.exif_transpose(stored)
+    image: Image.Image
+    with Image.open(path, formats=FORMATS) as image:
+        ImageOps.exif_transpose(image, in_place=True)
     # Pillow's own conversion would clip deeper pixels rather than scale them.
-    if image.mode.startswith("I;16") or (image.mode, stored.format) == ("I", "PPM"):
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         return Image.fromarray(np.asarray(image, np.float32) / 257)
     if image.mode in ("I", "F"):
         raise DTypeError("its 32-bit pixels have no known range; scale them and save a .npy file")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
+    return image if image.mode == mode else image.convert(mode)
 
 
-def _normalise(pixels: Array, port: Port, preparation: Preparation) -> Array:
+def _normalise(planes: Array, port: Port, preparation: Preparation) -> Array:
     if port.dtype == np.uint8 and not preparation.normalises:
-        return pixels.round().astype(np.uint8)
+        return planes.round().astype(np.uint8)
     if port.dtype is None or port.dtype.kind != "f":
         raise DTypeError(
             f"input {port.name!r} is {port.dtype}; an image needs floats, "
             "or uint8 without --mean and --std"
         )
-    mean, deviation, channels = preparation.mean, preparation.deviation, pixels.shape[2]
+    mean, deviation, channels = preparation.mean, preparation.deviation, len(planes)
     if wrong := {len(mean), len(deviation)} - {1, channels}:
         raise ArgumentError(
             f"--mean or --std has {wrong.pop()} numbers; expected 1, or one for each of the "
             f"{channels} channels"
         )
-    return np.asarray((pixels / 255 - mean) / deviation, port.dtype)
+    shifts, scales = (np.array(one, np.float32)[:, None, None] for one in (mean, deviation))
+    return np.asarray((planes / 255 - shifts) / scales, port.dtype)

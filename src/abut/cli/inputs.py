@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import UnidentifiedImageError
 
+from abut.backends.cpu.machine import thread_count
 from abut.cli import images, terminal
 from abut.core.errors import ArgumentError, ShapeError
 from abut.core.spec import Array, Shape
@@ -17,6 +20,8 @@ from abut.graph.network import Port
 
 # The files of one run, by the input that each is for. The empty name leaves that to the file.
 Sample = dict[str, Path]
+
+_MOST_READERS = 8  # each holds a whole decoded image
 
 
 def find_samples(arguments: Sequence[str], ports: Sequence[Port]) -> list[Sample]:
@@ -30,7 +35,21 @@ def find_samples(arguments: Sequence[str], ports: Sequence[Port]) -> list[Sample
     return [{"": path} for text in arguments for path in _files(Path(text))]
 
 
-def read_sample(
+def read_samples(
+    samples: Sequence[Sample], ports: Sequence[Port], preparation: images.Preparation
+) -> Iterator[dict[str, Array]]:
+    """In order, and a few ahead, since a photograph takes longer to decode than to classify."""
+    count, pending = min(thread_count(), _MOST_READERS), deque[Future[dict[str, Array]]]()
+    with ThreadPoolExecutor(count) as readers:
+        for sample in samples:
+            pending.append(readers.submit(_read_sample, sample, ports, preparation))
+            if len(pending) > count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _read_sample(
     sample: Sample, ports: Sequence[Port], preparation: images.Preparation
 ) -> dict[str, Array]:
     arrays, by_name = {}, {port.name: port for port in ports}

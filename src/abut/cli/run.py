@@ -13,7 +13,7 @@ import numpy as np
 from abut.cli import terminal
 from abut.cli.files import replacing
 from abut.cli.images import Preparation
-from abut.cli.inputs import find_samples, read_sample, reading
+from abut.cli.inputs import find_samples, read_samples, reading
 from abut.core.errors import ArgumentError, Error, UnsupportedError
 from abut.core.spec import Array
 from abut.model.model import Model
@@ -36,8 +36,9 @@ def run(
     with _archive(output) as archive:
         if archive and is_numbered:
             _store(archive, "files", np.array(files))
+        inputs = read_samples(samples, model.inputs, preparation)
         for number, file in enumerate(terminal.counted(files, "Running")):
-            results = _run_one(model, read_sample(samples[number], model.inputs, preparation), file)
+            results = _run_one(model, next(inputs), file)
             _check_labels(names, list(results.values()))
             summaries = {name: _summary(array, top, names) for name, array in results.items()}
             runs.append({"input": file, "outputs": summaries})
