@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from abut.arrays.device import DeviceArray, Library
 from abut.arrays.host import as_numpy, byte_strides, is_tensor, numpy_dtype, torch_dtype
 from abut.backends import registry
 from abut.backends.gpu.memory import ADDRESS_SPACE, Block
-from abut.core.errors import DeviceError
+from abut.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from abut.core.spec import DType, Shape
 
 
@@ -168,3 +170,20 @@ def check_owned(library: Library, named: dict[str, Any], first: str) -> None:
         if (other := library_of(array)) is not library:
             found = f"a {type(array).__name__} on the host" if other is None else other
             raise DeviceError(f"{name} is {found}; expected {library}, as {first} is")
+
+
+def check_writable(out: Any, name: str = "out") -> None:
+    """Raises unless it is an array, each of whose elements can take a value of its own."""
+    if isinstance(out, np.ndarray):
+        if not out.flags.writeable:
+            raise ArgumentError(f"{name} is read-only; expected a writable array")
+    elif is_tensor(out):
+        if out.is_contiguous():
+            return
+    elif not is_on_device(out):
+        raise DTypeError(f"{name} is a {type(out).__name__}; expected an array or a tensor")
+    strides = byte_strides(out)
+    if 0 in strides and 0 not in out.shape:
+        axes = zip(out.shape, strides, strict=True)
+        if any(extent > 1 and not stride for extent, stride in axes):
+            raise ShapeError(f"{name} has strides {strides}; expected no broadcast axis")

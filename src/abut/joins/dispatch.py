@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import compress
-from operator import not_
 from typing import Any
 
 import numpy as np
 
-from abut.arrays.host import as_numpy, byte_strides, is_tensor, loaded_torch, mark_written
-from abut.arrays.libraries import is_on_device
-from abut.core.errors import ArgumentError, DTypeError, ShapeError
+from abut.arrays.host import as_numpy, is_tensor, loaded_torch, mark_written
+from abut.arrays.libraries import check_writable, is_on_device
+from abut.core.errors import DTypeError, ShapeError
 from abut.joins import compiled, dense, devices, direct
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request
@@ -33,7 +31,7 @@ def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
         join(request._replace(quant=out.quant), inputs, out.values)
         return out
     if out is not None:
-        _check_writable(out)
+        check_writable(out)
     if not request.device and (result := dense.join_requested(request, inputs, out)) is not None:
         return result
     result = None if request.device else compiled.join(request, inputs, out)
@@ -42,20 +40,6 @@ def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
     if out is not None and is_tensor(out):
         mark_written(out)
     return result
-
-
-def _check_writable(out: Any) -> None:
-    if isinstance(out, np.ndarray):
-        if not out.flags.writeable:
-            raise ArgumentError("out is read-only; expected a writable array")
-    elif is_tensor(out):
-        if out.is_contiguous():
-            return
-    elif not is_on_device(out):
-        raise DTypeError(f"out is a {type(out).__name__}; expected an array or a tensor")
-    strides = byte_strides(out)
-    if 0 in strides and 0 not in out.shape and max(compress(out.shape, map(not_, strides))) > 1:
-        raise ShapeError(f"out has strides {strides}; expected no broadcast axis")
 
 
 def _join_any(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
