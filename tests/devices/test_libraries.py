@@ -47,7 +47,7 @@ class OfCuPy:
 @pytest.fixture(autouse=True)
 def _never_left_to_pytorch(monkeypatch):
     monkeypatch.setattr(resident, "FEW_TENSORS", 0)
-    monkeypatch.setattr(abut.joins.tiny, "MOST_EFFORT", -1)
+    monkeypatch.setattr(abut.joins.effort, "TINY", -1)
 
 
 @pytest.fixture(params=[OfPyOpenCl, OfTorch, OfCuPy])

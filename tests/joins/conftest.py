@@ -7,10 +7,10 @@ import pytest
 
 from abut.arrays.host import is_plain_tensor, is_tensor
 from abut.backends.cpu.backend import CpuProgram
-from abut.joins import compiled, dense, devices, tiny
+from abut.joins import compiled, dense, devices, effort
 from abut.lowering import moves
 
-PRICES = ("WAKING_EFFORT", "PLANNING_EFFORT", "COMPILING_EFFORT")
+PRICES = ("WAKING", "PLANNING", "COMPILING")
 
 
 @pytest.fixture
@@ -26,16 +26,17 @@ def launches(monkeypatch):
 @pytest.fixture
 def kernels(monkeypatch):
     """Every join that the kernels can do, they do."""
-    monkeypatch.setattr(tiny, "MOST_EFFORT", -1)
+    monkeypatch.setattr(effort, "TINY", -1)
     monkeypatch.setattr(dense, "TINY_TENSOR_BYTES", 0)
+    monkeypatch.setattr(dense, "_AT_ONCE_BYTES", 0)
     for price in PRICES:
-        monkeypatch.setattr(compiled, price, 0)
+        monkeypatch.setattr(effort, price, 0)
 
 
 @pytest.fixture
 def planned(monkeypatch, kernels):
     """Even dense inputs get a plan."""
-    monkeypatch.setattr(dense, "join", lambda *arguments: None)
+    monkeypatch.setattr(dense, "try_join", lambda *arguments: None)
 
 
 @pytest.fixture
@@ -48,24 +49,28 @@ def unplanned(monkeypatch, kernels):
         monkeypatch.setattr(moves, size, 50)
 
 
-@pytest.fixture(params=["library", "kernels", "unplanned", "vulkan", "opencl", "cuda"])
+@pytest.fixture(params=["library", "kernels", "unplanned", "at once", "vulkan", "opencl", "cuda"])
 def route(request, monkeypatch, require):
-    """As in a fresh process; with the kernels forced, in both ways; on each GPU."""
+    """As in a fresh process; with generated code forced, in each of its ways; on each GPU."""
     if request.param == "library":
         for kind in list(compiled.readers):
             monkeypatch.delitem(compiled.readers, kind)
-        monkeypatch.setattr(compiled, "_spent", collections.Counter())
-        monkeypatch.setattr(compiled, "WAKING_EFFORT", float("inf"))
+        monkeypatch.setattr(effort, "_spent", collections.Counter())
+        monkeypatch.setattr(effort, "WAKING", float("inf"))
+        monkeypatch.setattr(effort, "WAKING_TINY_JOINS", 0)
+    elif request.param == "at once":
+        request.getfixturevalue("kernels")
+        monkeypatch.setattr(dense, "_AT_ONCE_BYTES", 1 << 30)
     else:
         request.getfixturevalue("unplanned" if request.param == "unplanned" else "planned")
-    if request.param not in ("library", "kernels", "unplanned"):
-        monkeypatch.setattr(compiled, "join", _by_way_of(require(request.param)))
+    if request.param in ("vulkan", "opencl", "cuda"):
+        monkeypatch.setattr(compiled, "try_join", _by_way_of(require(request.param)))
     return request.param
 
 
 def _by_way_of(gpu):
     """Stands in for the CPU's kernels, with the joins that a GPU can take."""
-    on_cpu = compiled.join
+    on_cpu = compiled.try_join
 
     def join(request, parts, whole):
         arrays = [*parts, parts[0] if whole is None else whole]

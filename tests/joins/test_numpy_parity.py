@@ -1,5 +1,6 @@
 """The functions that can replace NumPy's: the same values, types and kinds of exception."""
 
+import dask.array
 import ml_dtypes
 import numpy as np
 import pytest
@@ -230,3 +231,19 @@ def test_dlpack_arrays_are_accepted():
 
     array = random_array((3, 4))
     assert_same(abut.concatenate([Alien(array), array], 1), np.hstack([array, array]))
+
+
+def test_a_broadcast_out_is_refused():
+    out = np.lib.stride_tricks.as_strided(np.zeros(1), (4,), (0,))
+    with pytest.raises(abut.ShapeError, match="broadcast"):
+        abut.concatenate([np.ones(2)] * 2, out=out)
+    assert not out.any()
+
+
+@pytest.mark.parametrize("name", ["hstack", "vstack", "dstack", "column_stack"])
+@pytest.mark.parametrize("count", [2, 40])
+def test_arrays_that_take_over_numpys_functions_keep_their_kind(name, count):
+    lazy = [dask.array.arange(3) + number for number in range(count)]
+    result = getattr(abut, name)(lazy)
+    assert isinstance(result, dask.array.Array)
+    assert_same(result.compute(), getattr(np, name)([one.compute() for one in lazy]))

@@ -86,3 +86,18 @@ def test_a_mosaic_of_10000_tiles():
         abut.assemble([*tiles, tiles[0]], [*origins, origins[77]])
     with pytest.raises(abut.ShapeError, match="no input covers"):
         abut.assemble(tiles[1:], origins[1:])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [("U1", "<pad>"), ("S2", b"pad"), ("M8[D]", np.datetime64("2020-01-01T12", "h"))],
+)
+def test_a_string_or_a_date_is_not_cut_short(dtype, fill):
+    with pytest.raises(abut.ArgumentError, match="can hold"):
+        abut.stack([np.zeros(1, dtype), np.zeros(2, dtype)], pad="end", fill=fill)
+
+
+@pytest.mark.parametrize("fill", [np.datetime64("2020-01-01", "ns"), np.datetime64("NaT", "s")])
+def test_a_date_keeps_its_meaning_in_another_unit(fill):
+    padded = abut.stack([np.zeros(1, "M8[s]"), np.zeros(2, "M8[s]")], pad="end", fill=fill)
+    np.testing.assert_array_equal(padded[0, 1], fill)

@@ -94,3 +94,26 @@ def test_only_joins_of_specs_are_planned():
         abut.plan(np.stack, [Spec((2,), "u1")])
     with pytest.raises(abut.DTypeError, match="input 0 is a ndarray"):
         abut.plan(abut.stack, [np.ones(2)])
+
+
+@pytest.mark.parametrize("dtypes", [("U1", "U3"), ("M8[s]", "M8[D]")])
+def test_types_that_differ_only_in_length_or_unit(dtypes):
+    arrays = [np.ones(2, dtype) for dtype in dtypes]
+    plan = abut.plan(abut.concatenate, (abut.Spec(x.shape, x.dtype) for x in arrays))
+    for _ in range(3):
+        assert_same(plan(arrays), np.concatenate(arrays))
+
+
+def test_inputs_that_only_add_up_to_the_plans_are_refused():
+    plan = abut.plan(abut.concatenate, [abut.Spec((2,), "f4"), abut.Spec((4,), "f4")])
+    assert plan([np.ones(2, "f4"), np.ones(4, "f4")]).shape == (6,)
+    for lengths in ((4, 2), (2, 2, 2), (6,)):
+        with pytest.raises(abut.ShapeError, match="the plan expects"):
+            plan([np.ones(length, "f4") for length in lengths])
+    with pytest.raises(abut.DTypeError, match="the plan expects"):
+        plan([np.ones(2, "i4"), np.ones(4, "i4")])
+
+
+def test_an_unknown_keyword_is_named():
+    with pytest.raises(abut.ArgumentError, match="stack has no keyword 'padding'"):
+        abut.plan(abut.stack, [abut.Spec((2,), "f4")], padding="end")

@@ -197,3 +197,21 @@ def test_another_thread_may_change_the_list(kernels):
     finally:
         stop.set()
         thread.join()
+
+
+def test_a_loop_of_tiny_joins_leaves_numpy_and_keeps_nothing():
+    run_python("""
+        import sys, tracemalloc, numpy as np, abut
+        from abut.joins import effort
+
+        arrays = [np.full((4, 8), value, np.dtype("f4", metadata={})) for value in (1, 2)]
+        expected = np.concatenate(arrays, 1)
+        for _ in range(effort.WAKING_TINY_JOINS):
+            abut.concatenate(arrays, 1)
+        np.concatenate, references = None, sys.getrefcount(arrays[0].dtype)
+        tracemalloc.start()
+        for _ in range(10_000):
+            assert np.array_equal(abut.concatenate(arrays, 1), expected)
+        assert tracemalloc.get_traced_memory()[0] < 10_000
+        assert sys.getrefcount(arrays[0].dtype) - references in (0, 1)
+    """)

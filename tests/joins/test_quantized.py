@@ -123,3 +123,10 @@ def test_bad_parameters_are_refused():
             Quant(scale, zero_point)
     with pytest.raises(abut.DTypeError, match="stored as float64"):
         Quantized(np.ones(2), Quant(1))
+
+
+def test_a_plain_out_comes_back_with_the_inferred_parameters():
+    inputs = [quantized((2,), "u1", Quant(0.5)), quantized((1,), "u1", Quant(2.0))]
+    result = abut.concatenate(inputs, out=(out := np.zeros(3, np.uint8)))
+    assert result.values is out and result.quant == Quant(2.0)
+    assert_same(out, stored(np.concatenate(list(map(real, inputs))), result.quant, "u1"))

@@ -21,7 +21,7 @@ def test_plain_tensors(dtype, route, launches):
     tensors = [(torch.rand(5, 7, 40) * 3).to(dtype)[1:, :, ::2] for _ in range(3)]
     assert_equal(abut.concatenate(tensors, -1), torch.cat(tensors, -1))
     assert_equal(abut.stack(tensors, 1), torch.stack(tensors, 1))
-    assert len(launches) == 2 * (route in ("kernels", "unplanned"))
+    assert len(launches) == 2 * (route in ("kernels", "unplanned", "at once"))
 
 
 @pytest.mark.parametrize("name", ["hstack", "vstack", "dstack", "column_stack"])
@@ -113,7 +113,7 @@ def test_inference_mode(route, launches):
     with torch.inference_mode():
         out = torch.zeros(4)
         assert abut.concatenate([torch.ones(2)] * 2, out=out).tolist() == [1] * 4
-    assert len(launches) == (route in ("kernels", "unplanned"))
+    assert len(launches) == (route in ("kernels", "unplanned", "at once"))
 
 
 def test_arrays_and_tensors_do_not_mix():

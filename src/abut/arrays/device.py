@@ -103,6 +103,7 @@ class DeviceArray:
         return self._view(view.shape, view.strides, shift)
 
     def transpose(self, *axes: Any) -> DeviceArray:
+        # Axis i has extent i, so that the shape after NumPy's transpose is the permutation.
         order = np.empty(range(self.ndim)).transpose(*axes).shape
         view = View(_NOWHERE, 0, self.shape, self.strides, self.dtype).transpose(order)
         return self._view(view.shape, view.strides)

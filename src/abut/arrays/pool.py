@@ -19,14 +19,14 @@ import numpy as np
 
 from abut.backends import registry
 from abut.backends.cpu.machine import available_bytes
-from abut.core.spec import Array, DType, Shape, round_up
+from abut.core.spec import Array, DType, Shape, round_up, size_class
+from abut.core.view import HUGE_PAGE
 
 LEAST_BYTES = 256 << 10  # from here up, every capacity is whole pages of up to 64 KiB
 IDLE_SHARE = 16  # idle blocks hold at most this fraction of the memory available
 
 # Below this, ending one lease and starting another is a good part of a join, so it is renewed.
 _RENEWED_BYTES = 1 << 20
-_HUGE_PAGE = 2 << 20
 _MAPPING_BYTES = 64 << 20
 _IS_LINUX = sys.platform == "linux"
 
@@ -89,9 +89,7 @@ def allocate(shape: Shape, dtype: DType, strides: Shape | None, nbytes: int) -> 
     """An uninitialised array whose `strides` are dense, so that it takes `nbytes`."""
     if nbytes < LEAST_BYTES or dtype.hasobject:
         return np.ndarray(shape, dtype, None, 0, strides)
-    # Four sizes to each doubling: a block is at most 1.25 times its result.
-    step = 1 << (nbytes.bit_length() - 3)
-    capacity = (nbytes + step - 1) & -step
+    capacity = size_class(nbytes)
     lease = _pool.latest.pop(capacity, None)
     if lease is None or sys.getrefcount(lease) > _UNSHARED:
         block = _pool.take(capacity) or _carve(capacity)
@@ -140,7 +138,7 @@ def _carve(capacity: int) -> _Block:
 def _map(capacity: int) -> tuple[mmap.mmap, int]:
     """Private pages, and where to start in them. Huge pages are several times faster to get."""
     _pool.limit = _pool.limit or available_bytes() // IDLE_SHARE
-    shared = round_up(max(capacity, _MAPPING_BYTES), _HUGE_PAGE) + _HUGE_PAGE
+    shared = round_up(max(capacity, _MAPPING_BYTES), HUGE_PAGE) + HUGE_PAGE
     try:
         mapping = mmap.mmap(-1, shared if _IS_LINUX else capacity, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
@@ -149,7 +147,7 @@ def _map(capacity: int) -> tuple[mmap.mmap, int]:
         return mapping, 0
     with contextlib.suppress(OSError):  # a kernel built without huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping, -_address(mapping) % _HUGE_PAGE
+    return mapping, -_address(mapping) % HUGE_PAGE
 
 
 def _address(mapping: mmap.mmap) -> int:

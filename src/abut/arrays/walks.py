@@ -10,16 +10,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from abut.arrays.host import loaded_torch
-from abut.core.spec import Array, Shape
+from abut.core.spec import Array
 from abut.core.step import Kernel
 from abut.kernels.moves import reader
 from abut.kernels.moves.measure import measure
 from abut.kernels.moves.walk import walk
 
 Walk: TypeAlias = Callable[[tuple[Any, ...], Any, Array, int, bool], bytes | None]
-Measure: TypeAlias = Callable[..., tuple[bytes, int, Shape, int, int] | None]
+Measure: TypeAlias = Callable[..., Any]
 
 _HEAD_BYTES = object.__basicsize__  # of every Python object
+_EMPTY = np.empty  # held here, since a routine has only its address
 _TENSOR_IMPL_WORDS = 23  # TensorImpl has at least as many
 # In the order of a `Context`: c10::TensorImpl::requires_grad, and then the stable C interface.
 _TORCH_FUNCTIONS = (
@@ -46,7 +47,7 @@ def _load(routine: Kernel, array_type: type, device: str) -> Callable[..., Any] 
     particulars = () if array_type is np.ndarray else (*_dispatch_keys(device), *functions)
     if not all(particulars):
         return None
-    basics = (id(None), id(True), id(array_type), tuple.__basicsize__)
+    basics = (id(None), id(True), id(array_type), tuple.__basicsize__, id(_EMPTY))
     return builtin(routine, reader.Context(*basics, *particulars))
 
 

@@ -70,3 +70,9 @@ def ceil_divide(count: int, unit: int) -> int:
 
 def round_up(count: int, unit: int) -> int:
     return ceil_divide(count, unit) * unit
+
+
+def size_class(nbytes: int) -> int:
+    """The next size that a pool keeps: with four to each doubling, at most 1.25 times as large."""
+    step = 1 << (nbytes >> 3).bit_length()
+    return (nbytes + step - 1) & -step

@@ -13,7 +13,7 @@ import numpy as np
 from abut.core.spec import Array, DType, Shape, ceil_divide
 
 ALIGNMENT = 64  # a cache line, and the widest vector
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 
 
 @dataclass(eq=False)
@@ -187,7 +187,7 @@ def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]
 def aligned_bytes(count: int) -> Array:
     """Uninitialised host memory that starts on a cache line or, if it is large, on a huge page."""
     # NumPy asks the system for huge pages for any block of two or more.
-    unit = _HUGE_PAGE if count >= _HUGE_PAGE else ALIGNMENT
+    unit = HUGE_PAGE if count >= HUGE_PAGE else ALIGNMENT
     block = np.empty((ceil_divide(count, unit) + 1) * unit, np.uint8)
     start = -block.ctypes.data % unit
     return block[start : start + count]

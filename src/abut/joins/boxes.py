@@ -54,7 +54,8 @@ def uncovered(boxes: Boxes, shape: Shape) -> Boxes | None:
     the cells of a box are a few runs, and sorting the runs puts every overlap and gap side by side.
     """
     if not shape:
-        return uncovered(Boxes(*np.indices((2, len(boxes.origins), 1))[0]), (1,))
+        origins = np.zeros((len(boxes.origins), 1), np.int64)
+        return uncovered(Boxes(origins, origins + 1), (1,))
     if 0 in shape:
         return None
     owners = np.flatnonzero(boxes.shapes.all(axis=1))

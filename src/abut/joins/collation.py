@@ -30,8 +30,9 @@ def collate(
 ) -> Any:
     """Does what PyTorch's default `collate_fn` does, and pads and casts arrays on the way.
 
-    `pad`, `fill` and `dtype` are as in `stack`. Numbers, such as labels, keep their types. In a
-    program that has not imported PyTorch, the batches are NumPy arrays.
+    `pad`, `fill` and `dtype` are as in `stack`, but any cast is allowed, as by `Tensor.to`.
+    Numbers, such as labels, keep their types. In a program that has not imported PyTorch, the
+    batches are NumPy arrays.
     """
     return _collate(samples, functions.axis_request("stack", 0, dtype, "unsafe", "C", pad, fill))
 
@@ -100,7 +101,7 @@ def _stack(inputs: tuple[Any, ...], request: Request) -> Any:
         return _stack_in_worker(inputs, request, tensors)
     if not tensors:
         return as_tensor(np.asarray(join(request, inputs, None)))
-    batch = tiny.join(inputs, 0, True) if request.is_copy else None
+    batch = tiny.try_join(inputs, 0, True) if request.is_copy else None
     return join(request, inputs, None) if batch is None else batch
 
 

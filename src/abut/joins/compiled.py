@@ -1,15 +1,13 @@
 """Joins of host arrays by generated kernels: walk the inputs, find the program, launch it.
 
-Compiling and planning are investments, which a join makes only when they are likely to repay.
-Until then the functions here decline it, and the caller has NumPy or PyTorch do the work.
+Until `abut.joins.effort` finds that compiling and planning repay, a join is declined, and the
+caller has NumPy or PyTorch do the work.
 """
 
 from __future__ import annotations
 
-import collections
 import functools
-import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -29,34 +27,23 @@ from abut.arrays.walks import Measure, Walk, load_measure, load_walk
 from abut.backends.interface import Place
 from abut.core.spec import Array, DType, Quant, Shape
 from abut.core.step import Step
-from abut.core.view import Buffer, View, dense_strides
-from abut.joins import direct
+from abut.core.view import Buffer, View
+from abut.joins import direct, effort
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, resolve
-from abut.joins.steps import Operands, Slots, has_kernels, lower_join
+from abut.joins.steps import Operands, Slots, has_kernels, is_kernel_type, lower_join
 from abut.kernels.moves import walk
 from abut.lowering.moves import dense_step
 
 if TYPE_CHECKING:
     from abut.backends.cpu.backend import CpuBackend, CpuProgram
 
-# Effort is what a join costs NumPy, as the bytes of a plain copy that takes as long.
-WAKING_EFFORT = 16 << 20  # spent in all, before LLVM is loaded
-COMPILING_EFFORT = 64 << 20  # spent on joins seen once, before a kernel is compiled for them
-PLANNING_EFFORT = 16 << 20  # of one join, for it to be planned at first sight
-SMALL_EFFORT = COMPILING_EFFORT // 16  # of a small join that goes without its kernel
-ROW_EFFORT, INPUT_EFFORT = 256, 8 << 10
-_CALL_EFFORT = 512 << 10
-_LOOP_EFFORT = WAKING_EFFORT // 2  # of a join that has come before, and so will come again
-_ASSIGNMENT_EFFORT = 128 << 10  # of an input that Python has to place
-
-_MOST_SEEN = 4096
 _MOST_KEPT_WEIGHT, _PROGRAM_WEIGHT = 1 << 18, 512  # a program weighs that, and 1 for each input
 
 _WORD = np.dtype(np.int64)
-_MEMORY, _TABLE = (View(Buffer(0), 0, (), (), _WORD) for _ in range(2))
-_OPERANDS = Operands(_MEMORY, _TABLE, Slots(walk.NULL, walk.WHOLE, walk.FIRST_PART))
-_PLACES = {_TABLE.buffer: Place(1), _MEMORY.buffer: Place(2)}
+_MEMORY, TABLE = (View(Buffer(0), 0, (), (), _WORD) for _ in range(2))
+_OPERANDS = Operands(_MEMORY, TABLE, Slots(walk.NULL, walk.WHOLE, walk.FIRST_PART))
+PLACES = {TABLE.buffer: Place(1), _MEMORY.buffer: Place(2)}
 
 
 class Readers(NamedTuple):
@@ -73,11 +60,10 @@ class _Ready(NamedTuple):
 _Key = tuple[Request, type, bytes]
 readers: dict[type, Readers] = {}  # for each kind of array that the kernels take by now
 _programs: dict[_Key, _Ready] = {}
-_seen: set[int] = set()  # the hashes of keys
-_spent: collections.Counter[Hashable] = collections.Counter()
+_kept_weight = 0
 
 
-def join(request: Request, parts: tuple[Any, ...], whole: Any, can_wait: bool = False) -> Any:
+def try_join(request: Request, parts: tuple[Any, ...], whole: Any, can_wait: bool = False) -> Any:
     """The result, or None if the join is declined. `whole` is `out`, or what a split reads.
 
     A caller that `can_wait` has a kernel of its own for a join that comes only once.
@@ -107,26 +93,26 @@ def join(request: Request, parts: tuple[Any, ...], whole: Any, can_wait: bool = 
 
 
 def wake(request: Request, parts: tuple[Any, ...]) -> bool:
-    """Counts a join of plain arrays or tensors, and tells whether `join` now takes their kind."""
+    """Counts a join of plain arrays or tensors, and tells whether the kernels now take them."""
     kind: Any = type(parts[0])
     if kind in readers or (kind is not np.ndarray and not is_plain_tensor(parts[0])):
         return False
-    nbytes = sum(math.prod(part.shape) * part.itemsize for part in parts)
-    is_looping = nbytes >= pool.LEAST_BYTES and _comes_again((request, kind, nbytes))
-    effort = _effort(request, parts, nbytes) + is_looping * _LOOP_EFFORT
-    if not _repays([kind], effort, WAKING_EFFORT):
-        return False
-    if (read := load_walk(kind)) and (measure := load_measure(kind)):
-        # Now, since a small join does not wait for its kernel.
-        cpu_backend().prepare([dense_step(_TABLE, 1, 0, cpu_backend().target)], _PLACES)
-        readers[kind] = Readers(read, measure)
+    if effort.repays_waking(request, parts):
+        load_readers(kind)
     return kind in readers
 
 
-def may_compile(steps: Iterable[Step], effort: int) -> bool:
-    """`effort` counts towards the price of each kernel that is not compiled yet."""
+def load_readers(kind: type) -> None:
+    if kind not in readers and (read := load_walk(kind)) and (measure := load_measure(kind)):
+        # Now, since a small join does not wait for its kernel.
+        cpu_backend().prepare([dense_step(TABLE, 1, 0, cpu_backend().target)], PLACES)
+        readers[kind] = Readers(read, measure)
+
+
+def may_compile(steps: Iterable[Step], spent: int) -> bool:
+    """The effort `spent` counts towards the price of each kernel that is not compiled yet."""
     missing = (step.kernel for step in steps if not cpu_backend().is_compiled(step.kernel))
-    return _repays(missing, effort, COMPILING_EFFORT)
+    return effort.repays(missing, spent, effort.COMPILING)
 
 
 def _without_program(
@@ -135,31 +121,35 @@ def _without_program(
     request, _, found = key
     if overlaps(found):
         return None
-    nbytes, is_new = table.item(walk.TOTAL_BYTES), not _comes_again(key)
-    effort = nbytes if can_wait else _effort(request, parts, nbytes)
-    if is_new and effort < PLANNING_EFFORT:
+    nbytes, is_new = table.item(walk.TOTAL_BYTES), not effort.comes_again(key)
+    spent = nbytes if can_wait else effort.of_join(request, parts, nbytes)
+    if is_new and spent < effort.PLANNING:
         return None
     headers = Headers.of_walk(found, parts, whole)
-    ready = _plan(key, headers, whole, effort if is_new else COMPILING_EFFORT)
+    # Before the rules see them: the walk does not tell one string or date type from another.
+    if not all(map(is_kernel_type, headers.dtypes)):
+        return None
+    ready = _plan(key, headers, whole, spent if is_new else effort.COMPILING)
     return None if ready is None else _keep(key, ready, len(parts))
 
 
 def _keep(key: _Key, ready: _Ready, inputs: int) -> _Ready:
-    _spent["weight"] += inputs + _PROGRAM_WEIGHT
-    if _spent["weight"] > _MOST_KEPT_WEIGHT:
+    global _kept_weight
+    _kept_weight += inputs + _PROGRAM_WEIGHT
+    if _kept_weight > _MOST_KEPT_WEIGHT:
         _programs.clear()
-        _spent["weight"] = 0
+        _kept_weight = 0
     _programs[key] = ready
     return ready
 
 
-def _plan(key: _Key, headers: Headers, whole: Any, effort: int) -> _Ready | None:
+def _plan(key: _Key, headers: Headers, whole: Any, spent: int) -> _Ready | None:
     request, kind, _ = key
     join = resolve(request, headers, direct.spec_of(whole), kind is not np.ndarray)
     backend, output = cpu_backend(), join.output
     if not has_kernels(join, backend.target):
         return None
-    strides = dense_strides(output.shape, output.dtype.itemsize, join.order)
+    strides = join.strides
     # By its name, since the program also serves equal types that have other metadata.
     allocation = (output.shape, numpy_dtype(output.dtype.name), strides, output.nbytes)
     if whole is None:
@@ -167,34 +157,9 @@ def _plan(key: _Key, headers: Headers, whole: Any, effort: int) -> _Ready | None
     else:
         strides = byte_strides(whole)
     steps = lower_join(request, join, strides, _OPERANDS, backend.target)
-    if not may_compile(steps, effort):
+    if not may_compile(steps, spent):
         return None
-    return _Ready(backend.prepare(steps, _PLACES), allocation, output.quant)
-
-
-def _effort(request: Request, parts: tuple[Any, ...], nbytes: int) -> int:
-    """NumPy pays for each call, each input, each row that it copies and each conversion."""
-    rank = parts[0].ndim + (request.kind == "stack")
-    rows = math.prod(parts[0].shape[: request.axis % max(rank, 1)])
-    passes = 32 if request.quants else 1 if request.is_copy else 4
-    each = INPUT_EFFORT if request.is_plain else _ASSIGNMENT_EFFORT
-    return _CALL_EFFORT + nbytes * passes + len(parts) * (each + rows * ROW_EFFORT)
-
-
-def _comes_again(key: Hashable) -> bool:
-    if hash(key) in _seen:
-        return True
-    if len(_seen) >= _MOST_SEEN:
-        _seen.clear()
-    _seen.add(hash(key))
-    return False
-
-
-def _repays(investments: Iterable[Hashable], effort: int, price: int) -> bool:
-    """Whether going without each of `investments` has by now cost its price."""
-    charges = dict.fromkeys(investments, effort)
-    _spent.update(charges)
-    return all(_spent[one] >= price for one in charges)
+    return _Ready(backend.prepare(steps, PLACES), allocation, output.quant)
 
 
 @functools.cache

@@ -24,11 +24,9 @@ from abut.arrays.host import (
     numpy_dtype,
 )
 from abut.arrays.pool import LEAST_BYTES, allocate
-from abut.backends.interface import Place
 from abut.core.errors import ArgumentError
 from abut.core.spec import DType, Shape, Spec
-from abut.core.view import Buffer, View
-from abut.joins import compiled
+from abut.joins import compiled, effort
 from abut.joins.compiled import readers
 from abut.joins.request import Request, plain_request, stored_fill
 from abut.joins.steps import is_kernel_type
@@ -42,7 +40,7 @@ if TYPE_CHECKING:
 TINY_TENSOR_BYTES, _TINY_TENSOR_COUNT = 4 << 10, 8
 _SMALL_BYTES = 128 << 10  # such a join waits for the compiler only if it keeps coming
 _PLANNED_BYTES = 64 << 10  # from here up, a kernel for the very widths may repay a plan
-_TABLE = View(Buffer(0), 0, (), (), np.dtype(np.int64))
+_AT_ONCE_BYTES = LEAST_BYTES  # of arrays that the routine which measures them also joins
 
 # By the arrays' or tensors' type, the bits in the result's size, and whether the join pads.
 _programs: dict[tuple[Any, int, bool], tuple[DType, CpuProgram]] = {}
@@ -63,7 +61,7 @@ class Signature(NamedTuple):
         return Signature(output.shape, output.dtype, edges.tobytes())
 
 
-def join(
+def try_join(
     arrays: Any,
     axis: int,
     stacks: bool,
@@ -77,9 +75,12 @@ def join(
     if (kind := type(parts[0])) not in readers:
         return None
     torch: Any = None if kind is ndarray else loaded_torch()
-    found = readers[kind].measure(parts, axis, stacks, out, fill, torch and torch.is_grad_enabled())
-    if found is None:
-        return None
+    gradients, at_once = torch and torch.is_grad_enabled(), _AT_ONCE_BYTES
+    edges = signature and signature.edges
+    found = readers[kind].measure(parts, axis, stacks, out, fill, edges, at_once, gradients)
+    if type(found) is not tuple:
+        is_amiss = signature and found is not None and (found.shape, found.dtype) != signature[:2]
+        return None if is_amiss else found
     table, address, shape, nbytes, widest = found
     is_tiny = torch and nbytes < TINY_TENSOR_BYTES and len(parts) <= _TINY_TENSOR_COUNT
     if is_tiny and out is None and fill is None and not signature:
@@ -88,7 +89,7 @@ def join(
     if (ready := _programs.get(key) or _prepare(*key)) is None:
         return None
     dtype, program = ready
-    if signature and (shape, dtype, _edges(table, parts)) != signature:
+    if signature and (shape, dtype) != signature[:2]:
         return None
     if torch:
         if is_torch_recording():
@@ -99,15 +100,15 @@ def join(
         return None
 
     may_weave = nbytes >= _PLANNED_BYTES and widest < WOVEN_ROW_BYTES and fill is None
-    if may_weave and nbytes > widest * len(parts) and _are_shuffled(_edges(table, parts)):
+    if may_weave and nbytes > widest * len(parts) and _are_shuffled(table[-8 * (len(parts) + 1) :]):
         request = plain_request("stack" if stacks else "concatenate", axis)
-        if (result := compiled.join(request, parts, out, can_wait=True)) is not None:
+        if (result := compiled.try_join(request, parts, out, can_wait=True)) is not None:
             return result
     if out is not None:
         program.launch(address)
         return out
     if torch and nbytes < LEAST_BYTES:
-        tensor = parts[0].new_empty(shape)  # which, unlike one on an array, can grow in place
+        tensor = parts[0].new_empty(*shape)  # which, unlike one on an array, can grow in place
         program.launch(address, tensor.data_ptr())
         return tensor
     result = empty(shape, dtype) if nbytes < LEAST_BYTES else allocate(shape, dtype, None, nbytes)
@@ -115,24 +116,20 @@ def join(
     return as_tensor(result) if torch else result
 
 
-def join_requested(request: Request, parts: tuple[Any, ...], out: Any) -> Any:
-    """`join`, if the options leave it a plain copy, or a stack that is padded at the end."""
+def try_request(request: Request, parts: tuple[Any, ...], out: Any) -> Any:
+    """`try_join`, if the options leave it a plain copy, or a stack that is padded at the end."""
     stacks = request.kind == "stack"
     if request.pad is None:
-        return join(parts, request.axis, stacks, out) if request.is_copy else None
+        return try_join(parts, request.axis, stacks, out) if request.is_copy else None
     if not (stacks and request.pad == "end" and type(parts[0]) in readers):
         return None
     bits = _fill_bits(request, parts[0].dtype)
-    return None if bits is None else join(parts, request.axis, stacks, out, bits)
-
-
-def _edges(table: bytes, parts: tuple[Any, ...]) -> bytes:
-    """Where each part starts in a row of the output, and where the last one ends."""
-    return table[-8 * (len(parts) + 1) :]
+    return None if bits is None else try_join(parts, request.axis, stacks, out, bits)
 
 
 @functools.lru_cache(32)
 def _are_shuffled(edges: bytes) -> bool:
+    """`edges` say where each part starts in a row of the output, and where the last one ends."""
     return are_shuffled(np.diff(np.frombuffer(edges, np.int64)).tolist())
 
 
@@ -140,10 +137,10 @@ def _prepare(given: Any, size_bits: int, pads: bool) -> tuple[DType, CpuProgram]
     if (dtype := _kernel_type(given)) is None:
         return None
     backend = compiled.cpu_backend()
-    step = dense_step(_TABLE, 1 << size_bits, dtype.itemsize * pads, backend.target)
-    if 1 << size_bits <= _SMALL_BYTES and not compiled.may_compile([step], compiled.SMALL_EFFORT):
+    step = dense_step(compiled.TABLE, 1 << size_bits, dtype.itemsize * pads, backend.target)
+    if 1 << size_bits <= _SMALL_BYTES and not compiled.may_compile([step], effort.SMALL):
         return None
-    program = backend.prepare([step], {_TABLE.buffer: Place(1)})
+    program = backend.prepare([step], compiled.PLACES)
     return _programs.setdefault((given, size_bits, pads), (dtype, program))
 
 

@@ -13,7 +13,6 @@ from abut.arrays.libraries import is_on_device, is_pyopencl, library_of
 from abut.backends import registry
 from abut.core.errors import DeviceError, UnsupportedError
 from abut.core.spec import Array
-from abut.core.view import dense_strides
 from abut.joins import direct, resident
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request
@@ -38,14 +37,14 @@ def to_device(array: Any, device: str | Sequence[str]) -> Any:
     return library.upload([values])[0]
 
 
-def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+def try_join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
     """Where the first input is on a GPU. None leaves the inputs to be adapted, or to PyTorch."""
     if (library := _reachable_library(inputs[0])) is None:
         return None
     name = library.backend.name  # for a pyopencl array, only the kind is known
     if request.device and not any(name in (one, one.partition(":")[0]) for one in request.device):
         raise DeviceError(f"device is {' or '.join(request.device)}, but input 0 is {library}")
-    return resident.join(library, request, inputs, out)
+    return resident.try_join(library, request, inputs, out)
 
 
 def _reachable_library(array: Any) -> Library | None:
@@ -63,9 +62,11 @@ def _reachable_library(array: Any) -> Library | None:
 
 def check_on_host(inputs: tuple[Any, ...], out: Any, kinds: set[type]) -> None:
     """Raises if the first input is on the host and another array is not."""
+    if is_on_device(inputs[0]):
+        return
     may_have_cuda = is_tensor(inputs[0]) and sys.modules["torch"].cuda.is_initialized()
-    suspects = dict(enumerate(inputs)) if len(kinds) > 1 or may_have_cuda else {}
-    for index, array in () if is_on_device(inputs[0]) else [*suspects.items(), (None, out)]:
+    suspects = enumerate(inputs) if len(kinds) > 1 or may_have_cuda else ()
+    for index, array in [*suspects, (None, out)]:
         if is_on_device(array):
             name = "out" if index is None else f"input {index}"
             raise DeviceError(f"{name} is {library_of(array)}; expected the host, as for input 0")
@@ -79,7 +80,7 @@ def split(request: Request, whole: Any, views: Sequence[Any]) -> list[Any]:
     adopted = list(map(library.adopt, views))
     parts = [library.empty(x.shape, x.dtype, packed_strides(x)) for x in adopted]
     is_tiled = parts and sum(view.size for view in adopted) == library.adopt(whole).size
-    if not is_tiled or resident.join(library, request, parts, whole) is None:
+    if not is_tiled or resident.try_join(library, request, parts, whole) is None:
         library.before_use([whole])
         for view, part in zip(adopted, parts, strict=True):
             resident.copy(library, view, part)
@@ -109,13 +110,11 @@ def _by_way_of(name: str, request: Request, inputs: tuple[Any, ...], out: Any) -
     for dtype in (output.dtype, *join.headers.dtypes):
         if not is_kernel_type(dtype):
             raise UnsupportedError(f"a GPU joins numbers in native byte order, not {dtype}")
-    strides = dense_strides(output.shape, output.dtype.itemsize, join.order)
-    whole: DeviceArray = library.empty(output.shape, output.dtype, strides)
+    whole: DeviceArray = library.empty(output.shape, output.dtype, join.strides)
     settled = request._replace(dtype=None, casting="unsafe", quant=output.quant, device=())
-    resident.join(library, settled, library.upload(list(map(as_numpy, inputs))), whole)
+    resident.try_join(library, settled, library.upload(list(map(as_numpy, inputs))), whole)
     values: Array = whole.numpy()
     if out is not None:
         as_numpy(out)[...] = values
-        return out
-    result = like(values, inputs[0])
+    result = like(values, inputs[0]) if out is None else out
     return result if output.quant is None else Quantized(result, output.quant)

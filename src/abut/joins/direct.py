@@ -21,7 +21,6 @@ from abut.arrays.host import (
 )
 from abut.core.errors import Error
 from abut.core.spec import Array, Spec
-from abut.core.view import dense_strides
 from abut.joins import rules
 from abut.joins.quantized import Quantized, requantise
 from abut.joins.request import Join, Request, resolve
@@ -145,5 +144,4 @@ def _assign(request: Request, arrays: Sequence[Any], out: Any) -> Any:
 
 def _allocate(join: Join) -> Array:
     output = join.output
-    strides = dense_strides(output.shape, output.dtype.itemsize, join.order)
-    return pool.allocate(output.shape, output.dtype, strides, output.nbytes)
+    return pool.allocate(output.shape, output.dtype, join.strides, output.nbytes)

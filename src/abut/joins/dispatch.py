@@ -1,4 +1,7 @@
-"""Takes a join's inputs as callers have them, and sends it the way that suits them."""
+"""Takes a join's inputs as callers have them, and sends it the way that suits them.
+
+Each way has a `try_join`, which gives None for a join that it leaves to the next.
+"""
 
 from __future__ import annotations
 
@@ -26,15 +29,15 @@ def as_inputs(arrays: Any) -> tuple[Any, ...]:
 
 def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
     if isinstance(out, Quantized):
-        if request.quant not in (None, out.quant):
-            raise DTypeError(f"out has {out.quant}; expected {request.quant}")
-        join(request._replace(quant=out.quant), inputs, out.values)
+        join(request.into(out.quant), inputs, out.values)
         return out
     if out is not None:
         check_writable(out)
-    if not request.device and (result := dense.join_requested(request, inputs, out)) is not None:
-        return result
-    result = None if request.device else compiled.join(request, inputs, out)
+    result = None
+    if not request.device:
+        if (result := dense.try_request(request, inputs, out)) is not None:
+            return result
+        result = compiled.try_join(request, inputs, out)
     if result is None:
         result = _join_any(request, inputs, out)
     if out is not None and is_tensor(out):
@@ -44,7 +47,7 @@ def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
 
 def _join_any(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
     """A join that the kernels have declined, at least with the inputs as they are."""
-    if is_on_device(inputs[0]) and (result := devices.join(request, inputs, out)) is not None:
+    if is_on_device(inputs[0]) and (result := devices.try_join(request, inputs, out)) is not None:
         return result
     kinds = set(map(type, inputs))
     if Quantized in kinds:

@@ -43,14 +43,16 @@ def concatenate(
     them. `quant` sets the parameters of a quantised result.
     """
     if (
-        pad is device is None is quant
+        pad is None
+        and quant is None
+        and device is None
         and casting == "same_kind"
         and order == "K"
         and type(axis) is int
     ):
-        result = dense.join(arrays, axis, False, out) if readers and dtype is None else None
+        result = dense.try_join(arrays, axis, False, out) if readers and dtype is None else None
         if result is None:
-            result = tiny.join(arrays, axis, False, out, dtype)
+            result = tiny.try_join(arrays, axis, False, out, dtype)
         if result is not None:
             return result
         if dtype is None:
@@ -77,14 +79,16 @@ def stack(
 ) -> Any:
     """Joins arrays or tensors along a new axis, as `numpy.stack` does. See `concatenate`."""
     if (
-        pad is device is None is quant
+        pad is None
+        and quant is None
+        and device is None
         and casting == "same_kind"
         and order == "K"
         and type(axis) is int
     ):
-        result = dense.join(arrays, axis, True, out) if readers and dtype is None else None
+        result = dense.try_join(arrays, axis, True, out) if readers and dtype is None else None
         if result is None:
-            result = tiny.join(arrays, axis, True, out, dtype)
+            result = tiny.try_join(arrays, axis, True, out, dtype)
         if result is not None:
             return result
         if dtype is None:
@@ -116,7 +120,11 @@ def assemble(
 
 def hstack(tup: Sequence[Any], **options: Any) -> Any:
     """Joins along the second axis, or the first of vectors. Takes `concatenate`'s keywords."""
-    inputs = _with_axes(tup, {0: (None,)})
+    inputs = as_inputs(tup)
+    rank = 0 if options else getattr(inputs[0], "ndim", 0)
+    if rank and (result := dense.try_join(inputs, min(rank - 1, 1), False, None)) is not None:
+        return result
+    inputs = _with_axes(inputs, {0: (None,)})
     return concatenate(inputs, 0 if len(inputs[0].shape) == 1 else 1, **options)
 
 
@@ -201,18 +209,19 @@ def _apply(function: Callable[[Any], Any], array: Any) -> Any:
     """`function` of an input as an array or a tensor, quantised as the input is."""
     if isinstance(array, Quantized):
         return Quantized(function(array.values), array.quant)
-    return function(as_array(array))
+    # Such as Dask's arrays, which NumPy's functions leave to their own library.
+    return function(array if hasattr(array, "__array_function__") else as_array(array))
 
 
-def _with_axes(arrays: Any, lifts: dict[int, tuple[Any, ...]]) -> list[Any]:
+def _with_axes(inputs: tuple[Any, ...], lifts: dict[int, tuple[Any, ...]]) -> tuple[Any, ...]:
     """The inputs, those whose rank is in `lifts` indexed so as to gain axes."""
-    inputs = list(as_inputs(arrays))
-    for index, one in enumerate(inputs):
-        if type(one) is not np.ndarray:
-            inputs[index] = _apply(lambda x: x[lifts[x.ndim]] if x.ndim in lifts else x, one)
-        elif one.ndim in lifts:
-            inputs[index] = one[lifts[one.ndim]]
-    return inputs
+
+    def lifted(array: Any) -> Any:
+        return array[lifts[array.ndim]] if array.ndim in lifts else array
+
+    return tuple(
+        [lifted(one) if type(one) is np.ndarray else _apply(lifted, one) for one in inputs]
+    )
 
 
 def _join_lifted(
@@ -220,8 +229,9 @@ def _join_lifted(
 ) -> Any:
     inputs = as_inputs(arrays)
     # If each input lacks only `axis`, stacking spares a view of each.
-    if len(inputs) > tiny.MOST_INPUTS and {getattr(one, "ndim", None) for one in inputs} == {
-        max(lifts)
-    }:
+    rank, short = 0 if options else getattr(inputs[0], "ndim", 0), max(lifts)
+    if rank >= short and (result := dense.try_join(inputs, axis, rank == short, None)) is not None:
+        return result
+    if len(inputs) > tiny.MOST_INPUTS and {getattr(one, "ndim", -1) for one in inputs} == {short}:
         return stack(inputs, axis, **options)
     return concatenate(_with_axes(inputs, lifts), axis, **options)

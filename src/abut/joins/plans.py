@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,9 +32,7 @@ class Plan:
         headers = Headers.of(table, np.zeros_like(table), [one.dtype for one in inputs])
         quants = tuple(one.quant for one in inputs) if any(one.quant for one in inputs) else ()
         if out is not None and out.quant is not None:
-            if request.quant not in (None, out.quant):
-                raise DTypeError(f"out has {out.quant}; expected {request.quant}")
-            request = request._replace(quant=out.quant)
+            request = request.into(out.quant)
         self._join = resolve(request._replace(quants=quants), headers, out)
         self.output = output = self._join.output
         is_copy = request.is_copy and headers.dtypes == [output.dtype] and not request.device
@@ -50,13 +50,16 @@ class Plan:
         """Joins inputs that match the plan's, with any strides."""
         axis, stacks = self._request.axis, self._stacks
         if self._signature:
-            result = dense.join(arrays, axis, stacks, out, None, self._signature)
+            result = dense.try_join(arrays, axis, stacks, out, None, self._signature)
             if result is not None:
                 return result
         inputs = as_inputs(arrays)
         if self._described and out is None:
             found = [(one.shape, one.dtype) if type(one) is np.ndarray else None for one in inputs]
-            if found == self._described and (result := tiny.join(inputs, axis, stacks)) is not None:
+            if (
+                found == self._described
+                and (result := tiny.try_join(inputs, axis, stacks)) is not None
+            ):
                 return result
         if self._flattens:
             for index, (one, spec) in enumerate(zip(inputs, self.inputs, strict=False)):
@@ -98,18 +101,26 @@ def plan(
 
     Its second argument, the axis or the origins, may be given by position too.
     """
+    inputs = list(inputs)
     named = {f"input {index}": one for index, one in enumerate(inputs)}
     for name, spec in (named if out is None else {**named, "out": out}).items():
         if not isinstance(spec, Spec):
             raise DTypeError(f"{name} is a {type(spec).__name__}; expected an abut.Spec")
+    if function not in (functions.concatenate, functions.stack, functions.assemble):
+        raise ArgumentError(f"function is {function!r}; expected concatenate, stack or assemble")
+    if unknown := sorted(options.keys() - _keywords(function)):
+        raise ArgumentError(f"{function.__name__} has no keyword {unknown[0]!r}")
     if function is functions.assemble:
         if out is not None and options.get("shape") is None:
             options["shape"] = out.shape
         origins = options.pop("origins", where)
         return Plan(functions.assembly_request(origins, **options), inputs, out)
-    if function not in (functions.concatenate, functions.stack):
-        raise ArgumentError(f"function is {function!r}; expected concatenate, stack or assemble")
     axis = options.pop("axis", where)
     flattens = axis is None and function is functions.concatenate
     request = functions.axis_request(function.__name__, 0 if flattens else axis, **options)
     return Plan(request, inputs, out, flattens)
+
+
+@functools.cache
+def _keywords(function: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(function).parameters) - {"arrays"}

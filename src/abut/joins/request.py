@@ -15,6 +15,7 @@ from abut.arrays.headers import Headers
 from abut.arrays.host import is_number, is_real, loaded_torch, numpy_dtype, torch_dtype
 from abut.core.errors import ArgumentError, DTypeError, Error, ShapeError
 from abut.core.spec import Array, DType, Quant, Shape, Spec
+from abut.core.view import dense_strides
 from abut.joins import rules
 from abut.joins.quantized import quantised_output
 
@@ -33,7 +34,9 @@ class Fill:
         if not isinstance(value, int | float):
             if np.ndim(value):
                 raise ArgumentError(f"fill has shape {np.shape(value)}; expected one number")
-            value = value.item() if hasattr(value, "item") else value
+            # As a Python object, a date or a duration may be a bare number, without its unit.
+            is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m")
+            value = value.item() if hasattr(value, "item") and not is_time else value
         return Fill(value, repr(value))
 
 
@@ -75,6 +78,12 @@ class Request(NamedTuple):
         """Whether it only joins, when the inputs have one type."""
         return self.is_plain and self.dtype is None and not self.splits
 
+    def into(self, quant: Quant) -> Request:
+        """For an `out` that has those parameters."""
+        if self.quant not in (None, quant):
+            raise DTypeError(f"out has {quant}; expected {self.quant}")
+        return self._replace(quant=quant)
+
 
 plain_request = functools.lru_cache(maxsize=256)(Request)
 
@@ -85,6 +94,11 @@ class Join(NamedTuple):
     headers: Headers  # of the inputs, with the output's rank
     order: Sequence[int] | None  # of the output's axes in memory, slowest first; None for C
     fill: Array | None  # as the output stores it
+
+    @property
+    def strides(self) -> Shape:
+        """Of a new output."""
+        return dense_strides(self.output.shape, self.output.dtype.itemsize, self.order)
 
 
 def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool = False) -> Join:
@@ -179,10 +193,20 @@ def stored_fill(value: Any, dtype: DType, quant: Quant | None) -> Array:
             stored = np.array(value, dtype)
     except (ArithmeticError, TypeError, ValueError) as error:
         raise ArgumentError(refusal) from error
-    changed = dtype.kind in "biu" and stored.item() != value
-    if changed or (is_real(dtype) and np.isinf(stored) and abs(value) != np.inf):
+    if not _is_faithful(stored, value):
         raise ArgumentError(refusal)
     return stored
+
+
+def _is_faithful(stored: Array, value: Any) -> bool:
+    kind = stored.dtype.kind
+    if kind in "SU":
+        return bool(stored == np.array(value, kind))
+    if kind in "Mm":  # a bare number counts in the output's unit
+        return isinstance(value, int) or bool(np.isnat(stored) or stored == np.array(value, kind))
+    if kind in "biu":
+        return bool(stored.item() == value)
+    return not (is_real(stored.dtype) and np.isinf(stored) and abs(value) != np.inf)
 
 
 def shared_order(shapes: Array, strides: Array) -> list[int] | None:

@@ -19,7 +19,7 @@ from abut.backends.interface import Place
 from abut.core.errors import DTypeError, UnsupportedError
 from abut.core.spec import Array, Shape
 from abut.core.view import Buffer, Table, dense_strides
-from abut.joins import direct, rules
+from abut.joins import direct, effort, rules
 from abut.joins.quantized import Quantized
 from abut.joins.request import Join, Request, resolve
 from abut.joins.steps import Slots, gap_moves, input_moves, is_kernel_type
@@ -58,10 +58,9 @@ class _Planned(NamedTuple):
 
 
 _planned: dict[Hashable, _Planned] = {}
-_seen: set[int] = set()
 
 
-def join(library: Library, request: Request, parts: Sequence[Any], whole: Any) -> Any:
+def try_join(library: Library, request: Request, parts: Sequence[Any], whole: Any) -> Any:
     """The result, or None if it is left to PyTorch. `whole` is `out`, or what a split reads."""
     if type(library) is Torch and (reading := _walk(library, parts, whole)):
         if len(parts) <= FEW_TENSORS and whole is None and _is_new_and_plain(request, reading):
@@ -110,12 +109,7 @@ def _check_devices(library: Library, parts: Sequence[Any], whole: Any) -> None:
 
 
 def _is_new_and_plain(request: Request, reading: _Reading) -> bool:
-    if not request.is_copy or (sighting := hash((request, reading.key))) in _seen:
-        return False
-    if len(_seen) >= 16 * _MOST_KEPT:
-        _seen.clear()
-    _seen.add(sighting)
-    return reading.is_dense
+    return request.is_copy and reading.is_dense and not effort.comes_again((request, reading.key))
 
 
 def _walk(library: Torch, parts: Sequence[Any], whole: Any) -> _Reading | None:
@@ -187,8 +181,8 @@ def _run(library: Library, request: Request, reading: _Reading, whole: Any) -> A
         planned.programs[situation] = program
     program.run(list(banks), (), (), library.stream(), addresses.tobytes())
 
-    if whole is not None:
-        return copy(library, library.adopt(result), whole) if reading.is_overlapping else whole
+    if reading.is_overlapping:
+        result = copy(library, library.adopt(result), whole)
     return result if output.quant is None else Quantized(result, output.quant)
 
 
@@ -197,8 +191,7 @@ def _plan(library: Library, request: Request, reading: _Reading, whole: Any) -> 
     output = join.output
     if not is_kernel_type(output.dtype):
         raise UnsupportedError(f"a GPU joins numbers in native byte order, not {output.dtype}")
-    strides = dense_strides(output.shape, output.dtype.itemsize, join.order)
-    return _Planned(reading.key, join, strides if whole is None else byte_strides(whole), {})
+    return _Planned(reading.key, join, join.strides if whole is None else byte_strides(whole), {})
 
 
 def _program(

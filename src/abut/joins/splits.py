@@ -16,7 +16,7 @@ from abut.arrays.libraries import as_array, is_on_device
 from abut.core.errors import ShapeError
 from abut.core.spec import Array
 from abut.core.view import dense_strides
-from abut.joins import compiled, devices, tiny
+from abut.joins import compiled, devices, effort
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, shared_order
 from abut.joins.rules import normalize_axis
@@ -87,7 +87,9 @@ def _parts(
 def _copies(request: Request, whole: Array, views: Sequence[Array]) -> list[Array]:
     """A split is a join that runs backwards."""
     if not _repays_a_launch(whole, views):
-        return list(map(shallow_copy, views))  # which keeps the order, and takes scalars too
+        # Both keep the order in memory. The slices of a vector are scalars, or any objects.
+        is_plain = type(whole) is np.ndarray and whole.ndim > 1
+        return list(map(np.ndarray.__copy__ if is_plain else shallow_copy, views))
     order = None
     if not whole.flags.c_contiguous:
         order = shared_order(np.array([whole.shape]), np.array([whole.strides]))
@@ -100,7 +102,7 @@ def _copies(request: Request, whole: Array, views: Sequence[Array]) -> list[Arra
 
     parts = tuple(map(allocate, views))
     compiled.wake(request, parts)
-    if compiled.join(request, parts, whole) is None:
+    if compiled.try_join(request, parts, whole) is None:
         for part, view in zip(parts, views, strict=True):
             part[...] = view
     return list(parts)
@@ -110,6 +112,6 @@ def _repays_a_launch(whole: Array, views: Sequence[Array]) -> bool:
     if not whole.size or type(whole) is not np.ndarray or type(views[0]) is not np.ndarray:
         return False
     # NumPy copies a contiguous part as fast as a kernel does, and allocates it sooner.
-    least = tiny.MOST_EFFORT // 3 * (len(views) if views[0].flags.forc else 1)
+    least = effort.TINY // 3 * (len(views) if views[0].flags.forc else 1)
     # Indices that go backwards give parts that overlap, which no join would put together.
     return whole.nbytes > least and sum(view.size for view in views) == whole.size

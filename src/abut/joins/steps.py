@@ -75,6 +75,7 @@ def input_moves(join: Join, request: Request, strides: Shape, slots: Slots) -> I
     kinds, words = headers.types, []
     if quants or output.quant:
         quants = quants or [None] * count
+        # One number for each type, by whether it is plain and whether it has the output's quant.
         kinds = kinds * 4 + [2 * (one is None) + (one == output.quant) for one in quants]
         table = np.array([quant_words(one) for one in quants])
         words = [*columns(table), *quant_words(output.quant)]

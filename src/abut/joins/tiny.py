@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from typing import Any
 
 import numpy as np
 
 from abut.arrays.host import loaded_torch
-from abut.joins.compiled import INPUT_EFFORT, ROW_EFFORT
+from abut.joins import compiled, effort
 
-# Below this effort, counted as `compiled` does, neither the compiler nor a plan would repay.
-MOST_EFFORT = 192 << 10
 MOST_INPUTS = 32
 _CUDA_FACTOR = 200  # a GPU copies so much more in the time that a launch from Python takes
 _FEW_BYTES = 2 << 10  # so few that no axis or cast can make them slow
 
+_served = itertools.count(1)
 
-def join(arrays: Any, axis: int, stacks: bool, out: Any = None, dtype: Any = None) -> Any:
+
+def try_join(arrays: Any, axis: int, stacks: bool, out: Any = None, dtype: Any = None) -> Any:
     """The library's result if the join is tiny and that result is right; otherwise None.
 
     This has to cost less than the library's call does, so it is written for speed. If the call
@@ -26,19 +26,18 @@ def join(arrays: Any, axis: int, stacks: bool, out: Any = None, dtype: Any = Non
     try:
         if len(arrays) > MOST_INPUTS:
             return None
-        kind, effort = type(arrays[0]), 0
+        kind, spent = type(arrays[0]), 0
         for array in arrays:
             if type(array) is not kind:
                 return None
-            effort += array.nbytes
-        if effort > _FEW_BYTES:
+            spent += array.nbytes
+        if spent > _FEW_BYTES:
             if out is not None or dtype is not None:
                 return None
             if axis:
-                rows = math.prod(array.shape[: axis % (array.ndim + stacks)])
-                effort += len(arrays) * (INPUT_EFFORT + rows * ROW_EFFORT)
-        if effort > MOST_EFFORT and not (
-            effort <= MOST_EFFORT * _CUDA_FACTOR and getattr(array, "is_cuda", False)
+                spent += effort.of_rows(arrays, axis, stacks)
+        if spent > effort.TINY and not (
+            spent <= effort.TINY * _CUDA_FACTOR and getattr(array, "is_cuda", False)
         ):
             return None
 
@@ -50,6 +49,8 @@ def join(arrays: Any, axis: int, stacks: bool, out: Any = None, dtype: Any = Non
                 if not tensor.is_contiguous():
                     return None
             return torch.stack(arrays, axis) if stacks else torch.cat(arrays, axis)
+        if next(_served) == effort.WAKING_TINY_JOINS:
+            compiled.load_readers(kind)
         function: Any = np.stack if stacks else np.concatenate
         if out is None:
             result = (
@@ -57,7 +58,12 @@ def join(arrays: Any, axis: int, stacks: bool, out: Any = None, dtype: Any = Non
             )
             return result if result.flags.forc else None
         result = function(arrays, axis, dtype=out.dtype)
-        if type(out) is not kind or out.shape != result.shape or dtype is not None:
+        if (
+            type(out) is not kind
+            or out.shape != result.shape
+            or dtype is not None
+            or 0 in out.strides
+        ):
             return None
         out[...] = result
         return out

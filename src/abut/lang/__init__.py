@@ -6,7 +6,7 @@ A kernel is a Python function that runs once, while a `Builder` records what it 
 
 from abut.lang.builder import Builder, Function, Parameter, Tensor, kernel, trace
 from abut.lang.host import Host
-from abut.lang.types import BOOL, F32, I32, I64, INDEX, U8, U32, Type, type_of
+from abut.lang.types import BOOL, F32, I32, I64, INDEX, U8, U16, U32, U64, Type, type_of
 from abut.lang.values import (
     Instruction,
     Operand,
@@ -26,7 +26,9 @@ __all__ = [
     "I64",
     "INDEX",
     "U8",
+    "U16",
     "U32",
+    "U64",
     "Builder",
     "Function",
     "Host",

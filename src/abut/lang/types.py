@@ -29,7 +29,9 @@ F32 = Type("float", 32)
 I32 = Type("int", 32)
 I64 = Type("int", 64)
 U8 = Type("uint", 8)
+U16 = Type("uint", 16)
 U32 = Type("uint", 32)
+U64 = Type("uint", 64)
 # Sizes, offsets and host addresses. Signed; a GPU renderer may make it 32 bits wide.
 INDEX = Type("index", 64)
 

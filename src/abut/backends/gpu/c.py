@@ -152,7 +152,8 @@ class CudaC(_C):
         return "(const char *)&tables" if self._carried[number] else super().memory(number)
 
     def call(self, function: str, type: Type, operands: Sequence[str]) -> str:
-        return super().call(function, type, operands).replace("(", "f(", type == F32)
+        spelling = super().call(function, type, operands)
+        return spelling.replace("(", "f(", 1) if type == F32 else spelling
 
     def reinterpret(self, name: str, source: Type, target: Type) -> str:
         if source.kind == "float":

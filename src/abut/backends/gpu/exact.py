@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from abut.lang import F32, I32, U32, Instruction, Type, Value, maximum, minimum, select
+from abut.lang import F32, I32, U16, U32, Instruction, Type, Value, maximum, minimum, select
 
 _SIGN, _INFINITY, _FRACTION = 0x8000_0000, 0x7F80_0000, 0x7F_FFFF
-_F16, _F64, _U16 = Type("float", 16), Type("float", 64), Type("uint", 16)
+_F16, _F64 = Type("float", 16), Type("float", 64)
 _LEAST_NORMAL, _LEAST_SUBNORMAL = 2.0**-126, 2.0**-149
 
 
@@ -19,9 +19,9 @@ def replacement(instruction: Instruction, is_exact: bool) -> Callable[..., Value
     op, target = instruction.op, instruction.type.scalar
     source = instruction.operands[0].type.scalar
     if op == "cast" and source == _F16:
-        return lambda half: _widen_half(half.bitcast(_U16).cast(U32)).cast(target)
+        return lambda half: _widen_half(half.bitcast(U16).cast(U32)).cast(target)
     if op == "cast" and target == _F16:
-        return lambda real: _narrow_to_half(real.cast(F32)).cast(_U16).bitcast(_F16)
+        return lambda real: _narrow_to_half(real.cast(F32)).cast(U16).bitcast(_F16)
     if is_exact and op == "not_equal" and source == F32 and instruction.operands[1].detail == 0:
         return lambda real, _: (real.bitcast(U32) & ~_SIGN).differs(0)
     others: dict[tuple[str, Type, Type], Callable[..., Value]] = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from abut.backends.gpu.process import Holder
-from abut.core.spec import round_up
+from abut.core.spec import round_up, size_class
 
 GRAIN = 256  # the size of every block, and the start of every array, is a multiple
 KEPT_STAGING_BYTES = 64 << 20
@@ -67,9 +67,7 @@ class Pool:
         self._slab_bytes = _FIRST_SLAB_BYTES
 
     def lease(self, nbytes: int) -> Lease:
-        # Four sizes to each doubling, as on the host.
-        step = max(1 << max(nbytes.bit_length() - 3, 0), GRAIN)
-        capacity = max(min((max(nbytes, 1) + step - 1) & -step, self._largest), nbytes)
+        capacity = max(min(round_up(size_class(nbytes or 1), GRAIN), self._largest), nbytes)
         try:
             span = self._idle[capacity].pop()
             self._idle_bytes -= capacity

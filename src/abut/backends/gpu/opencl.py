@@ -57,11 +57,12 @@ class OpenClBackend(GpuBackend):
 
     def __init__(self, name: str, queue: Any) -> None:
         device, self.queue = queue.device, queue
+        doubles = ["float64"] if device.double_fp_config else []
         target = Target(
             "opencl",
             16,
             device.max_compute_units,
-            features=frozenset({"long pointers", "int64", *["float64"][: device.double_fp_config]}),
+            features=frozenset({"long pointers", "int64", *doubles}),
             group_threads=min(device.max_work_group_size, _GROUP_THREADS),
             group_bytes=min(device.local_mem_size, 48 << 10) - 256,  # drivers keep a little
             bindings=device.max_parameter_size // 32,

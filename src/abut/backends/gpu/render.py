@@ -15,13 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.backends.gpu import exact
-from abut.lang import BOOL, F32, I32, U32, Function, Instruction, Type, Value
+from abut.lang import BOOL, F32, I32, U32, U64, Function, Instruction, Type, Value
 
 ENTRY = "entry_point"
 GROUP_SIZE = 128  # for kernels whose threads do not work together
 WIDEST_BYTES = 16
 
-U64 = Type("uint", 64)
 _OPERATORS = {
     "add": "+",
     "subtract": "-",

@@ -11,13 +11,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from abut.kernels.moves.rows import LINE_BYTES, RowMover
-from abut.lang import INDEX, U8, Host, Pointer, Type, Value, minimum, select
+from abut.lang import INDEX, U8, U16, Host, Pointer, Value, minimum, select
 
 _GROUP_BYTES = 8 << 10
 _GROUP_ROW_BYTES, _STAGED_ROW_BYTES = 256, 512  # the widest that a group may be
 _MOST_ROUNDS = 5  # of merging, each of which may take scratch memory for the whole group
 _PREFETCHED_STRANDS = 8  # the processor's own prefetcher follows up to this many
-_U16 = Type("uint", 16)
 
 
 class Parts(NamedTuple):
@@ -107,9 +106,9 @@ class Bands:
 
     def _merge(self, starts: Sequence[Value], widths: Sequence[Value], height: Value) -> None:
         k, lanes, target, width = self.k, self.lanes, self.free.value, widths[0] + widths[1]
-        left, right, both = (one.cast(_U16) for one in (*widths, width))
+        left, right, both = (one.cast(U16) for one in (*widths, width))
         # A reciprocal that is rounded up like this divides each lane's number exactly.
-        lane, reciprocal = k.iota(lanes, _U16), (2047 + both) // both
+        lane, reciprocal = k.iota(lanes, U16), (2047 + both) // both
         row = lane * reciprocal >> 11
         is_left = lane - row * both < left
         index = select(is_left, lane - row * right, lane - row * left - left).cast(U8)

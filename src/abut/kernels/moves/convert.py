@@ -8,9 +8,22 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.core.spec import DType
-from abut.lang import F32, I32, I64, U8, U32, Type, Value, maximum, minimum, select, type_of
+from abut.lang import (
+    F32,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    U64,
+    Type,
+    Value,
+    maximum,
+    minimum,
+    select,
+    type_of,
+)
 
-_U16, _U64 = Type("uint", 16), Type("uint", 64)
 _F16, _F64 = Type("float", 16), Type("float", 64)
 
 
@@ -64,7 +77,7 @@ def quantise(real: Value, scale: Value, zero_point: Value, dtype: DType) -> Valu
 
 
 def _stored_type(dtype: DType) -> Type:
-    return _U16 if dtype.name in ("bfloat16", "float16") else type_of(dtype)
+    return U16 if dtype.name in ("bfloat16", "float16") else type_of(dtype)
 
 
 def _decode(value: Value, dtype: DType) -> Value:
@@ -88,14 +101,14 @@ def _encode(value: Value, dtype: DType) -> Value:
             bits = real.bitcast(U32)
             rounded = bits + 0x7FFF + ((bits >> 16) & 1)
             quiet_nan = (bits & 0x8000_0000) | 0x7FC0_0000
-            return (select(real.equals(real), rounded, quiet_nan) >> 16).cast(_U16)
+            return (select(real.equals(real), rounded, quiet_nan) >> 16).cast(U16)
         case "float16":
             real = _round_to_odd(value) if value.type.scalar == _F64 else value.cast(F32)
-            return real.cast(_F16).bitcast(_U16)
+            return real.cast(_F16).bitcast(U16)
     if value.type.kind == "float" and dtype.kind != "f":
         # Through a wider signed integer, so that a value out of range wraps as it does in NumPy.
         if dtype == np.uint64:
-            return select(value < 0, value.cast(I64).cast(_U64), value.cast(_U64))
+            return select(value < 0, value.cast(I64).cast(U64), value.cast(U64))
         value = value.cast(I32 if np.can_cast(dtype, np.int32) else I64)
     return value.cast(type_of(dtype))
 

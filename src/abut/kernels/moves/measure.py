@@ -8,25 +8,30 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from abut.kernels.moves.reader import Header, Reader
-from abut.lang import INDEX, Builder, Host, Pointer, Value, kernel, maximum, select
+from abut.kernels.moves.reader import Header, Reader, is_number
+from abut.lang import I32, INDEX, Builder, Host, Pointer, Value, kernel, maximum, select
 
 # Words of the table. The first three are the bases of a program: null, the output and the table.
 # Each part's address follows, and then the edges: where each part starts in a row of the output.
 NULL, WHOLE, OWN_ADDRESS, PARTS, ROWS, WIDEST, FILL, FIRST_PART = range(8)
 _MOST_AXES = 64
+_FEW_ROWS, _LONG_ROW_BYTES = 256, 512  # with more rows that are shorter, a kernel is faster
 
 
 @kernel
 def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
-    """measure(parts, axis, stacks, whole, fill, gradients) gives a tuple, or None.
+    """measure(parts, axis, stacks, whole, fill, edges, at_once, gradients) gives a tuple, or None.
 
     The tuple has the table as bytes, its address, the output's shape and bytes, and the bytes in
-    the widest row of a part. `whole` is the output, or None. A `fill` that
-    is not None is the bits of the element that pads the parts of a stack along their first axis.
+    the widest row of a part. `whole` is the output, or None. A `fill` that is not None is the bits
+    of the element that pads the parts of a stack along their first axis. `edges` is None, or the
+    bytes that the table's edges must equal.
+
+    NumPy arrays of fewer than `at_once` bytes in all may be joined here, and the result given
+    instead, since the way back through Python would take longer than the copy.
     """
-    reader, host = Reader(k, 6, head_bytes, tensors), Host(k)
-    parts, axis_object, stacks_object, whole, fill = reader.arguments
+    reader, host = Reader(k, 8, head_bytes, tensors), Host(k)
+    parts, axis_object, stacks_object, whole, fill, planned_edges, at_once = reader.arguments
     stacks = stacks_object.equals(reader.context["true"])
     pads = fill.differs(reader.context["none"])
     count = host.call("PyTuple_Size", parts)
@@ -52,6 +57,11 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
             length.value += part.shape[axis]
             longest.value = maximum(longest.value, part.shape[axis])
     edges[count] = edge.value
+    with k.when(planned_edges.differs(reader.context["none"])):
+        length_bytes = (count + 1) * 8
+        reader.refuse_if(host.call("PyBytes_Size", planned_edges).differs(length_bytes))
+        both = (host.call("PyBytes_AsString", planned_edges), host.address(edges))
+        reader.refuse_if(host.call("memcmp", *both, length_bytes, result=I32).differs(0))
 
     shape, rows = k.local(INDEX, _MOST_AXES), k.variable(1)
     for position in k.range(first.rank):
@@ -78,11 +88,37 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
         return _new(k, "PyLong_FromSsize_t", value)
 
     extents = _tuple(k, rank, lambda position: integer(shape[position]))
+    if not tensors:
+        is_small = total < host.call("PyLong_AsSsize_t", at_once)
+        has_few_rows = rows.value * count < _FEW_ROWS + total // _LONG_ROW_BYTES
+        is_new = whole.equals(reader.context["none"]) & ~pads
+        with k.when(is_small & has_few_rows & is_new & is_number(first)):
+            _join_at_once(reader, table, extents, reader.descriptor(parts))
     items = [owner, integer(host.address(table)), extents, integer(total), integer(widest.value)]
     listed = k.local(INDEX, len(items))
     for number, item in enumerate(items):
         listed[number] = item
     host.finish(_tuple(k, len(items), listed.__getitem__))
+
+
+def _join_at_once(reader: Reader, table: Pointer, shape: Value, descriptor: Value) -> None:
+    """Ends the routine with a new array that holds the join."""
+    k, host, count = reader.k, reader.host, table[PARTS]
+    arguments = k.local(INDEX, 2)
+    arguments[0], arguments[1] = shape, descriptor
+    result = host.call(
+        "PyObject_Vectorcall", reader.context["empty"], host.address(arguments), 2, 0
+    )
+    with k.when(result.differs(0)):
+        cursor, edges = k.variable(reader.read(result).address), table + (FIRST_PART + count)
+        for row in k.range(table[ROWS]):
+            for index in k.range(count):
+                width = edges[index + 1] - edges[index]
+                host.call("memcpy", cursor.value, table[FIRST_PART + index] + row * width, width)
+                cursor.value += width
+    for owned in (shape, reader.owned.value):
+        host.call("Py_DecRef", owned)
+    host.finish(result)
 
 
 def _row_bytes(

@@ -14,7 +14,8 @@ from abut.lang import I32, INDEX, U8, Builder, Host, Pointer, Value, select
 RANK, SIZES, STRIDES, TENSOR_TYPE = -14, -13, -8, -1
 INLINE_RANK = 5  # above it, SIZES is the address of the sizes and the strides
 _STORAGE = 2  # counted from the start; only a prefetch relies on it
-_LOOKAHEAD, _CACHED_TENSORS = 6, 2048
+_LOOKAHEAD, _CACHED_HEADERS = 6, 2048
+_LAST_COMPLEX, _HALF = 16, 23  # in NumPy's numbering of its types
 
 
 class Context(NamedTuple):
@@ -24,6 +25,7 @@ class Context(NamedTuple):
     true: int
     array_type: int
     items_offset: int  # of a tuple, in bytes
+    empty: int  # NumPy's function
     keys_offset: int = 0  # of the dispatch keys, in bytes from the start of a TensorImpl
     special_keys: int = 0  # those bits of the keys that no plain tensor has
     # PyTorch's functions: see `abut.arrays.walks`.
@@ -40,6 +42,13 @@ class Header(NamedTuple):
     shape: Pointer
     strides: Pointer
     stride_unit: Value | int
+
+
+def is_number(array: Header) -> Value:
+    """Whether a NumPy array has one of NumPy's own types of number, in native byte order."""
+    order, number = (array.type >> 16) & 0xFF, array.type >> 32
+    is_native = order.equals(ord("=")) | order.equals(ord("|"))
+    return is_native & (number >= 0) & ((number <= _LAST_COMPLEX) | number.equals(_HALF))
 
 
 class Reader:
@@ -68,15 +77,25 @@ class Reader:
     def read_item(self, arrays: Value, index: Value | int, count: Value) -> Header:
         """From a tuple of `count` arrays, which are read in order."""
         items = self.host.pointer(arrays + self.context["items_offset"])
-        if self.tensors:
-            with self.k.when((count > _CACHED_TENSORS) & (count > index + 3 * _LOOKAHEAD)):
-                self._prefetch(*(items[index + stage * _LOOKAHEAD] for stage in (1, 2, 3)))
+        with self.k.when((count > _CACHED_HEADERS) & (count > index + 3 * _LOOKAHEAD)):
+            ahead = [items[index + stage * _LOOKAHEAD] for stage in (1, 2, 3)]
+            self.host.prefetch(self.host.pointer(ahead[2]))
+            (self._prefetch_tensor if self.tensors else self._prefetch_array)(*ahead[:2])
         return self.read(items[index])
 
-    def _prefetch(self, near: Value, middle: Value, far: Value) -> None:
+    def descriptor(self, arrays: Value) -> Value:
+        """The dtype object of the first in a tuple of NumPy arrays."""
+        first = self.host.pointer(arrays + self.context["items_offset"])[0]
+        return self.host.pointer(first + self.head_bytes)[5]
+
+    def _prefetch_array(self, near: Value, middle: Value) -> None:
+        fields = self.host.pointer(middle + self.head_bytes)
+        with self.k.when(fields[-1].equals(self.context["array_type"])):
+            self.host.prefetch(self.host.pointer(fields[2]))
+
+    def _prefetch_tensor(self, near: Value, middle: Value) -> None:
         """A tensor's header is three objects, each reached through the one before."""
         host, type = self.host, self.context["array_type"]
-        host.prefetch(host.pointer(far))
         nearer, further = (host.pointer(tensor + self.head_bytes) for tensor in (near, middle))
         with self.k.when(nearer[-1].equals(type) & further[-1].equals(type)):
             for line in range(4):

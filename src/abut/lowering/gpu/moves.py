@@ -103,7 +103,7 @@ def _check_conversion(conversion: Conversion, device: Target) -> None:
         raise Refusal(f"a {device.kind} device cannot cast {source} to {target}")
     if not conversion.is_copy:
         is_through_int64 = target == np.uint32 and source.kind not in "biu"
-        for dtype in (source, target, *[_ADDRESS][:is_through_int64]):
+        for dtype in (source, target, _ADDRESS if is_through_int64 else target):
             check_type(dtype, device)
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from abut.core.spec import ceil_divide
 from abut.core.target import Target
 from abut.kernels.gpu.convolution import LANES, Tile
+from abut.kernels.gpu.moves import WARP
 
 _OWN_SHAPES = ((2, 4), (4, 4), (8, 4), (8, 8))
 _SIDES = (8, 16, 32, 64, 128)
-_WARP = 32
 _MOST_FETCHED_VECTORS = 8  # that a thread holds in registers for the next round
 _REGISTERS, _SHARED_FLOATS = 64 << 10, 48 << 10  # of a multiprocessor
 
@@ -60,7 +60,7 @@ def cycles(tile: Tile, product: Product, multiprocessors: int) -> float:
     products, reads = steps * LANES * sums, steps * (tile.own_rows + tile.own_columns)
     fetched = _fetched(tile, tile.rows + tile.columns)
     addressing = 13 * _fetched(tile, tile.rows) * has_window
-    issued = tile.threads / _WARP * (0.18 * products + 1.5 * reads + 8.5 * fetched + addressing)
+    issued = tile.threads / WARP * (0.18 * products + 1.5 * reads + 8.5 * fetched + addressing)
 
     registers = tile.threads * (40 + 1.6 * sums + LANES * fetched)
     at_once = max(min(_REGISTERS // registers, _SHARED_FLOATS // tile.shared_floats), 1)
