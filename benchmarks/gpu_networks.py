@@ -1,7 +1,9 @@
-"""Times networks on a GPU beside the peers, at batch 1 in float32, and checks every result.
+"""Times networks on a GPU beside the peers, in float32, and checks every result.
 
 python benchmarks/gpu_networks.py FOLDER host [NAME ... | others]   # host array to host array
 python benchmarks/gpu_networks.py FOLDER cuda [NAME ... | others]   # device tensor to device tensor
+
+`--batch N` sets the batch, and `--without ENGINE ...` leaves engines out.
 """
 
 import argparse
@@ -84,7 +86,7 @@ def pytorch(allow_tf32, path, x):
 
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allow_tf32
-    network = export.calibrated(path.stem, x.shape[-1])
+    network = export.calibrated(path.name.partition(".")[0], x.shape[-1])
     network = network.fuse(verbose=False) if hasattr(network, "fuse") else fuse(network)
     for layout in (torch.contiguous_format, torch.channels_last):
         tensor = torch.tensor(x).cuda().contiguous(memory_format=layout)
@@ -113,10 +115,11 @@ COMPARISONS = {
 }
 
 
-def measure(engine, path, tolerance):
+def measure(engine, path, batch, tolerance):
     """The best time among the engine's settings that give the right result."""
-    x = np.random.default_rng(0).standard_normal((1, 3, *[SIZES[path.stem]] * 2), np.float32)
-    wanted, times = engines.onnx_runtime(path, x.shape, 1)(x).ravel(), []
+    side = SIZES[path.name.partition(".")[0]]
+    x = np.random.default_rng(0).standard_normal((batch, 3, side, side), np.float32)
+    wanted, times = engines.onnx_runtime(path, x.shape, 0)(x).ravel(), []
     for result, call in engine(path, x):
         error = np.linalg.norm(np.ravel(result) - wanted) / np.linalg.norm(wanted)
         if error < tolerance:
@@ -126,13 +129,13 @@ def measure(engine, path, tolerance):
     return min(times)
 
 
-def column(name, engine, paths, tolerance):
+def column(name, engine, paths, batch, tolerance):
     """Each engine has a process of its own, since their drivers do not all get along in one."""
     times = []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
         for path in paths:
             try:
-                times.append(worker.submit(measure, engine, path, tolerance).result())
+                times.append(worker.submit(measure, engine, path, batch, tolerance).result())
             except Exception as error:
                 print(f"{name} cannot run {path.stem}: {str(error)[:200]}", flush=True)
                 times.append(np.nan)
@@ -145,11 +148,18 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("comparison", choices=COMPARISONS)
     parser.add_argument("names", nargs="*")
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--without", nargs="+", default=[])
     options = parser.parse_args()
     names = list(OTHERS) if options.names == ["others"] else options.names or list(SUITE)
-    paths = [options.folder / f"{name}.onnx" for name in names]
+    suffix = ".onnx" if options.batch == 1 else ".dynamic.onnx"
+    paths = [options.folder / f"{name}{suffix}" for name in names]
     ours, peers, shown = (
-        {name: column(name, engine, paths, tolerance) for name, engine in group.items()}
+        {
+            name: column(name, engine, paths, options.batch, tolerance)
+            for name, engine in group.items()
+            if name not in options.without
+        }
         for group, tolerance in zip(COMPARISONS[options.comparison], (1e-4, 1e-2, 0.2), strict=True)
     )
     best, times = np.fmin.reduce(list(peers.values())), ours | peers | shown

@@ -6,14 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from cases import CASES
 from oracle import assert_close, check, check_nodes, expected, model_of, node, normal, weights
 from support import run_python
 
 import abut
 from abut.backends.gpu import process
 from abut.backends.gpu.memory import Block
-from abut.lowering.gpu import convolution
+from abut.lowering.gpu import convolution, winograd
 from abut.lowering.gpu.tiles import tiles
+from abut.lowering.patches import possible_patches
 
 X = normal(2, 4, 9, 7)
 CONSTANTS = {"w": weights(8, 4, 3, 3), "b": normal(8)}
@@ -43,6 +45,16 @@ def test_each_shape_of_a_threads_own_tile(own, backend, monkeypatch):
 def test_every_tile(part, backend, monkeypatch):
     for tile in tiles(backend.target)[part::8]:
         check_tile(tile, backend, monkeypatch)
+
+
+@pytest.mark.parametrize("choice", [0, -1], ids=["small patch", "large patch"])
+@pytest.mark.parametrize(
+    "name", ["residual of the input", "one axis", "3x3", "3x3, unpadded", "3x3 with prologue"]
+)
+def test_winograd(name, choice, gpu, queued, monkeypatch):
+    monkeypatch.setattr(winograd, "choose_patch", lambda work, _: possible_patches(work)[choice])
+    check(*CASES[name], gpu)
+    assert any("spread convolve collect" in " ".join(kernels) for kernels in queued)
 
 
 def test_a_run_is_one_submission_and_weights_go_up_once(proto, gpu, queued):

@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from abut.kernels.strips import Fused, Fusion, Strip, row_at, strips
 from abut.kernels.tile import LINE
-from abut.kernels.toom_cook import Transform
+from abut.kernels.toom_cook import Patch, Transform
 from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, minimum, select
 
 MOST_PATCHES = 64  # in one block
-
-
-class Patch(NamedTuple):
-    down: Transform
-    across: Transform
-
-    @property
-    def points(self) -> int:
-        return self.down.products * self.across.products
-
-    @property
-    def taps(self) -> int:
-        return self.down.size * self.across.size
 
 
 class Task(NamedTuple):
@@ -103,22 +90,6 @@ def corners(
                 row.value, image.value = 0, image.value + 1
 
 
-def _separably(
-    cell: Callable[[int], Value],
-    patch: Patch,
-    transform: Callable[[Transform, Sequence[Value]], list[Value]],
-    shape: tuple[int, int] | None = None,
-) -> Iterator[list[Value]]:
-    """Transforms the columns of a patch's points, or of `shape`, and then the rows."""
-    height, width = shape or (patch.down.products, patch.across.products)
-    columns = [
-        transform(patch.down, [cell(row * width + column) for row in range(height)])
-        for column in range(width)
-    ]
-    for row in zip(*columns, strict=True):
-        yield transform(patch.across, row)
-
-
 def _store_planes(rows: Iterator[list[Value]], plane: Pointer, pitch: Value) -> None:
     for value in itertools.chain.from_iterable(rows):
         plane.store(0, value)
@@ -131,7 +102,7 @@ def spread_weights(
     """Transforms one vector of outputs for one input channel. Its taps lie `width` apart."""
     window = (patch.down.size, patch.across.size)
     _store_planes(
-        _separably(lambda tap: taps.load(tap * width, lanes), patch, Transform.weigh, window),
+        patch.apply(Transform.weigh, lambda tap: taps.load(tap * width, lanes), window),
         planes,
         pitch,
     )
@@ -173,9 +144,7 @@ def spread_inputs(
             is_real = is_real if strip.mask is None else strip.mask & is_real
             return select(is_real, enter(value, Tensor.at), 0.0)
 
-        _store_planes(
-            _separably(cell, patch, Transform.spread), spread + position.value, spread_pitch
-        )
+        _store_planes(patch.apply(Transform.spread, cell), spread + position.value, spread_pitch)
         position.value += vector_pitch
 
 
@@ -189,7 +158,7 @@ def collect_outputs(
         return (products + strip.start).load(pitch * point, strip.lanes)
 
     down, across = k.sizes("dilations", 2)
-    for row, values in enumerate(_separably(product, patch, Transform.collect)):
+    for row, values in enumerate(patch.apply(Transform.collect, product)):
         with k.when((y := top + down * row) < target.extent(1)):
             for column, value in enumerate(values):
                 with k.when((x := left + across * column) < target.extent(2)):

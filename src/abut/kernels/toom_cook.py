@@ -1,4 +1,4 @@
-"""The one-dimensional transforms of Winograd convolution, derived from their points.
+"""The transforms of Winograd convolution, derived from their points.
 
 A window of `size` taps gives `outputs` results from `outputs + size - 1` products. The products
 belong to the points 0, +p and -p for each p in `_POINTS`, and infinity, in that order.
@@ -7,7 +7,7 @@ belong to the points 0, +p and -p for each p in `_POINTS`, and infinity, in that
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +81,34 @@ class Transform(NamedTuple):
             factors = [p**power for p in _POINTS[self.products]] + [1.0] * len(ends)
             results.append(_combine(factors, [*by_parity[power % 2], *ends]))
         return results
+
+
+class Patch(NamedTuple):
+    down: Transform
+    across: Transform
+
+    @property
+    def points(self) -> int:
+        return self.down.products * self.across.products
+
+    @property
+    def taps(self) -> int:
+        return self.down.size * self.across.size
+
+    def apply(
+        self,
+        transform: Callable[[Transform, Sequence[Value]], list[Value]],
+        cell: Callable[[int], Value],
+        shape: tuple[int, int] | None = None,
+    ) -> Iterator[list[Value]]:
+        """Transforms the columns of the patch's points, or of `shape`, and then the rows."""
+        height, width = shape or (self.down.products, self.across.products)
+        columns = [
+            transform(self.down, [cell(row * width + column) for row in range(height)])
+            for column in range(width)
+        ]
+        for row in zip(*columns, strict=True):
+            yield transform(self.across, row)
 
 
 def _combine(factors: Sequence[float] | Array, values: Sequence[Value]) -> Value:

@@ -21,6 +21,7 @@ class Slide(NamedTuple):
     dilation: int
     lanes: int
     is_ragged: bool
+    has_interior: bool  # with code of its own. A GPU would run both branches in turn.
 
 
 class _Column(NamedTuple):
@@ -58,8 +59,7 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
         is_whole = x + slide.outputs <= target.extent(2)
         results = [target.at(image, y, x + output) for output in outputs]
         is_clear = (left >= 0) & (last < source.extent(2)) & is_whole
-        # A GPU, which makes one output a task, would run both branches in turn.
-        for is_inside in k.either(is_clear) if slide.outputs > 1 else [False]:
+        for is_inside in k.either(is_clear) if slide.has_interior else [False]:
             columns = _columns(source, slide, left, is_inside) if slide.taps > 1 else []
             for strip in strips(k, start, stop, slide.lanes, slide.is_ragged):
                 totals = [k.variable(neutral) for _ in outputs]

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from abut.kernels.patches import (
     Foresight,
-    Patch,
     Task,
     collect_outputs,
     corners,
@@ -20,6 +19,7 @@ from abut.kernels.patches import (
 )
 from abut.kernels.strips import Fusion, strips
 from abut.kernels.tile import LINE, Lookahead, Panels, Sums, row_tiles
+from abut.kernels.toom_cook import Patch
 from abut.lang import F32, Builder, Host, Pointer, Value, kernel, minimum
 
 TILE_HEIGHTS = 3

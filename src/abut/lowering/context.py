@@ -87,6 +87,10 @@ def fuse(name: str, chain: Chain, pixel_axes: int = 3) -> tuple[Fusion, dict[str
     return Fusion(chain.formula, accesses), arguments
 
 
+def traffic(source: View, target: View, after: Chain) -> int:
+    return sum(view.distinct_bytes for view in (source, target, *after.operands))
+
+
 def zeros(nbytes: int) -> View:
     """At least `nbytes` of zeros, for padding to point at. Pages never written take no memory."""
     return _zeros(max(nbytes, 1 << 20).bit_length())

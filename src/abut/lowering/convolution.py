@@ -10,7 +10,8 @@ from abut.core.spec import FLOAT32, round_up
 from abut.core.step import Step
 from abut.core.view import View
 from abut.kernels.convolution import TABLE_SLACK, TILE_HEIGHTS, Depth, convolve
-from abut.lowering.context import Context, access, fuse, zeros
+from abut.lowering.context import Context, access, fuse, traffic, zeros
+from abut.lowering.gpu import winograd as gpu_winograd
 from abut.lowering.gpu.convolution import lower_tiled
 from abut.lowering.panels import pack_weights
 from abut.lowering.reshaping import (
@@ -22,7 +23,7 @@ from abut.lowering.reshaping import (
 )
 from abut.lowering.sharing import Product, odd_lines, share
 from abut.lowering.sweep import lower_sweep
-from abut.lowering.window import lower_depthwise, traffic
+from abut.lowering.window import lower_depthwise
 from abut.lowering.winograd import choose_method, lower_winograd
 
 _FEW_CHANNELS = 4  # an image's own channels, which are read where they lie
@@ -49,12 +50,19 @@ def lower_convolution(context: Context, work: Convolution) -> None:
     elif context.device.is_cpu and channels > 1:
         work = with_phases_as_channels(context, work)
     if not context.device.is_cpu:
-        work = with_long_rows(work)
-        lower_tiled(context, work, not is_pointwise(work) or work.target.shape[:2] != (1, 1))
+        _lower_for_gpu(context, work)
     elif method := choose_method(work, context.device):
         lower_winograd(context, work, method)
     else:
         _lower_direct(context, with_long_rows(work))
+
+
+def _lower_for_gpu(context: Context, work: Convolution) -> None:
+    if patch := gpu_winograd.choose_patch(work, context.device):
+        gpu_winograd.lower_winograd(context, work, patch)
+        return
+    work = with_long_rows(work)
+    lower_tiled(context, work, not is_pointwise(work) or work.target.shape[:2] != (1, 1))
 
 
 def _lower_direct(context: Context, work: Convolution) -> None:

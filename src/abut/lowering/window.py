@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from abut.core.operations import Chain, Compute, Convolution, Pool, Resample, Window
+from abut.core.operations import Compute, Convolution, Pool, Resample, Window
 from abut.core.spec import ceil_divide, round_up
 from abut.core.step import Argument, Step
+from abut.core.target import Target
 from abut.core.view import View
 from abut.kernels.resample import resample
 from abut.kernels.window import Slide, slide_window
-from abut.lowering.context import Context, fuse
+from abut.lowering.context import Context, fuse, traffic
 
 _MOST_UNROLLED_TAPS = 9
 
@@ -49,15 +50,10 @@ def _slide(
     source, target = context.contiguous(work.source), work.target
     images, height, width, channels = target.shape
     taps = across.size if across.size <= _MOST_UNROLLED_TAPS else 1
-    # Maps are often 7, 14 or 28 wide, where tiles of 8 would waste an eighth.
-    outputs = (
-        1
-        if not context.device.is_cpu
-        else 7
-        if 8 * round_up(width, 7) <= 7 * round_up(width, 8)
-        else 8
+    outputs, is_cpu = _outputs_in_a_task(target, context.device), context.device.is_cpu
+    slide = Slide(
+        outputs, taps, across.stride, across.dilation, lanes, channels % lanes > 0, is_cpu
     )
-    slide = Slide(outputs, taps, across.stride, across.dilation, lanes, channels % lanes > 0)
     (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
     parts, span = context.spans(channels)
     arguments |= {"source": source, "target": target, "y_window": down, "x_window": across}
@@ -72,8 +68,12 @@ def _slide(
     )
 
 
-def traffic(source: View, target: View, after: Chain) -> int:
-    return sum(view.distinct_bytes for view in (source, target, *after.operands))
+def _outputs_in_a_task(target: View, device: Target) -> int:
+    width = target.shape[2]
+    if not device.is_cpu:
+        return 1
+    # Maps are often 7, 14 or 28 wide, where tiles of 8 would waste an eighth.
+    return 7 if 8 * round_up(width, 7) <= 7 * round_up(width, 8) else 8
 
 
 def lower_resample(context: Context, work: Resample) -> None:

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 
 import numpy as np
 
-from abut.core.operations import Convolution, Window
-from abut.core.spec import FLOAT32, Array, ceil_divide, round_up
+from abut.core.operations import Convolution
+from abut.core.spec import Array, ceil_divide, round_up
 from abut.core.step import Step
 from abut.core.target import Target
-from abut.core.view import View
-from abut.kernels.patches import Patch
 from abut.kernels.tile import MOST_ROWS, Panels
-from abut.kernels.toom_cook import PRODUCT_COUNTS, Transform
 from abut.kernels.winograd import CHUNK, TILE_HEIGHTS, UNROLL, Method, winograd
-from abut.lowering.context import Context, fuse, zeros
+from abut.lowering.context import Context, fuse, traffic, zeros
 from abut.lowering.panels import packed
-from abut.lowering.reshaping import has_adjacent_groups, is_dilated
+from abut.lowering.patches import patches_per_image, possible_patches, transformed, without_group
+from abut.lowering.reshaping import is_dilated
 from abut.lowering.sharing import PRODUCTS_PER_CYCLE, Product, odd_lines, share
-from abut.lowering.window import traffic
 
 # The cost model, in cycles of one core.
 _TRANSFORM_CYCLES = 4  # for one vector at one point, in or out
@@ -32,23 +28,14 @@ _LARGEST_BLOCK = 36
 
 def choose_method(work: Convolution, device: Target) -> Method | None:
     """The method that costs least, or None if that is direct convolution."""
-    _, height, width, channels, _ = work.weights.shape
-    is_plain = all(window.stride == 1 for window in work.windows)
-    is_constant = work.weights.buffer.constant is not None
-    if (
-        height * width == 1
-        or channels < 8
-        or not (is_plain and is_constant and has_adjacent_groups(work))
-    ):
-        return None
     methods = [
-        Method(Patch(down, across), transforms_weights)
-        for down, across in itertools.product(*map(_transforms, work.windows))
-        # Rounding errors along the two axes multiply, so only a lone axis goes past six products.
-        if min(height, width) == 1 or down.products == across.products <= 6
+        Method(patch, transforms_weights)
+        for patch in possible_patches(work)
         for transforms_weights in (False, True)
     ]
-    return min([None, *methods], key=lambda method: _cycles(work, method, device))
+    return (
+        min([None, *methods], key=lambda method: _cycles(work, method, device)) if methods else None
+    )
 
 
 def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
@@ -60,7 +47,7 @@ def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
         for window, extent in zip(work.windows, work.source.shape[1:3], strict=True):
             rows -= int(rows * min(window.before / 2 / extent, 1 - 1 / window.size))
     if method is not None:
-        rows = work.target.shape[0] * math.prod(_patches_per_image(work, method.patch))
+        rows = work.target.shape[0] * math.prod(patches_per_image(work, method.patch))
         points = method.patch.points
     # Threads that cannot have outputs of their own share the rows, and each reads every weight.
     sharers = ceil_divide(device.threads, groups * ceil_divide(results, 2))
@@ -77,42 +64,20 @@ def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
     return max(working, fetching) + min(working, fetching) / 4 + transforms
 
 
-def _transforms(window: Window) -> list[Transform]:
-    if window.size == 1:
-        return [Transform(1, 1)]
-    counts = (count for count in PRODUCT_COUNTS if count > window.size)
-    return [Transform(count + 1 - window.size, window.size) for count in counts]
-
-
-def _patches_per_image(work: Convolution, patch: Patch) -> tuple[int, ...]:
-    return tuple(
-        min(window.dilation, extent) * ceil_divide(extent, window.dilation * transform.outputs)
-        for window, transform, extent in zip(
-            work.windows, patch, work.target.shape[1:3], strict=True
-        )
-    )
-
-
 def _arranged(weights: Array, method: Method, panels: Panels) -> Array:
-    (groups, height, width, channels, outputs), patch = weights.shape, method.patch
-    taps = np.zeros((groups, patch.taps, round_up(channels, UNROLL), outputs), FLOAT32)
-    taps.reshape(groups, height, width, -1, outputs)[..., :channels, :] = weights
+    groups, _, _, channels, outputs = weights.shape
+    if spare := -channels % UNROLL:
+        weights = np.pad(weights, [(0, 0), (0, 0), (0, 0), (0, spare), (0, 0)])
     if method.transforms_weights:
-        return packed(taps.swapaxes(1, 2), panels)
-    matrix = np.kron(patch.down.weight_matrix(), patch.across.weight_matrix()).astype(FLOAT32)
-    return packed(
-        (matrix @ taps.reshape(groups, patch.taps, -1)).reshape(groups, -1, outputs), panels
-    )
+        return packed(weights.reshape(groups, -1, channels + spare, outputs).swapaxes(1, 2), panels)
+    return packed(transformed(weights, method.patch), panels)
 
 
 def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
-    def without_group(view: View) -> View:
-        return view.regroup((*view.shape[:3], view.shape[3] * view.shape[4]))
-
     device, lanes, patch = context.device, context.device.lanes, method.patch
     source, target = without_group(work.source), without_group(work.target)
     groups, height, width, channels, outputs = work.weights.shape
-    per_image = _patches_per_image(work, patch)
+    per_image = patches_per_image(work, patch)
     patches = target.shape[0] * math.prod(per_image)
 
     # A block shares a core's cache with the weights if they fit. If they do not, it has to be

@@ -12,9 +12,8 @@ from abut.core.spec import FLOAT32, Array, ceil_divide, round_up
 from abut.core.step import Step
 from abut.core.view import View
 from abut.kernels.gpu.convolution import LANES, Form, convolve
-from abut.lowering.context import Context, access, fuse
+from abut.lowering.context import Context, access, fuse, traffic
 from abut.lowering.gpu.tiles import Product, choose_tile
-from abut.lowering.window import traffic
 
 
 def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
@@ -59,11 +58,13 @@ def _as_matrices(context: Context, weights: View) -> View:
         result[..., :channels, :outputs] = values
         return result.reshape(matrices)
 
+    is_ready = shape == weights.shape and weights.is_contiguous_along(-1)
+    # A constant goes to the device whole, so a part of one is packed apart.
+    is_part = weights.buffer.constant is not None and weights.nbytes != weights.buffer.nbytes
+    if is_ready and not is_part and (reshaped := weights.reshape(matrices)):
+        return reshaped
     if weights.buffer.constant is not None:
         return context.pack(weights, "matrices", padded)
-    is_ready = shape == weights.shape and weights.is_contiguous_along(-1)
-    if is_ready and (reshaped := weights.reshape(matrices)):
-        return reshaped
     copy = View.dense(shape, FLOAT32)
     if shape != weights.shape:
         context.move([Move(View.of_constant(np.zeros((), FLOAT32)).broadcast(shape), copy)])

@@ -48,6 +48,10 @@ def choose_tile(product: Product, device: Target) -> Tile:
     return min(tiles(device), key=lambda tile: cycles(tile, product, device.threads))
 
 
+def least_cycles(product: Product, device: Target) -> float:
+    return cycles(choose_tile(product, device), product, device.threads)
+
+
 def cycles(tile: Tile, product: Product, multiprocessors: int) -> float:
     """The instructions that a multiprocessor issues, and the latency that nothing hides.
 
