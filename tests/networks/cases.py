@@ -131,6 +131,9 @@ CASES = {
     "softmax across": single("Softmax", {"a": IMAGE}, axis=1),
     "softmax, flattened": single("Softmax", {"a": IMAGE}, axis=2, opset=11),
     "long sum": single("ReduceMean", {"a": (2, 90, 70, 5)}, {"b": [1, 2]}),
+    "mean of whole vectors": single("ReduceMean", {"a": (3, 9, 264)}, {"b": [2]}),
+    "maximum over pixels": single("ReduceMax", {"a": (3, 67, 24)}, {"b": [1]}),
+    "minimum around an axis": single("ReduceMin", {"a": (5, 7, 45)}, {"b": [0, 2]}),
     "sum of all": single("ReduceL2", {"a": (10007,)}),
     "layer norm": single(
         "LayerNormalization", {"a": (2, 5, 37)}, {"b": normal(37), "c": normal(37)}

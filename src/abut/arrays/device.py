@@ -69,8 +69,9 @@ class DeviceArray:
     @functools.cached_property
     def site(self) -> tuple[str, Span, int]:
         """For joins: its shape, strides and type as one key, its bank, and its address there."""
-        header = f"{self.shape}{self.strides}{self.dtype.str}{self.dtype.num}"
-        return header, *self.library.backend.bank(self.block, self.offset)
+        return _header(self.shape, self.strides, self.dtype), *self.library.backend.bank(
+            self.block, self.offset
+        )
 
     def span(self) -> Span:
         """From the lowest byte to the highest."""
@@ -96,11 +97,16 @@ class DeviceArray:
             is_integer = isinstance(item, int | np.integer) and not isinstance(item, bool)
             if not (is_integer or item is None or item is ... or isinstance(item, slice)):
                 raise DTypeError(f"an index is {item!r}; expected integers, slices, ... or None")
-        # NumPy works out the view, on an array whose elements are never touched.
-        ghost = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), self.shape, self.strides)
+        ghost, start = self._ghost
         view = ghost[items if ... in items else (*items, ...)]
-        shift = view.ctypes.data - ghost.ctypes.data if view.size else 0
+        shift = view.ctypes.data - start if view.size else 0
         return self._view(view.shape, view.strides, shift)
+
+    @functools.cached_property
+    def _ghost(self) -> tuple[Array, int]:
+        """An array and its address, on which NumPy works out views. No element is ever touched."""
+        ghost = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), self.shape, self.strides)
+        return ghost, ghost.ctypes.data
 
     def transpose(self, *axes: Any) -> DeviceArray:
         # Axis i has extent i, so that the shape after NumPy's transpose is the permutation.
@@ -159,6 +165,11 @@ class Library:
         lease = self.backend.pool.lease(math.prod(shape) * dtype.itemsize)
         return DeviceArray(self, lease, lease.span[:2], shape, strides, dtype)
 
+    def empty_like(self, array: Any) -> Any:
+        """A new, dense array of the library's, with its axes in the same order in memory."""
+        shape, dtype = array.shape, array.dtype
+        return self.empty(shape, dtype, _packed_strides(shape, array.strides, dtype.itemsize))
+
     def stream(self) -> int | None:
         """The CUDA stream on which the caller works, if it is not the back end's own."""
         return None
@@ -173,8 +184,13 @@ class Library:
         """Copies of host arrays, each with its axes in the same order in memory."""
         results, transfers = [], []
         for array in arrays:
-            results.append(self.empty(array.shape, array.dtype, packed_strides(array)))
-            transfers.append((array.transpose(_order(array)), self.adopt(results[-1]).span()))
+            results.append(Library.empty_like(self, array))
+            transfers.append(
+                (
+                    array.transpose(_order(array.shape, array.strides)),
+                    self.adopt(results[-1]).span(),
+                )
+            )
         sizes = list(map(operator.attrgetter("nbytes"), arrays))
         for batch in in_batches(sizes, KEPT_STAGING_BYTES):
             self.backend.submit(None, transfers[batch], (), self.stream())
@@ -184,10 +200,16 @@ class Library:
 own_library = functools.cache(Library)
 
 
-def packed_strides(array: Array | DeviceArray) -> Shape:
-    """Dense strides for a copy that has its axes in the same order in memory."""
-    return dense_strides(array.shape, array.itemsize, _order(array))
+@functools.lru_cache(256)
+def _packed_strides(shape: Shape, strides: Shape, itemsize: int) -> Shape:
+    return dense_strides(shape, itemsize, _order(shape, strides))
 
 
-def _order(array: Array | DeviceArray) -> list[int]:
-    return View(_NOWHERE, 0, array.shape, array.strides, array.dtype).order()
+def _order(shape: Shape, strides: Shape) -> list[int]:
+    return View(_NOWHERE, 0, shape, strides, np.dtype(np.uint8)).order()
+
+
+@functools.lru_cache(256)
+def _header(shape: Shape, strides: Shape, dtype: DType) -> str:
+    """A string, since that keeps its hash."""
+    return f"{shape}{strides}{dtype.str}{dtype.num}"

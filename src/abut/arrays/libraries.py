@@ -78,6 +78,9 @@ class Torch(_OnCuda):
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> Any:
         return _tensor_maker(shape, dtype, strides, self.ordinal)()
 
+    def empty_like(self, array: Any) -> Any:
+        return sys.modules["torch"].empty_like(array)
+
     def stream(self) -> int:
         return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.ordinal))
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from abut.arrays.device import DeviceArray, Library, own_library, packed_strides
+from abut.arrays.device import DeviceArray, Library, own_library
 from abut.arrays.host import as_numpy, is_plain_tensor, is_tensor, like
 from abut.arrays.libraries import is_on_device, is_pyopencl, library_of
 from abut.backends import registry
@@ -77,13 +78,12 @@ def split(request: Request, whole: Any, views: Sequence[Any]) -> list[Any]:
     library = _reachable_library(whole)
     if library is None or (is_tensor(whole) and not is_plain_tensor(whole, "cuda")):
         return [view.clone() if is_tensor(view) else view.copy() for view in views]
-    adopted = list(map(library.adopt, views))
-    parts = [library.empty(x.shape, x.dtype, packed_strides(x)) for x in adopted]
-    is_tiled = parts and sum(view.size for view in adopted) == library.adopt(whole).size
+    parts = list(map(library.empty_like, views))
+    is_tiled = parts and sum(math.prod(view.shape) for view in views) == math.prod(whole.shape)
     if not is_tiled or resident.try_join(library, request, parts, whole) is None:
         library.before_use([whole])
-        for view, part in zip(adopted, parts, strict=True):
-            resident.copy(library, view, part)
+        for view, part in zip(views, parts, strict=True):
+            resident.copy(library, library.adopt(view), part)
         library.after_writing(parts)
     return parts
 

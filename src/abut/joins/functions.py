@@ -216,6 +216,9 @@ def _apply(function: Callable[[Any], Any], array: Any) -> Any:
 def _with_axes(inputs: tuple[Any, ...], lifts: dict[int, tuple[Any, ...]]) -> tuple[Any, ...]:
     """The inputs, those whose rank is in `lifts` indexed so as to gain axes."""
 
+    if min([getattr(one, "ndim", 0) for one in inputs]) > max(lifts):
+        return inputs
+
     def lifted(array: Any) -> Any:
         return array[lifts[array.ndim]] if array.ndim in lifts else array
 
@@ -232,6 +235,7 @@ def _join_lifted(
     rank, short = 0 if options else getattr(inputs[0], "ndim", 0), max(lifts)
     if rank >= short and (result := dense.try_join(inputs, axis, rank == short, None)) is not None:
         return result
-    if len(inputs) > tiny.MOST_INPUTS and {getattr(one, "ndim", -1) for one in inputs} == {short}:
+    is_few = type(inputs[0]) is np.ndarray and len(inputs) <= tiny.MOST_INPUTS  # np.stack is slow
+    if not is_few and {getattr(one, "ndim", -1) for one in inputs} == {short}:
         return stack(inputs, axis, **options)
     return concatenate(_with_axes(inputs, lifts), axis, **options)

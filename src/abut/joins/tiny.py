@@ -27,6 +27,8 @@ def try_join(arrays: Any, axis: int, stacks: bool, out: Any = None, dtype: Any =
         if len(arrays) > MOST_INPUTS:
             return None
         kind, spent = type(arrays[0]), 0
+        if kind is not np.ndarray and kind is not (torch := loaded_torch()).Tensor:
+            return None
         for array in arrays:
             if type(array) is not kind:
                 return None
@@ -42,8 +44,7 @@ def try_join(arrays: Any, axis: int, stacks: bool, out: Any = None, dtype: Any =
             return None
 
         if kind is not np.ndarray:
-            torch = loaded_torch()
-            if kind is not torch.Tensor or out is not None or dtype is not None:
+            if out is not None or dtype is not None:
                 return None
             for tensor in arrays:
                 if not tensor.is_contiguous():

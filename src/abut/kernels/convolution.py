@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from abut.kernels.strips import Fused, Fusion, Strip, row_at, strips
+from abut.kernels.strips import Fused, Fusion, Strip, row_at, strips, windows
 from abut.kernels.tile import MOST_ROWS, Lookahead, Panels, Sums, row_tiles
 from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, kernel, minimum, select
 
@@ -54,7 +54,7 @@ def convolve(
     host, source, target = Host(k), k.reads("source"), k.writes("target")
     epilogue = Fused(k, "after", after, 4)
     block, channels, outputs = k.size("block"), source.extent(4), target.extent(4)
-    taps = k.sizes("y_window", 1)[0] * k.sizes("x_window", 1)[0]
+    taps = windows(k)[0].size * windows(k)[1].size
     tables = _Tables(host.scratch(INDEX), block + TABLE_SLACK, [target, *epilogue.varying])
     pixels = target.extent(0) * target.extent(1) * target.extent(2)
 
@@ -135,8 +135,7 @@ def _runs(k: Builder, target: Tensor, first: Value, count: Value) -> Iterator[li
 
 def _fill_tables(k: Builder, tables: _Tables, source: Tensor, first: Value, count: Value) -> None:
     host = Host(k)
-    height, y_stride, y_dilation, top = k.sizes("y_window", 4)
-    width, x_stride, x_dilation, left = k.sizes("x_window", 4)
+    (height, y_stride, y_dilation, top), (width, x_stride, x_dilation, left) = windows(k)
     zeros = host.address(k.reads("zeros").pointer)
 
     def ramp(step: Value) -> Callable[[Value, Value], Value]:

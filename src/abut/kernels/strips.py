@@ -103,3 +103,20 @@ class Fused:
 
 def row_at(*position: Value | int) -> Callable[[Tensor], Pointer]:
     return lambda tensor: tensor.at(*position)
+
+
+class Sliding(NamedTuple):
+    """The first fields of a `Window`, as a kernel sees them."""
+
+    size: Value
+    stride: Value
+    dilation: Value
+    before: Value
+
+
+def windows(k: Builder) -> tuple[Sliding, Sliding]:
+    """The arguments `y_window` and `x_window`."""
+    down, across = (
+        Sliding(*k.sizes(name, len(Sliding._fields))) for name in ("y_window", "x_window")
+    )
+    return down, across

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from abut.kernels.functions import FUNCTIONS
 from abut.kernels.strips import Access, Fused, Fusion, Strip, row_at, strips
-from abut.lang import F32, Builder, Type, Value, kernel, minimum, select
+from abut.lang import F32, Builder, Type, Value, Variable, kernel, minimum, select
 
 NEUTRAL = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}
 
@@ -22,52 +22,71 @@ class Axes(NamedTuple):
     lanes: int
 
 
-@kernel
-def sweep(
-    k: Builder,
-    axes: Axes,
-    reduction: str,
-    access: Access,
-    result: Type,
-    before: Fusion,
-    after: Fusion,
-) -> None:
-    """A task is one position on the kept axes and `span` elements of the last axis."""
-    lane_axis = axes.kept + axes.reduced
-    source, target = k.reads("source", access.type), k.writes("target", result)
-    prologue, epilogue = Fused(k, "before", before, lane_axis), Fused(k, "after", after, lane_axis)
-    combine, neutral = FUNCTIONS[reduction], NEUTRAL[reduction]
+class Sweeping(NamedTuple):
+    axes: Axes
+    is_ragged: bool  # the last axis may end within a vector
+    reduction: str
+    access: Access  # of the source
+    result: Type
+    before: Fusion
+    after: Fusion
 
-    def element(strip: Strip, position: list[Value]) -> Value:
-        row = source.at(*position)
-        value = strip.load_spaced(row, access.spacing, lambda: source.stride(lane_axis))
-        return prologue.on(strip)(value, row_at(*position))
 
-    def reduced(position: list[Value]) -> Iterator[list[Value]]:
-        if len(position) == lane_axis:
+class Sweeper:
+    """The operands of a sweep, inside a kernel."""
+
+    def __init__(self, k: Builder, sweeping: Sweeping) -> None:
+        self.k, self._sweeping = k, sweeping
+        self.lane_axis = sweeping.axes.kept + sweeping.axes.reduced
+        self.source = k.reads("source", sweeping.access.type)
+        self._target = k.writes("target", sweeping.result)
+        self._prologue = Fused(k, "before", sweeping.before, self.lane_axis)
+        self._epilogue = Fused(k, "after", sweeping.after, self.lane_axis)
+        self.combine, self._neutral = FUNCTIONS[sweeping.reduction], NEUTRAL[sweeping.reduction]
+
+    def reduced(self, position: list[Value], stop: int) -> Iterator[list[Value]]:
+        """Loops over the axes from those of `position` up to `stop`."""
+        if len(position) == stop:
             yield position
             return
-        for index in k.range(source.extent(len(position))):
-            yield from reduced([*position, index])
+        for index in self.k.range(self.source.extent(len(position))):
+            yield from self.reduced([*position, index], stop)
 
-    def finish(strip: Strip, position: list[Value], value: Value) -> None:
-        strip.store(target.at(*position), epilogue.on(strip)(value, row_at(*position)))
+    def element(self, strip: Strip, position: list[Value]) -> Value:
+        row, spacing = self.source.at(*position), self._sweeping.access.spacing
+        value = strip.load_spaced(row, spacing, lambda: self.source.stride(self.lane_axis))
+        return self._prologue.on(strip)(value, row_at(*position))
 
+    def new_total(self) -> Variable:
+        return self.k.variable(self._neutral, F32.vector(self._sweeping.axes.lanes))
+
+    def add(self, total: Variable, strip: Strip, position: list[Value]) -> None:
+        value = self.element(strip, position)
+        if strip.mask is not None and self._sweeping.axes.reduces_lanes:
+            value = select(strip.mask, value, self._neutral)
+        total.value = self.combine(total.value, value)
+
+    def finish(self, strip: Strip, position: list[Value], value: Value) -> None:
+        strip.store(self._target.at(*position), self._epilogue.on(strip)(value, row_at(*position)))
+
+
+@kernel
+def sweep(k: Builder, sweeping: Sweeping) -> None:
+    """A task is one position on the kept axes and `span` elements of the last axis."""
+    work, axes = Sweeper(k, sweeping), sweeping.axes
     for *kept, part in k.tasks(axes.kept + 1):
         start = part * k.size("span")
-        stop = minimum(start + k.size("span"), source.extent(lane_axis))
+        stop = minimum(start + k.size("span"), work.source.extent(work.lane_axis))
         if axes.reduces_lanes:
-            total = k.variable(neutral, F32.vector(axes.lanes))
-            for position in reduced(kept):
-                for strip in strips(k, start, stop, axes.lanes, axes.lanes > 1):
-                    value = element(strip, position)
-                    value = value if strip.mask is None else select(strip.mask, value, neutral)
-                    total.value = combine(total.value, value)
-            finish(Strip(k, part, 1), kept, total.value.fold(combine))
+            total = work.new_total()
+            for position in work.reduced(kept, work.lane_axis):
+                for strip in strips(k, start, stop, axes.lanes, sweeping.is_ragged):
+                    work.add(total, strip, position)
+            work.finish(Strip(k, part, 1), kept, total.value.fold(work.combine))
             continue
-        for strip in strips(k, start, stop, axes.lanes, axes.lanes > 1):
+        for strip in strips(k, start, stop, axes.lanes, sweeping.is_ragged):
             if axes.reduced:
-                total = k.variable(neutral, F32.vector(axes.lanes))
-                for position in reduced(kept):
-                    total.value = combine(total.value, element(strip, position))
-            finish(strip, kept, total.value if axes.reduced else element(strip, kept))
+                total = work.new_total()
+                for position in work.reduced(kept, work.lane_axis):
+                    work.add(total, strip, position)
+            work.finish(strip, kept, total.value if axes.reduced else work.element(strip, kept))

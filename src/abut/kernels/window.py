@@ -8,7 +8,7 @@ from collections import defaultdict
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from abut.kernels.strips import Fused, Fusion, row_at, strips
+from abut.kernels.strips import Fused, Fusion, row_at, strips, windows
 from abut.lang import F32, I32, Builder, Tensor, Value, fma, kernel, maximum, minimum
 
 
@@ -38,8 +38,7 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
     """`kind` is "maximum", "mean" or "weighted". Views are (image, y, x, channel)."""
     source, target = k.reads("source"), k.writes("target")
     prologue, epilogue = Fused(k, "before", before, 3), Fused(k, "after", after, 3)
-    height, y_stride, y_dilation, top_padding = k.sizes("y_window", 4)
-    width, _, _, left_padding = k.sizes("x_window", 4)
+    (height, y_stride, y_dilation, top_padding), (width, _, _, left_padding) = windows(k)
     neutral = k.constant(-math.inf if kind == "maximum" else 0.0, F32.vector(slide.lanes))
     outputs, taps = range(slide.outputs), range(slide.taps)
 

@@ -8,13 +8,16 @@ from dataclasses import replace
 from abut.core.operations import Chain, Sweep
 from abut.core.spec import FLOAT32, Shape, ceil_divide
 from abut.core.step import Step
+from abut.core.target import Target
 from abut.core.view import View, merge_axes
-from abut.kernels.sweep import Axes, sweep
+from abut.kernels.gpu.reduction import GROUP_SIZE, reduce_in_teams
+from abut.kernels.sweep import Axes, Sweeping, sweep
 from abut.lang import type_of
 from abut.lowering.context import Context, access, fuse
 
 # Longer reductions are done in two rounds, for the sake of rounding and of parallel work.
-_LONGEST_CPU_REDUCTION, _LONGEST_GPU_REDUCTION = 2048, 64
+_LONGEST_CPU_REDUCTION, _LONGEST_GPU_REDUCTION = 2048, 32  # the latter for each thread of a team
+_TEAMS = (32, 16, 8, 4)
 _Axis = tuple[int, Shape]  # an extent, and a stride for each view
 
 
@@ -30,13 +33,23 @@ def lower_sweep(context: Context, work: Sweep) -> None:
     if 0 in shape:  # a reduction of nothing, which merging would lose among its neighbours
         axes = [(shape[axis], tuple(view.strides[axis] for view in views)) for axis in order]
         axes = [axis for axis in axes if axis[0] != 1]
-    longest = _LONGEST_CPU_REDUCTION if context.device.is_cpu else _LONGEST_GPU_REDUCTION
+    longest = _LONGEST_CPU_REDUCTION
+    if not context.device.is_cpu:
+        longest = _LONGEST_GPU_REDUCTION * _team(axes, context.device)
     if math.prod(extent for extent, strides in axes if strides[0] == 0) > longest:
         for number, (extent, strides) in enumerate(axes):
             if strides[0] == 0 and (parts := _first_round(axes, extent)) > 1:
                 _reduce_twice(context, work, views, axes, number, parts)
                 return
     _emit(context, work, views, axes)
+
+
+def _team(axes: list[_Axis], device: Target) -> int:
+    """How many threads of a GPU share a result, by sharing out the innermost reduced axis."""
+    extent = next((extent for extent, strides in reversed(axes) if strides[0] == 0), 1)
+    if axes and axes[-1][1][0] == 0:
+        extent = ceil_divide(extent, device.lanes)
+    return next((team for team in _TEAMS if 2 * team <= extent), 1)
 
 
 def _first_round(axes: list[_Axis], extent: int) -> int:
@@ -70,6 +83,7 @@ def _arrange(view: View, axes: list[_Axis], position: int) -> View:
 
 
 def _emit(context: Context, work: Sweep, views: list[View], axes: list[_Axis]) -> None:
+    team = 1 if context.device.is_cpu else _team(axes, context.device)
     # Lanes follow the innermost axis, unless the target is spaced out along it.
     if axes and axes[-1][1][0] in (0, work.target.dtype.itemsize):
         lanes, last = context.device.lanes, axes.pop()
@@ -77,6 +91,8 @@ def _emit(context: Context, work: Sweep, views: list[View], axes: list[_Axis]) -
         lanes, last = 1, (1, tuple(view.dtype.itemsize for view in views))
     kept = [axis for axis in axes if axis[1][0] != 0]
     reduced = [axis for axis in axes if axis[1][0] == 0]
+    if team > 1 and not kept:
+        kept = [(1, (0,) * len(views))]
     layout = Axes(len(kept), len(reduced), last[1][0] == 0, lanes)
     parts, span = (1, last[0]) if layout.reduces_lanes else context.spans(last[0])
     if reduced and not kept and not layout.reduces_lanes:
@@ -90,11 +106,22 @@ def _emit(context: Context, work: Sweep, views: list[View], axes: list[_Axis]) -
     count, outer_axes = len(work.before.operands), len(kept) + len(reduced)
     before, inputs = fuse("before", Chain(work.before.formula, tuple(operands[:count])), outer_axes)
     after, outputs = fuse("after", Chain(work.after.formula, tuple(operands[count:])), outer_axes)
-    reading = access(source, 0)
+    # `sweep` masks only its last vector, but a team masks all or none.
+    is_ragged = lanes > 1 and (team == 1 or last[0] % lanes > 0)
+    sweeping = Sweeping(
+        layout, is_ragged, work.reduction, access(source, 0), type_of(target.dtype), before, after
+    )
+    kernel, grid = sweep(sweeping), (*(extent for extent, _ in kept), parts)
+    if team > 1:
+        *outer, results = grid[:-1] if layout.reduces_lanes else grid
+        kernel, grid = (
+            reduce_in_teams(sweeping, team),
+            (*outer, ceil_divide(results * team, GROUP_SIZE)),
+        )
     context.steps.append(
         Step(
-            sweep(layout, work.reduction, reading, type_of(target.dtype), before, after),
-            (*(extent for extent, _ in kept), parts),
+            kernel,
+            grid,
             {"source": source, "target": target, "span": span, **inputs, **outputs},
             traffic=sum(view.distinct_bytes for view in views),
             flops=source.size * (len(work.before.formula.terms) + 1),

@@ -14,6 +14,7 @@ from abut.kernels.window import Slide, slide_window
 from abut.lowering.context import Context, fuse, traffic
 
 _MOST_UNROLLED_TAPS = 9
+_FILLING_ELEMENTS = 4096  # that keep one of a GPU's multiprocessors busy
 
 
 def lower_pool(context: Context, pool: Pool) -> None:
@@ -50,7 +51,7 @@ def _slide(
     source, target = context.contiguous(work.source), work.target
     images, height, width, channels = target.shape
     taps = across.size if across.size <= _MOST_UNROLLED_TAPS else 1
-    outputs, is_cpu = _outputs_in_a_task(target, context.device), context.device.is_cpu
+    outputs, is_cpu = _outputs_in_a_task(target, across, context.device), context.device.is_cpu
     slide = Slide(
         outputs, taps, across.stride, across.dilation, lanes, channels % lanes > 0, is_cpu
     )
@@ -68,10 +69,13 @@ def _slide(
     )
 
 
-def _outputs_in_a_task(target: View, device: Target) -> int:
+def _outputs_in_a_task(target: View, across: Window, device: Target) -> int:
     width = target.shape[2]
     if not device.is_cpu:
-        return 1
+        # Neighbours share loads, at the price of threads, which a small map cannot spare.
+        is_large = target.size > device.threads * _FILLING_ELEMENTS
+        overlap = across.size - across.stride
+        return 4 if overlap > 2 or (overlap == 2 and is_large) else 1
     # Maps are often 7, 14 or 28 wide, where tiles of 8 would waste an eighth.
     return 7 if 8 * round_up(width, 7) <= 7 * round_up(width, 8) else 8
 

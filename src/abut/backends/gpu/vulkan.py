@@ -99,6 +99,10 @@ def _note_status(status: int, message: Any, slot: Any, unused: Any) -> None:
     ffi.cast("int *", slot)[0] = status
 
 
+def _finished(encoder: Any) -> Any:
+    return ffi.gc(libf.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
+
+
 class VulkanBackend(GpuBackend):
     def __init__(self, adapter: Any, name: str) -> None:
         choice = os.environ.get("ABUT_VULKAN_LIMITS", "")
@@ -232,8 +236,7 @@ class VulkanBackend(GpuBackend):
         if after:
             submissions[-1].append(self._encode_copies(after))
         for buffers in submissions:
-            handles = [buffer._internal for buffer in buffers]
-            libf.wgpuQueueSubmit(self._device.queue._internal, len(handles), handles)
+            libf.wgpuQueueSubmit(self._device.queue._internal, len(buffers), buffers)
         if commands and self._unmapped:  # so a wait follows
             commands.encoded = self._take(commands)
 
@@ -243,30 +246,32 @@ class VulkanBackend(GpuBackend):
         encoded, commands.encoded = commands.encoded, []
         return encoded or [self._encode(dispatches) for dispatches in commands.submissions]
 
+    def _encoder(self) -> Any:
+        encoder = lib.wgpuDeviceCreateCommandEncoder(self._device._internal, ffi.NULL)
+        return ffi.gc(encoder, lib.wgpuCommandEncoderRelease)
+
     def _encode(self, dispatches: Sequence[tuple[Any, ...]]) -> Any:
-        encoder = self._device.create_command_encoder()
-        recorder = lib.wgpuCommandEncoderBeginComputePass(encoder._internal, ffi.NULL)
+        encoder = self._encoder()
+        recorder = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
         for pipeline, group, columns, rows in dispatches:
             lib.wgpuComputePassEncoderSetPipeline(recorder, pipeline)
             lib.wgpuComputePassEncoderSetBindGroup(recorder, 0, group, 0, ffi.NULL)
             lib.wgpuComputePassEncoderDispatchWorkgroups(recorder, columns, rows, 1)
         lib.wgpuComputePassEncoderEnd(recorder)
         lib.wgpuComputePassEncoderRelease(recorder)
-        return encoder.finish()
+        return _finished(encoder)
 
     def _encode_copies(self, copies: Sequence[Copy]) -> Any:
         """Copies are of whole words, for which every block has room."""
-        encoder = self._device.create_command_encoder()
+        encoder = self._encoder()
         for (source, start, nbytes), (target, offset, _) in copies:
             for block in (source, target):
                 if not block.handle.usage & _USAGE.STORAGE and block not in self._unmapped:
                     libf.wgpuBufferUnmap(block.handle._internal)
                     self._unmapped.append(block)
             places = (source.handle._internal, start, target.handle._internal, offset)
-            lib.wgpuCommandEncoderCopyBufferToBuffer(
-                encoder._internal, *places, round_up(nbytes, 4)
-            )
-        return encoder.finish()
+            lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *places, round_up(nbytes, 4))
+        return _finished(encoder)
 
     def _wait(self, stream: int | None) -> None:
         """Also gives the staging back to the host."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from abut.kernels.functions import evaluate
 from abut.kernels.gpu.counting import digits, divide
-from abut.kernels.strips import Fused, Fusion, Strip, row_at
+from abut.kernels.strips import Fused, Fusion, Strip, row_at, windows
 from abut.lang import BOOL, F32, Builder, Pointer, Value, Variable, fma, kernel, minimum, select
 
 LANES = 4  # channels and outputs are padded to a multiple
@@ -58,9 +58,13 @@ class Form(NamedTuple):
 
 @kernel
 def convolve(k: Builder, tile: Tile, form: Form, before: Fusion, after: Fusion) -> None:
-    """Views are (image, y, x, group, channel); weights are (group, tap and channel, output)."""
+    """Views are (image, y, x, group, channel); weights are (group, tap and channel, output).
+
+    A sum has `terms`, which count the padding of each tap's channels. The weights may lack that of
+    the last tap.
+    """
     target, epilogue = k.writes("target"), Fused(k, "after", after, 4)
-    shared, terms = k.shared(F32, tile.shared_floats), k.reads("weights").extent(1)
+    shared, terms = k.shared(F32, tile.shared_floats), k.size("terms")
     across, down = tile.columns // tile.own_columns, tile.rows // tile.own_rows
 
     for (group, row_tile, column_tile), thread in k.groups(3, tile.threads):
@@ -198,8 +202,8 @@ class _Pixels(_Feed):
             pixel = minimum(top + self.first_row + row, k.size("pixels") - 1)
             image, y, x = _position(k, form, pixel)
             if form.has_window:
-                y_window, x_window = k.sizes("y_window", 4), k.sizes("x_window", 4)
-                y, x = y * y_window[1] - y_window[3], x * x_window[1] - x_window[3]
+                down, across = windows(k)
+                y, x = y * down.stride - down.before, x * across.stride - across.before
             self._corners.append((self._offset(image, y, x), y, x))
 
     def _offset(self, *position: Value | int) -> Value:
@@ -208,12 +212,12 @@ class _Pixels(_Feed):
 
     def fetch(self, start: Value | int) -> None:
         k, source, form = self.k, self._source, self._form
-        term, terms = self.column + start, k.reads("weights").extent(1)
+        term, terms = self.column + start, k.size("terms")
         channel = minimum(term, terms - LANES)
         if form.has_window:
-            y_window, x_window = k.sizes("y_window", 3), k.sizes("x_window", 3)
-            row, column, channel = digits(channel, [x_window[0], k.size("padded_channels")])
-            down, across = row * y_window[2], column * x_window[2]
+            y_window, x_window = windows(k)
+            row, column, channel = digits(channel, [x_window.size, k.size("padded_channels")])
+            down, across = row * y_window.dilation, column * x_window.dilation
             tap = self._offset(0, down, across)
         strip = _strip(k, channel, source.extent(4), form.has_ragged_channels)
         if strip.mask is not None:

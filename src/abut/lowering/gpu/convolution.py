@@ -21,9 +21,8 @@ def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
     source, target = work.source, work.target
     groups, height, width, channels, outputs = work.weights.shape
     pixels, weights = math.prod(target.shape[:3]), _as_matrices(context, work.weights)
-    tile = choose_tile(
-        Product(groups, pixels, outputs, weights.shape[1], has_window), context.device
-    )
+    terms = round_up(weights.shape[1], LANES)
+    tile = choose_tile(Product(groups, pixels, outputs, terms, has_window), context.device)
     form = Form(has_window, access(source, 0).spacing, channels % LANES > 0, outputs % LANES > 0)
     (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
     context.steps.append(
@@ -37,6 +36,7 @@ def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
                 "y_window": work.windows[0],
                 "x_window": work.windows[1],
                 "pixels": pixels,
+                "terms": terms,
                 "padded_channels": round_up(channels, LANES),
                 **inputs,
                 **others,
@@ -48,10 +48,12 @@ def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
 
 
 def _as_matrices(context: Context, weights: View) -> View:
-    """(group, tap and channel, output), with zeros that pad the channels and the outputs."""
-    *outer, channels, outputs = weights.shape
-    shape = (*outer, round_up(channels, LANES), round_up(outputs, LANES))
-    matrices = (shape[0], math.prod(shape[1:4]), shape[4])
+    """(group, tap and channel, output), with the outputs and each tap's channels padded."""
+    groups, height, width, channels, outputs = weights.shape
+    is_constant = weights.buffer.constant is not None
+    pitch = channels if height * width == 1 else round_up(channels, LANES)
+    shape = (groups, height, width, pitch, round_up(outputs, LANES))
+    matrices = (groups, height * width * pitch, shape[4])
 
     def padded(values: Array) -> Array:
         result = np.zeros(shape, FLOAT32)
@@ -60,13 +62,13 @@ def _as_matrices(context: Context, weights: View) -> View:
 
     is_ready = shape == weights.shape and weights.is_contiguous_along(-1)
     # A constant goes to the device whole, so a part of one is packed apart.
-    is_part = weights.buffer.constant is not None and weights.nbytes != weights.buffer.nbytes
+    is_part = is_constant and weights.nbytes != weights.buffer.nbytes
     if is_ready and not is_part and (reshaped := weights.reshape(matrices)):
         return reshaped
-    if weights.buffer.constant is not None:
+    if is_constant:
         return context.pack(weights, "matrices", padded)
     copy = View.dense(shape, FLOAT32)
-    if shape != weights.shape:
+    if pitch > channels:  # what the padding of the outputs holds does not matter
         context.move([Move(View.of_constant(np.zeros((), FLOAT32)).broadcast(shape), copy)])
     context.move([Move(weights, copy._replace(shape=weights.shape))])
     return copy.restride(matrices, (copy.strides[0], *copy.strides[3:]))

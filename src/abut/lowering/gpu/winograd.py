@@ -19,7 +19,7 @@ from abut.lowering.patches import patches_per_image, possible_patches, transform
 from abut.lowering.reshaping import is_dilated
 
 # The cost model, in cycles of a multiprocessor.
-_STEP_CYCLES = 6000  # for a transform to start and end
+_STEP_CYCLES = 2500  # for a transform to start and end
 _BYTES_PER_CYCLE = 10
 
 
