@@ -143,7 +143,6 @@ def test_float16_model(device):
         {"w": weights(3, 4, 1, 1).astype(np.float16)},
     )
     model = model_of(nodes, inputs, "y", constants)
-    model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT16
     assert "float32" in " ".join(check(model, inputs, device, tolerance=1e-3).notes)
 
 
@@ -329,3 +328,33 @@ def test_cast_like_a_computed_half_rounds():
     inputs = {"x": normal(9), "h": np.ones(1, np.float16)}
     got = abut.load(model_of(nodes, inputs, "y")).run(inputs)["y"]
     np.testing.assert_array_equal(got, inputs["x"].astype(np.float16))
+
+
+def parsed(text, opset=21, **constants):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> main {text}')
+    arrays = (onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items())
+    model.graph.initializer.extend(arrays)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::abut.model.model.FallbackWarning")
+@pytest.mark.parametrize(
+    "source", ["r = Relu(x) a = Cast<to=1>(r)", "a = Cast<to=1>(x)", "a = Pow(two, x)"]
+)
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "s = SequenceConstruct(b) y = ConcatFromSequence<axis=0>(s)",
+        "c = CastLike(large, b) y = Mul(b, c)",
+        """y = If(flag) <then_branch = t () => (float[2] p) { p = Neg(b) },
+                         else_branch = e () => (float[2] q) { q = Abs(b) }>""",
+    ],
+)
+def test_a_float_that_is_made_from_a_half_stays_a_float(source, reader):
+    model = parsed(
+        f"(float16[2] x, bool flag) => (float[2] y) {{ {source} b = Mul(a, k) {reader} }}",
+        k=np.float32(10_000),
+        two=np.float32(2),
+        large=100_000,
+    )
+    check(model, {"x": np.float16([10, 1.001]), "flag": np.array(True)}, fallback=True)

@@ -61,7 +61,10 @@ class _Importer:
         self.types: dict[Value, onnx.TypeProto] = {}
         self.sequences: dict[Value, list[Value]] = {}
         self.casts: dict[tuple[Value, DType], Value] = {}
-        self.halves: dict[Value, DType] = {}  # float32 values that stand for 16-bit ones
+        # The float32 values that stand for 16-bit ones. They go by name, since a Cast to float32
+        # gives the same value a name that does not.
+        self.halves: dict[str, DType] = {}
+        self.has_widened = False
         self.nodes: list[Node] = []
         self.folded_bytes = 0
 
@@ -86,7 +89,7 @@ class _Importer:
         ports = [schemas.port_of(info.name, info.type) for info in graph.output]
         network = Network(inputs, dict(map(self.output, ports)), self.nodes)
         network.prune()
-        if self.halves:
+        if self.has_widened:
             network.notes.append("16-bit floats are computed in float32")
         if any(node.op_type == "DequantizeLinear" for node in graph.node):
             network.notes.append("quantised operators are computed in float32")
@@ -96,8 +99,9 @@ class _Importer:
         if port.name not in self.values:
             raise ModelError("an output of the model has no name")
         value = self.values[port.name]
-        if port.dtype is not None and port.dtype in HALVES and value.dtype == FLOAT32:
-            value = self.cast(value, port.dtype)
+        declared = self.halves.get(port.name) if port.dtype is None else port.dtype
+        if declared is not None and declared in HALVES and value.dtype == FLOAT32:
+            value = self.cast(value, declared)
         if port.dtype is not None and value.dtype is not None and port.dtype != value.dtype:
             raise ModelError(f"output {port.name!r} is declared {port.dtype}, but is {value.dtype}")
         return replace(port, dtype=port.dtype if value.dtype is None else value.dtype), value
@@ -138,10 +142,8 @@ class _Importer:
             for name in proto.output
         ]
         self.values.update({value.name: value for value in node.writes()})
-        for half in {
-            self.halves[x] for x in read.values() if x in self.halves and node.op != "Cast"
-        }:
-            self.halves.update({value: half for value in node.writes() if value.dtype == FLOAT32})
+        if self.has_widened and not proto.domain:
+            self.mark_halves(node, proto)
         if len(inferred) < len(node.writes()) or not self.add_native(node):
             node.inputs, node.engine = list(read.values()), Engine.REFERENCE
             node.function = Reference(proto, self.opsets, types)
@@ -152,14 +154,28 @@ class _Importer:
         if node.op == "CastLike" or "Sequence" in node.op or _has_subgraphs(node):
             # These depend on their inputs' declared types, so they get halves back.
             return {
-                name: self.cast(x, self.halves[x]) if x in self.halves else x
+                name: self.cast(x, self.halves[name]) if name in self.halves else x
                 for name, x in read.items()
             }
-        if only_moves_data(node.op) and self.halves.keys().isdisjoint(read.values()):
+        if only_moves_data(node.op) and self.halves.keys().isdisjoint(read):
             return read
         wide = {name: self.cast(x, FLOAT32) for name, x in read.items() if x.dtype in HALVES}
-        self.halves.update({x: read[name].dtype or FLOAT32 for name, x in wide.items()})
+        self.has_widened |= bool(wide)
         return read | wide
+
+    def mark_halves(self, node: Node, proto: onnx.NodeProto) -> None:
+        """An output stands for a half if its schema gives it the type of an input that does."""
+        schema, halves = schemas.schema_of(node.op, node.opset), {}
+        kinds = schemas.constraints(schema.inputs, len(node.inputs))
+        for kind, name, value in zip(kinds, proto.input, node.inputs, strict=True):
+            if value is not None and value.dtype == FLOAT32:
+                declared = self.halves.get(name, self.values[name].dtype)
+                if declared is not None and declared in HALVES:
+                    halves[kind] = declared
+        kinds = schemas.constraints(schema.outputs, len(node.outputs))
+        for kind, value in zip(kinds, node.outputs, strict=True):
+            if value is not None and value.dtype == FLOAT32 and kind in halves:
+                self.halves[value.name] = halves[kind]
 
     def output_types(
         self,

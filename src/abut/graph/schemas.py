@@ -6,7 +6,7 @@ Sizes are not taken from them: the operator rules work those out, for each input
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -101,6 +101,20 @@ def graph_of(node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto]) -> onnx.
     return helper.make_graph([node], "node", inputs, outputs)
 
 
+def schema_of(op: str, opset: int, domain: str = "") -> onnx.defs.OpSchema:
+    try:
+        return onnx.defs.get_schema(op, opset, domain)
+    except onnx.defs.SchemaError:
+        where = f"opset {opset} of {domain or 'ai.onnx'!r}"
+        raise UnsupportedError(f"there is no such operator in {where}") from None
+
+
+def constraints(formals: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
+    """For `count` inputs or outputs, the names of their types. Equal names mean equal types."""
+    names = [formal.type_str for formal in formals] or [""]
+    return names[:count] + names[-1:] * (count - len(names))  # the last may be variadic
+
+
 def output_types(
     node: onnx.NodeProto,
     opsets: Mapping[str, int],
@@ -110,11 +124,7 @@ def output_types(
     """Leaves out the outputs of which nothing can be told."""
     if node.domain not in opsets:
         raise ModelError(f"the model imports no opset of the domain {node.domain!r}")
-    try:
-        schema = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)
-    except onnx.defs.SchemaError:
-        where = f"opset {opsets[node.domain]} of {node.domain or 'ai.onnx'!r}"
-        raise UnsupportedError(f"there is no such operator in {where}") from None
+    schema = schema_of(node.op_type, opsets[node.domain], node.domain)
     if (
         schema.inputs
         and schema.inputs[-1].option == onnx.defs.OpSchema.FormalParameterOption.Variadic
