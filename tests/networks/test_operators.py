@@ -358,3 +358,48 @@ def test_a_float_that_is_made_from_a_half_stays_a_float(source, reader):
         large=100_000,
     )
     check(model, {"x": np.float16([10, 1.001]), "flag": np.array(True)}, fallback=True)
+
+
+def check_specials(model, inputs, device="cpu"):
+    """Also where NaN and infinity are, which `check` cannot compare."""
+    results = abut.load(model, device=device, fallback=False).run(inputs)
+    for name, want in expected(model, inputs).items():
+        np.testing.assert_allclose(results[name], want, rtol=2e-5, atol=1e-37, strict=True)
+
+
+@pytest.mark.parametrize("alpha", [-1.0, -0.3, 2.0])
+def test_celu(alpha, device):
+    check(*single("Celu", {"a": (40,)}, alpha=alpha), device)
+
+
+def test_special_powers():
+    specials = floats(0, 0.5, 1, 2, 3, 65, 66, np.inf)
+    specials = np.concatenate([specials, -specials, floats(np.nan)])
+    check_specials(*single("Pow", {"a": specials[:, None], "b": specials}))
+    check_specials(*single("Pow", {"a": specials}, {"b": np.float32(0.5)}))
+
+
+@pytest.mark.parametrize("coordinates", ["half_pixel", "asymmetric", "align_corners"])
+def test_linear_resizing_keeps_infinity(coordinates, device):
+    options = {"mode": "linear", "coordinate_transformation_mode": coordinates}
+    x = floats(np.inf, 1).reshape(1, 1, 1, 2)
+    check_specials(*single("Resize", {"a": x}, {"c": floats(1, 1, 1, 2)}, **options), device)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("count", [1, 3, 6])
+def test_top_k_takes_nan_for_the_largest(count, largest):
+    x = np.float32([[1, np.nan, np.inf, -np.inf, 2, 0], [np.nan, 3, 3, 1, np.nan, 4]])
+    check_specials(*single("TopK", {"a": x}, {"b": [count]}, outputs="y z", largest=largest))
+
+
+@pytest.mark.parametrize("stored", [np.uint8, np.int8, np.int16])
+def test_nan_is_quantised_alike_in_data_and_in_constants(stored):
+    x, parameters = floats(np.nan, 1, -np.inf), {"s": np.float32(1), "z": stored(9)}
+    nodes = [node("QuantizeLinear", "x s z", "y"), node("QuantizeLinear", "c s z", "folded")]
+    model, lowest = (
+        model_of(nodes, {"x": x}, "y folded", parameters | {"c": x}),
+        np.iinfo(stored).min,
+    )
+    for result in abut.load(model)(x):
+        np.testing.assert_array_equal(result, [lowest, 10, lowest])

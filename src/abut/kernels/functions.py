@@ -75,10 +75,15 @@ def log(x: Value) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    size, count = exp(exponent * log(base.apply("abs"))), exponent.apply("abs")
+    """With the special cases of C's `pow`."""
+    magnitude, count = base.apply("abs"), exponent.apply("abs")
+    size = exp(exponent * log(magnitude))
     is_whole, is_even = (half.apply("floor").equals(half) for half in (exponent, exponent * 0.5))
-    negative = select(is_even, size, select(is_whole, -size, math.nan))
-    result = select(base.equals(1.0), 1.0, select(base < 0.0, negative, size))
+    size = select(base.equals(1.0) | (magnitude.equals(1.0) & is_whole), 1.0, size)
+    # An odd power has the sign of its base, even of a zero.
+    odd = select(base.bitcast(I32) < 0, -size, size)
+    fractional = select((base < 0.0) & (base > -math.inf), math.nan, size)
+    result = select(is_even, size, select(is_whole, odd, fractional))
     # Small whole exponents go by squaring, so that 2 ** 15 is not 32767.998.
     is_small = is_whole & (count < 2.0**_SQUARINGS)
     bits, square = select(is_small, count, 0.0).cast(I32), base

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abut.kernels.strips import strips
-from abut.lang import I32, INDEX, Builder, Value, fma, kernel, minimum
+from abut.lang import I32, INDEX, Builder, Value, fma, kernel, minimum, select
 
 
 @kernel
@@ -21,12 +21,18 @@ def resample(k: Builder, lanes: int, is_ragged: bool, is_linear: bool) -> None:
         ys = [cells[0].at(y)[side].cast(INDEX) for side in sides]
         xs = [cells[1].at(x)[side].cast(INDEX) for side in sides]
         corners = [source.at(image, row, column) for row in ys for column in xs]
+        if is_linear:
+            # With a share of 0 both cells are the same one. Half of each keeps an infinity, which
+            # a product with 0 would turn into NaN.
+            down, across = (
+                select(share.equals(0.0), 0.5, share)
+                for share in (shares[0].pointer[y], shares[1].pointer[x])
+            )
         start = part * k.size("span")
         stop = minimum(start + k.size("span"), target.extent(3))
         for strip in strips(k, start, stop, lanes, is_ragged):
             values = [strip.load(corner) for corner in corners]
             if is_linear:
-                down, across = shares[0].pointer[y], shares[1].pointer[x]
                 upper, lower = (
                     blend(values[0], values[1], across),
                     blend(values[2], values[3], across),

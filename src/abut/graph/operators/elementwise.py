@@ -13,6 +13,7 @@ from abut.graph.operators.registry import FORMULAS, rule
 from abut.graph.scope import Scope
 
 _Function = Callable[..., Symbol]
+_LARGEST_FLOAT = (2 - 2**-23) * 2**127
 
 
 def _folding(function: str) -> _Function:
@@ -41,6 +42,10 @@ def _elu(x: Symbol, alpha: float) -> Symbol:
     return _if_negative(x, (apply("exp", x) - 1) * alpha)
 
 
+def _celu(x: Symbol, alpha: float) -> Symbol:
+    return _if_negative(x, (apply("exp", x / alpha) - 1) * alpha)
+
+
 def log_one_plus(x: Symbol) -> Symbol:
     """For x >= 0. Where 1 + x would round, the series keeps the digits."""
     series = x * (x * (x * (1 / 3) + -0.5) + 1)
@@ -65,7 +70,8 @@ def _power(node: Node, base: Symbol, exponent: Symbol) -> Symbol:
         case 3:
             return base * base * base
         case 0.5:
-            return apply("sqrt", base)
+            # Unlike its root, this power of minus infinity is infinity.
+            return apply("if_less", base, -_LARGEST_FLOAT, math.inf, apply("sqrt", base))
     return apply("power", base, exponent)
 
 
@@ -92,7 +98,7 @@ FORMULAS.update(
     LeakyRelu=_with_attributes(lambda x, alpha: _if_negative(x, x * alpha), alpha=0.01),
     ThresholdedRelu=_with_attributes(lambda x, alpha: apply("if_less", alpha, x, x, 0), alpha=1),
     Elu=_with_attributes(_elu, alpha=1),
-    Celu=_with_attributes(lambda x, alpha: _elu(x / alpha, 1) * alpha, alpha=1),
+    Celu=_with_attributes(_celu, alpha=1),
     Selu=_with_attributes(
         lambda x, alpha, gamma: _elu(x, alpha) * gamma, alpha=1.67326319, gamma=1.05070102
     ),

@@ -110,9 +110,13 @@ def _top_k(node: Node, x: Array, k: Array) -> tuple[Array, Array]:
     if not 0 <= count <= x.shape[axis]:
         raise ShapeError(f"k is {count}; expected 0 to {x.shape[axis]}")
     keys = np.moveaxis(x, axis, -1)
-    if node.attributes.get("largest", 1):
+    wants_largest = node.attributes.get("largest", 1)
+    if wants_largest:
         keys = -keys if keys.dtype.kind == "f" else ~keys
-    if 0 < count * 4 < keys.shape[-1] and not np.isnan(keys).any():
+    if (is_nan := np.isnan(keys)).any():
+        # NaN counts as larger than any number, as in ONNX Runtime and PyTorch.
+        order = np.lexsort([keys, ~is_nan if wants_largest else is_nan])[..., :count]
+    elif 0 < count * 4 < keys.shape[-1]:
         # Sort only the winners. Of those tied for the last place, the earliest win.
         last = np.partition(keys, count - 1)[..., count - 1 : count]
         ahead, tied = keys < last, keys == last
@@ -190,7 +194,8 @@ def _quantise(node: Node, x: Array, scale: Array, zero: Array | None = None) -> 
     stored = np.rint(x / _aligned(node, x, scale)) + (
         0 if zero is None else _aligned(node, x, zero)
     )
-    return np.asarray(stored.clip(bounds.min, bounds.max))
+    # NaN goes to the lower bound, as it does in the kernel.
+    return np.asarray(np.fmax(stored, bounds.min).clip(None, bounds.max))
 
 
 _ELEMENTWISE: dict[str, _Function] = {
