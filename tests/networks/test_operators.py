@@ -403,3 +403,40 @@ def test_nan_is_quantised_alike_in_data_and_in_constants(stored):
     )
     for result in abut.load(model)(x):
         np.testing.assert_array_equal(result, [lowest, 10, lowest])
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("down", [1.1, 2])
+def test_scales_too_small_to_change_a_size(mode, down):
+    check(*single("Resize", {"a": (1, 2, 4, 4)}, {"c": floats(1, 1, down, 1.2)}, mode=mode))
+
+
+@pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1, -(2**63)])
+def test_a_backward_slice_with_an_open_end(end):
+    nodes = [
+        node("Slice", "x back end zero back", "y"),
+        node("Shape", "x", "shape"),
+        node("Slice", "shape back end zero back", "reversed"),
+        node("Reshape", "x reversed", "r"),
+        node("Transpose", "r", "z", perm=[1, 0]),
+    ]
+    x, constants = normal(4, 3), {"back": [-1], "end": [end], "zero": [0]}
+    y, z = abut.load(model_of(nodes, {"x": x}, "y z", constants))(x)
+    assert_close({"y": y}, expected(model_of(nodes[:1], {"x": x}, "y", constants), {"x": x}))
+    np.testing.assert_array_equal(z, x.reshape(3, 4).T)
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1, "pads": [1, 0, 0, 1]}),
+        ("MaxPool", {"pads": [1, 0, 0, 0]}),
+        ("MaxPool", {"outputs": "y z"}),
+    ],
+)
+@pytest.mark.parametrize("shape", [(2, 5, 5, 5), (1, 20, 1, 16)])
+def test_a_pool_larger_than_its_input(op, options, shape, device):
+    check(*single(op, {"a": shape}, kernel_shape=[7, 7], strides=[7, 7], **options), device)
+    with pytest.raises(abut.ShapeError, match="too small"):
+        abut.load(single(op, {"a": shape}, kernel_shape=[7, 7], **options)[0])

@@ -16,6 +16,7 @@ from abut.graph.engines import HALVES, assign_engine, is_identity, is_numeric, o
 from abut.graph.limits import check_memory
 from abut.graph.network import Engine, Network, Node, Port, Value, blamed_on
 from abut.graph.operators import RULES
+from abut.graph.operators.views import OPEN_ENDS
 from abut.graph.ordering import named_in_order
 from abut.graph.passes.sizes import fold
 from abut.graph.reading import Content
@@ -186,6 +187,8 @@ class _Importer:
     ) -> dict[str, onnx.TypeProto]:
         if node.op == "QLinearConcat":
             return dict.fromkeys(proto.output, self.type_of(_quantised_concat_part(node)))
+        if node.op == "Slice" and _runs_back_to_an_open_end(node):
+            return schemas.output_types(proto, self.opsets, types, {})  # or it would count as empty
         constants = {
             name: x.constant
             for name, x in read.items()
@@ -254,6 +257,13 @@ class _Importer:
 
 def _has_subgraphs(node: Node) -> bool:
     return any(isinstance(value, onnx.GraphProto) for value in node.attributes.values())
+
+
+def _runs_back_to_an_open_end(node: Node) -> bool:
+    ends, steps = (np.ravel(node.constant(position)).tolist() for position in (2, 4))
+    return any(
+        end in OPEN_ENDS and step and step < 0 for end, step in zip(ends, steps, strict=False)
+    )
 
 
 def _as_input(node: Node, attribute: str) -> Value | None:

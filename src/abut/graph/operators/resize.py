@@ -37,10 +37,13 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def _is_modern(node: Node) -> bool:
+    return node.op == "Resize" and node.opset >= 11
+
+
 def _modes(node: Node) -> tuple[str, str, str]:
     """How values are found, where cells lie, and how the nearest one is chosen."""
-    is_modern = node.op == "Resize" and node.opset >= 11
-    get = node.attributes.get
+    is_modern, get = _is_modern(node), node.attributes.get
     return (
         get("mode", "nearest"),
         get("coordinate_transformation_mode", "half_pixel" if is_modern else "asymmetric"),
@@ -66,11 +69,15 @@ def _is_plain(node: Node) -> bool:
     limits="nearest or linear, without antialiasing or tf_crop_and_resize",
 )
 def resize(scope: Scope, node: Node, x: View, *inputs: View | None) -> View:
-    scales, sizes = [*inputs[node.opset >= 11 and node.op == "Resize" :], None, None][:2]
+    if _is_modern(node):
+        inputs = inputs[1:]  # the region of interest, which only tf_crop_and_resize reads
+    scales, sizes = [*inputs, None, None][:2]
     factors, shape = _extents(node, x, scales, sizes)
     check_shape(shape, 4)
     if 0 in shape:
         return scope.new(shape)
+    if shape == x.shape:
+        return x  # whatever the scales, as in ONNX Runtime and in PyTorch, which exports such nodes
     if 0 in x.shape:
         raise ShapeError(f"the input has shape {x.shape}, and so nothing to resize to {shape}")
     positions = [_positions(node, *axis) for axis in zip(factors, x.shape, shape, strict=True)]
@@ -80,7 +87,7 @@ def resize(scope: Scope, node: Node, x: View, *inputs: View | None) -> View:
         for found, old, count in zip(positions, x.shape, counts, strict=True)
     ]
     if all(plain):
-        return x if shape == x.shape else repeated(scope, x, counts, interleaved=True)
+        return repeated(scope, x, counts, interleaved=True)
     changed = [axis for axis, count in enumerate(counts) if count != 1 or not plain[axis]]
     if len(shape) == 4 and changed[0] >= 2:
         target, spatial = scope.new_image(shape), (positions[2], positions[3])
@@ -128,7 +135,7 @@ def _extents(
 
 def _positions(node: Node, scale: np.float32, old: int, new: int) -> Array:
     mode, coordinates, rounding = _modes(node)
-    cells = np.arange(new, dtype=FLOAT32 if old < 2**23 > new else np.float64)
+    cells = np.arange(new, dtype=FLOAT32 if max(old, new) < 2**23 else np.float64)
     if scale == 1 and old == new:
         return cells
     positions = _COORDINATES[coordinates](cells, scale, old, new)

@@ -23,6 +23,9 @@ from abut.graph.operators.registry import (
 from abut.graph.scope import Scope, broadcast_shapes
 from abut.joins.rules import normalize_axis
 
+# As the end of a Slice, ONNX Runtime reads these as "all the way", backwards too.
+OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
 
 @rule("Shape", any_type=True)
 def shape(scope: Scope, node: Node, x: View) -> View:
@@ -111,8 +114,9 @@ def slice_(
             f"axes, starts, ends and steps are {lists}; expected equal lengths, no step of 0"
         )
     for axis, start, end, step in zip(*lists, strict=True):
+        stop = None if step < 0 and end in OPEN_ENDS else end
         # Python would find nothing from a start that lies before the axis; ONNX clamps it.
-        x = cut(x, axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
+        x = cut(x, axis, range(x.shape[axis])[max(start, -x.shape[axis]) : stop : step])
     return x
 
 

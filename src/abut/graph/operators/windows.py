@@ -59,7 +59,11 @@ def slide(node: Node, shape: Shape, sizes: Sequence[int]) -> tuple[list[Window],
         count = travel // window.stride + 1
         # With ceil_mode a last window may hang over the end, if it starts before the padding.
         if node.attributes.get("ceil_mode") and travel % window.stride:
-            count += count * window.stride < extent + window.before
+            if count * window.stride < extent + window.before:
+                count += 1
+        # ONNX Runtime lets a pool's only window hang over too, and small images rely on that.
+        elif node.op != "Conv" and -window.stride < travel < 0:
+            count = 1
         if count < 1 or extent < 1:
             raise ShapeError(
                 f"the input has shape {shape}, too small for a window of {list(sizes)}"
