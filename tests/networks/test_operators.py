@@ -307,9 +307,12 @@ def test_max_pool_with_indices(shape):
     )
 
 
-def test_a_constant_takes_the_same_rule_as_data():
-    nodes = [node("Softmax", "c", "s"), node("Add", "x s", "y")]
-    check_nodes(nodes, {"x": normal(2, 3, 4)}, "y", {"c": normal(2, 3, 4)}, opset=11)
+@pytest.mark.parametrize(("op", "inputs"), [("Softmax", "c"), ("BatchNormalization", "c v v v v")])
+def test_a_constant_takes_the_same_rule_as_data(op, inputs):
+    nodes = [node(op, inputs, "s"), node("Add", "x s", "y")]
+    constants = {"c": normal(2, 3, 4), "v": floats(1, 2, 3)}
+    for outputs in ("y", "s y"):
+        check_nodes(nodes, {"x": normal(2, 3, 4)}, outputs, constants, opset=11)
 
 
 @pytest.mark.filterwarnings("ignore::abut.model.model.FallbackWarning")

@@ -51,6 +51,8 @@ def _is_permutation(axes: list[int], node: Node) -> bool:
 def _shared_axes(node: Node, sources: dict[Value, tuple[Value, list[int]]]) -> list[int]:
     """The permutation that all the node's inputs but the constants have had, if there is one."""
     found = [sources[x][1] if x in sources else [] for x in node.reads() if x.constant is None]
+    if not found:
+        return []
     rank = len(found[0])
     fits = all((x.rank or 0) <= rank for x in node.reads()) and found.count(found[0]) == len(found)
     if node.op == "Concat":
