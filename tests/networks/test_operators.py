@@ -19,6 +19,9 @@ from oracle import (
 from support import assert_same, random_array
 
 import abut
+from abut.graph.importer import import_model
+from abut.graph.passes.linear import simplify_convolutions
+from abut.graph.reading import read_model
 
 TYPES = ["bool", "int8", "uint16", "int32", "int64", "float16", "float64", "complex64"]
 
@@ -266,6 +269,14 @@ def test_rewrites_keep_the_result(name, device):
         "batches": normal(3, 1, 1, 1),
     }
     check_nodes(REWRITES[name], {"x": normal(1, 8, 6, 6)}, "y", constants, device)
+
+
+def test_a_bias_that_moves_has_a_name_of_its_own():
+    constants = {"w1": weights(6, 8, 1, 1), "b": normal(6)}
+    model = model_of(REWRITES["mean after"], {"x": normal(1, 8, 6, 6)}, "y", constants)
+    network = import_model(read_model(model))
+    simplify_convolutions(network)
+    assert len({one.name for one in network.nodes}) == len(network.nodes) == 3
 
 
 def test_control_flow_falls_back_with_the_values_that_it_captures():

@@ -21,7 +21,8 @@ def is_numeric(node: Node) -> bool:
     return all(x.is_kind("biufc") or x.dtype in HALVES for x in node.reads() + node.writes())
 
 
-def only_moves_data(op: str) -> bool:
+def needs_no_arithmetic(op: str) -> bool:
+    """Whether it comes down to views and plain moves, of which a cast is one."""
     return op == "Identity" or (
         op in RULES and RULES[op].any_type and op not in (*_LINEAR, "QLinearConcat")
     )

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 
 from abut.core.errors import ModelError, UnsupportedError
 from abut.core.spec import FLOAT32, Array, DType
 from abut.graph import schemas
-from abut.graph.engines import HALVES, assign_engine, is_identity, is_numeric, only_moves_data
+from abut.graph.engines import HALVES, assign_engine, is_identity, is_numeric, needs_no_arithmetic
 from abut.graph.limits import check_memory
 from abut.graph.network import Engine, Network, Node, Port, Value, blamed_on
 from abut.graph.operators import RULES
@@ -158,7 +159,7 @@ class _Importer:
                 name: self.cast(x, self.halves[name]) if name in self.halves else x
                 for name, x in read.items()
             }
-        if only_moves_data(node.op) and self.halves.keys().isdisjoint(read):
+        if needs_no_arithmetic(node.op) and self.halves.keys().isdisjoint(read):
             return read
         wide = {name: self.cast(x, FLOAT32) for name, x in read.items() if x.dtype in HALVES}
         self.has_widened |= bool(wide)
@@ -228,7 +229,7 @@ class _Importer:
     def append(self, node: Node) -> None:
         """Appends a node to run, unless it can be folded now."""
         reads, writes = node.reads(), node.writes()
-        runs_on_host = node.function is not None or only_moves_data(node.op)
+        runs_on_host = node.function is not None or needs_no_arithmetic(node.op)
         can_fold = runs_on_host and not node.op.startswith(_RANDOM) and not _has_subgraphs(node)
         if can_fold and all(value.constant is not None for value in reads):
             self.define(writes, _folded(node))
@@ -269,13 +270,11 @@ def _runs_back_to_an_open_end(node: Node) -> bool:
 def _as_input(node: Node, attribute: str) -> Value | None:
     if (given := node.attributes.get(attribute)) is None:
         return None
-    dtype = (
-        node.data.dtype
-        if isinstance(given, float)
-        else FLOAT32
-        if attribute == "scales"
-        else np.int64
-    )
+    dtype: DTypeLike | None = np.int64
+    if attribute == "scales":
+        dtype = FLOAT32
+    elif isinstance(given, float):
+        dtype = node.data.dtype
     return Value.of(attribute, np.array(given, dtype))
 
 

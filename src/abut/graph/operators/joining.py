@@ -92,12 +92,12 @@ def pad(
             scalar(0, x.dtype) if value is None or value.size == 0 else single("the value", value)
         )
         return padded(scope, x, before, after, fill)
-    if mode not in ("edge", "reflect", "wrap") or any(
-        n == 0 < a + b for n, a, b in zip(x.shape, before, after, strict=True)
-    ):
-        raise ModelError(f"mode is {mode!r}, for shape {x.shape}; expected edge, reflect or wrap")
+    if mode not in ("edge", "reflect", "wrap"):
+        raise ModelError(f"mode is {mode!r}; expected constant, edge, reflect or wrap")
     for axis, widths in enumerate(zip(before, after, strict=True)):
         if any(widths):
+            if x.shape[axis] == 0:
+                raise ShapeError(f"axis {axis} is empty; expected values for mode {mode!r} to copy")
             check_pieces(sum(widths))
             x = _taken(scope, x, axis, np.pad(np.arange(x.shape[axis]), widths, mode).tolist())
     return x

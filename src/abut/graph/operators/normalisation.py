@@ -96,12 +96,17 @@ def softmax(scope: Scope, node: Node, x: View) -> View:
     return scope.finish(x, followed_by(weigh, chain(Symbol.__mul__, share)))
 
 
+def _inverse_deviation(node: Node) -> Chain:
+    """From a variance."""
+    epsilon = node.attributes.get("epsilon", 1e-5)
+    return chain(lambda variance: apply("divide", 1, apply("sqrt", variance + epsilon)))
+
+
 def _moments(scope: Scope, node: Node, x: View, axes: Sequence[int]) -> tuple[View, View]:
     """The mean and one over the deviation. Two passes, since one would cancel digits away."""
-    epsilon, average = node.attributes.get("epsilon", 1e-5), _averaging(x, axes)
+    average, inverse = _averaging(x, axes), _inverse_deviation(node)
     mean = scope.reduce("add", x, axes, after=average)
     squares = followed_by(chain(Symbol.__sub__, mean), _SQUARE)
-    inverse = chain(lambda variance: apply("divide", 1, apply("sqrt", variance + epsilon)))
     return mean, scope.reduce("add", x, axes, squares, followed_by(average, inverse))
 
 
@@ -140,15 +145,10 @@ def is_inference(node: Node) -> bool:
 @rule("BatchNormalization", fuses=("after",), accepts=is_inference, limits="inference mode")
 def batch_norm(scope: Scope, node: Node, x: View, *parameters: View) -> View:
     """With constant parameters a batch norm never gets here: it is a product and a sum."""
-    names, epsilon = (
-        ("the scale", "the bias", "the mean", "the variance"),
-        node.attributes.get("epsilon", 1e-5),
-    )
+    names = ("the scale", "the bias", "the mean", "the variance")
     scale, bias, mean, variance = map(_per_channel(x), names, parameters)
-    inverse = chain(lambda variance: apply("divide", 1, apply("sqrt", variance + epsilon)))
-    return scope.finish(
-        x, chain(_standardised, mean, scope.apply(inverse.formula, [variance]), scale, bias)
-    )
+    inverse = scope.apply(_inverse_deviation(node).formula, [variance])
+    return scope.finish(x, chain(_standardised, mean, inverse, scale, bias))
 
 
 @rule("LRN", fuses=("after",))

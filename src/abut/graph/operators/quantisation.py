@@ -33,7 +33,10 @@ def linear_formula(node: Node) -> Formula:
 
 
 def is_plain_linear(node: Node) -> bool:
-    real, stored = (node.data, node.result)[:: 1 if node.op == "QuantizeLinear" else -1]
+    if node.op == "QuantizeLinear":
+        real, stored = node.data, node.result
+    else:
+        real, stored = node.result, node.data
     is_integer = stored.is_kind("iu")
     has_float_scale = node.reads()[1].dtype == FLOAT32
     return (

@@ -22,7 +22,7 @@ class Rule:
 
     apply: Callable[..., View | list[View]]
     known: tuple[int, ...]  # inputs whose values a plan is made for
-    any_type: bool  # it only moves data; the others take float32
+    any_type: bool  # or else its first input and its result must be float32
     fuses: tuple[str, ...]  # "before", "after": where it can take arithmetic on
     accepts: Callable[[Node], bool]
     limits: str  # what `accepts` asks, for the manual

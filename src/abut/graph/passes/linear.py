@@ -67,7 +67,12 @@ def _has_constant_weights(node: Node) -> bool:
 
 
 def _channels(node: Node) -> int:
-    return int(node.constant(1).shape[node.op == "ConvTranspose"])
+    return int(node.constant(1).shape[_output_axis(node)])
+
+
+def _output_axis(node: Node) -> int:
+    """Of a convolution's weights."""
+    return 1 if node.op == "ConvTranspose" else 0
 
 
 def _absorb_padding(node: Node, pad: Node) -> None:
@@ -107,7 +112,7 @@ def _absorb_scaling(node: Node, reader: Node) -> bool:
     bias = np.zeros(channels, FLOAT32) if node.input(2) is None else node.constant(2)
     with np.errstate(all="ignore"):
         if reader.op == "Mul":
-            trailing = weights.ndim - 1 - (node.op == "ConvTranspose")
+            trailing = weights.ndim - 1 - _output_axis(node)
             node.inputs[1] = Value.of(reader.name, weights * vector.reshape(-1, *[1] * trailing))
         node.inputs[2:] = [
             Value.of(reader.name, bias * vector if reader.op == "Mul" else bias + vector)
@@ -137,7 +142,7 @@ def _average_fewer(network: Network) -> None:
             )
             offsets = bias.reshape(-1, *[1] * (second.constant(1).ndim - 2))
             replacements[second].append(
-                _arithmetic("Add", second.name, first.result, offsets, result)
+                _arithmetic("Add", f"{second.name} bias", first.result, offsets, result)
             )
     network.nodes = [new for node in network.nodes for new in replacements.get(node, [node])]
 

@@ -19,7 +19,6 @@ class Obstacle(NamedTuple):
     """Why a move stays."""
 
     label: str
-    nbytes: int
     reason: str
 
 
@@ -36,9 +35,7 @@ def place(
     for work in operations:
         work.relocate(placer.final)
     skipped = (join for join in joins if not is_chosen(join))
-    return obstacles + [
-        Obstacle(join.label, join.target.nbytes, "elide leaves it out") for join in skipped
-    ]
+    return obstacles + [Obstacle(join.label, "elide leaves it out") for join in skipped]
 
 
 def _shorten(joins: Sequence[Copy]) -> None:
@@ -96,9 +93,7 @@ class _Placer:
     def place_inputs(self, join: Copy) -> list[Obstacle]:
         reasons = [(move, self.try_placing(move)) for move in join.moves]
         join.moves = [move for move, reason in reasons if reason]
-        return [
-            Obstacle(join.label, move.target.nbytes, reason) for move, reason in reasons if reason
-        ]
+        return [Obstacle(join.label, reason) for move, reason in reasons if reason]
 
     def try_placing(self, move: Move) -> str:
         """Places the move's source, or says why not."""

@@ -34,7 +34,9 @@ def stages(network: Network) -> list[Stretch | Node]:
             ]
         )
         is_host = node.engine in (Engine.NUMPY, Engine.REFERENCE)
-        level += level % 2 != is_host
+        is_host_level = level % 2 == 1
+        if is_host != is_host_level:
+            level += 1
         levels[level].append(node)
         made.update(dict.fromkeys(node.writes(), level))
     leaving = set(network.outputs.values())
