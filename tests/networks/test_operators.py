@@ -454,3 +454,11 @@ def test_a_pool_larger_than_its_input(op, options, shape, device):
     check(*single(op, {"a": shape}, kernel_shape=[7, 7], strides=[7, 7], **options), device)
     with pytest.raises(abut.ShapeError, match="too small"):
         abut.load(single(op, {"a": shape}, kernel_shape=[7, 7], **options)[0])
+
+
+@pytest.mark.parametrize("most", [0, 1, 17, 2**63 - 1])
+def test_suppression_keeps_images_and_classes_apart(most):
+    scores = normal(3, 4, 90)
+    scores[1, 2] = -1  # a class without candidates
+    limits = {"c": [most], "d": floats(0.3), "e": floats(-0.5)}
+    check(*single("NonMaxSuppression", {"a": (3, 90, 4), "b": scores}, limits))

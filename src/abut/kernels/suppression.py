@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from abut.kernels.strips import strips
-from abut.lang import F32, INDEX, U8, Builder, Value, kernel, maximum, minimum, select
+from abut.lang import F32, I64, INDEX, U8, Builder, Value, kernel, maximum, minimum, select
 
 
 @kernel
 def suppress(k: Builder, lanes: int) -> None:
-    """`boxes` is (low, low, high, high, area) by box, best first; `chosen` starts as zeros.
+    """A task takes the rows of `boxes` that `ranked` lists between two `bounds`, best first.
 
-    The boxes that are kept move to the front, where each later one meets them a vector at a time.
+    A row is (low, low, high, high, area). Those that are chosen become columns of `kept`, until it
+    is full, where each later one meets them a vector at a time. `chosen` starts as zeros.
     """
-    boxes, chosen = k.writes("boxes"), k.writes("chosen", U8).pointer
-    rows = [boxes.at(row) for row in range(5)]
-    for _ in k.tasks(1):
+    boxes, columns = k.reads("boxes"), k.writes("kept")
+    ranked, bounds = k.reads("ranked", I64).pointer, k.reads("bounds", I64).pointer
+    chosen = k.writes("chosen", U8).pointer
+    rows = [columns.at(row) for row in range(5)]
+    for (task,) in k.tasks(1):
+        first, stop = bounds[task].cast(INDEX), bounds[task + 1].cast(INDEX)
         kept = k.variable(0)
-        for number in k.range(boxes.extent(1)):
-            k.leave(kept.value >= k.size("most"))
-            box, worst = [row[number] for row in rows], k.variable(0.0, F32.vector(lanes))
+        for place in k.range(stop - first):
+            k.leave(kept.value >= columns.extent(1))
+            fields = boxes.at(ranked[first + place].cast(INDEX))
+            box, worst = [fields[row] for row in range(5)], k.variable(0.0, F32.vector(lanes))
             for strip in strips(k, k.constant(0, INDEX), kept.value, lanes, True):
                 overlap = _overlap(box, [strip.load(row) for row in rows])
                 overlap = overlap if strip.mask is None else select(strip.mask, overlap, 0.0)
@@ -26,7 +31,7 @@ def suppress(k: Builder, lanes: int) -> None:
             with k.when(worst.value.fold(maximum) <= k.number("threshold")):
                 for row, value in zip(rows, box, strict=True):
                     row[kept.value] = value
-                chosen[number] = 1
+                chosen[first + place] = 1
                 kept.value += 1
 
 
