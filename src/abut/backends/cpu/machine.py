@@ -7,10 +7,10 @@ import math
 import os
 from pathlib import Path
 
-from abut.core.errors import DeviceError
+from abut.core.errors import ArgumentError
 
 MOST_THREADS = 256
-_LEGACY_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CONTROL_GROUPS = Path("/sys/fs/cgroup")
 
 
 def thread_count(requested: int | None = None) -> int:
@@ -20,15 +20,15 @@ def thread_count(requested: int | None = None) -> int:
         return min(allowed_cores(), MOST_THREADS)
     if not setting.isdecimal() or not 1 <= int(setting) <= MOST_THREADS:
         name = "ABUT_NUM_THREADS" if requested is None else "threads"
-        raise DeviceError(f"{name} is {setting!r}; expected a number from 1 to {MOST_THREADS}")
+        raise ArgumentError(f"{name} is {setting!r}; expected a number from 1 to {MOST_THREADS}")
     return int(setting)
 
 
 def allowed_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1]
-    quotas = [text.split() for text in control_group_settings("cpu.max")]
-    legacy = Path("/sys/fs/cgroup/cpu")
+    quotas = [text.split() for group in _own_groups() if (text := _read(group / "cpu.max"))]
+    legacy = _CONTROL_GROUPS / "cpu"
     quotas.append([_read(legacy / f"cpu.cfs_{name}_us") for name in ("quota", "period")])
     for quota, period in quotas:
         if quota.isdecimal():
@@ -40,15 +40,26 @@ def available_bytes() -> int:
     """The memory that this process could still take, within its control group's limit."""
     import psutil  # slow to import, and a small join never asks
 
-    limits = [*control_group_settings("memory.max"), _read(_LEGACY_MEMORY_LIMIT)]
-    return min([psutil.virtual_memory().available, *map(int, filter(str.isdecimal, limits))])
+    rooms = [_room(group, "memory.max", "memory.current", "") for group in _own_groups()]
+    legacy = _CONTROL_GROUPS / "memory"
+    rooms.append(_room(legacy, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+    return int(min(psutil.virtual_memory().available, *rooms))
 
 
-def control_group_settings(name: str) -> list[str]:
-    """A setting of this process's control group, and of each group above it that has one."""
+def _room(group: Path, limit_file: str, usage_file: str, prefix: str) -> float:
+    """What a control group has left. Its usage counts cached files, which it can give back."""
+    if not (limit := _read(group / limit_file)).isdecimal():
+        return math.inf
+    counters = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    cached = sum(int(counters.get(prefix + name, 0)) for name in ("inactive_file", "active_file"))
+    used = max(int(_read(group / usage_file) or 0) - cached, 0)
+    return max(int(limit) - used, 0)
+
+
+def _own_groups() -> list[Path]:
+    """The folders of this process's control group, and of each group above it."""
     own = Path(_read(Path("/proc/self/cgroup")).rpartition("0::/")[2])
-    texts = (_read("/sys/fs/cgroup" / group / name) for group in (own, *own.parents))
-    return [text for text in texts if text]
+    return [_CONTROL_GROUPS / group for group in (own, *own.parents)]
 
 
 @functools.cache
