@@ -22,7 +22,7 @@ from abut.core.step import Step
 from abut.core.target import Target
 from abut.core.view import Buffer, View
 from abut.kernels.suppression import suppress
-from abut.lang import trace
+from abut.lang import kernel, trace
 from abut.lowering.operations import lower
 
 
@@ -180,3 +180,14 @@ def test_suppression_stays_inside_its_buffers(side):
         [step], {view.buffer: Place(slot) for slot, view in enumerate(views.values())}
     ).run(memories)
     assert np.flatnonzero(memories[1]).tolist() == list(range(0, 37, 2))
+
+
+def test_a_kernel_without_a_source_file_is_never_taken_from_the_cache():
+    for number in (2.0, 3.0):
+        source = f"def put(k):\n for _ in k.tasks(1):\n  k.writes('x').pointer[0] = {number}"
+        exec(compile(source, "<stdin>", "exec"), names := {})
+        x = np.zeros(1, np.float32)
+        view = View.dense(x.shape, x.dtype)
+        step = Step(kernel(names["put"])(), (1,), {"x": view})
+        CpuBackend().prepare([step], {view.buffer: Place(0)}).run([x])
+        assert x[0] == number

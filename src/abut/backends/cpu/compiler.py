@@ -96,12 +96,7 @@ def is_loaded(kernel: Kernel) -> bool:
 
 
 def _link(kernel: Kernel) -> Compiled:
-    # Tracing a kernel takes ten times as long as loading it, so the key names what makes it.
-    processor, own_file = host_processor(), Path(kernel.build.__code__.co_filename)
-    name = f"{_digest(own_file)} {kernel.build.__qualname__}{kernel.structure}"
-    machine = f"{processor.triple} {processor.name} {processor.settings}"
-    compiler = f"{_SOURCES} {llvm.llvm_version_info} {machine}"
-    header, _, code = cache.compiled(name, compiler, lambda: _build(kernel)).partition(b"\n")
+    header, _, code = _cached(kernel).partition(b"\n")
     imports, parameters = json.loads(header)
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for symbol in imports:
@@ -115,6 +110,17 @@ def _link(kernel: Kernel) -> Compiled:
             for field, name, axis, type, writable in parameters
         ),
     )
+
+
+def _cached(kernel: Kernel) -> bytes:
+    # Tracing a kernel takes ten times as long as loading it, so the key names what makes it.
+    processor, own_file = host_processor(), Path(kernel.build.__code__.co_filename)
+    if not own_file.is_file():  # typed at a prompt, so nothing would tell one version from the next
+        return _build(kernel)
+    name = f"{_digest(own_file)} {kernel.build.__qualname__}{kernel.structure}"
+    machine = f"{processor.triple} {processor.name} {processor.settings}"
+    compiler = f"{_SOURCES} {llvm.llvm_version_info} {machine}"
+    return cache.compiled(name, compiler, lambda: _build(kernel))
 
 
 def _build(kernel: Kernel) -> bytes:
