@@ -452,8 +452,9 @@ def test_a_backward_slice_with_an_open_end(end):
 @pytest.mark.parametrize("shape", [(2, 5, 5, 5), (1, 20, 1, 16)])
 def test_a_pool_larger_than_its_input(op, options, shape, device):
     check(*single(op, {"a": shape}, kernel_shape=[7, 7], strides=[7, 7], **options), device)
+    model, inputs = single(op, {"a": shape}, kernel_shape=[7, 7], **options)
     with pytest.raises(abut.ShapeError, match="too small"):
-        abut.load(single(op, {"a": shape}, kernel_shape=[7, 7], **options)[0])
+        abut.load(model).run(inputs)
 
 
 @pytest.mark.parametrize("most", [0, 1, 17, 2**63 - 1])
