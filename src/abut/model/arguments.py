@@ -13,16 +13,8 @@ from abut.core.errors import ArgumentError, DTypeError, ShapeError
 from abut.core.spec import Array, Shape, Spec
 from abut.graph.limits import check_shape
 from abut.graph.network import Port, Value
-from abut.graph.passes.stages import Stretch
 from abut.model import resident
-from abut.model.plan import Plan
 from abut.model.runner import Runner
-
-
-def first_plan(runner: Runner, values: Mapping[Value, Any]) -> list[Plan]:
-    """The plan of the first stage, if the inputs' shapes are enough to make it."""
-    first = [stage for stage in runner.stages[:1] if isinstance(stage, Stretch) and not stage.known]
-    return [plan for stage in first if isinstance(plan := runner.plan(stage, values), Plan)]
 
 
 def input_specs(runner: Runner, shapes: Mapping[str, Sequence[int]]) -> dict[Value, Spec]:
@@ -77,7 +69,7 @@ def output_targets(
     if copied := [name for name, array in out.items() if isinstance(array, list | tuple)]:
         raise DTypeError(f"out has a list for {copied}; expected an array")
     # With one stage, no error can come after the first write.
-    for plan in first_plan(runner, values) if len(runner.stages) == 1 else []:
+    if len(runner.stages) == 1 and (plan := runner.first_plan(values)):
         specs = dict(zip(plan.stretch.outputs, plan.outputs, strict=True))
         for name, target in targets.items():
             value = outputs[name]

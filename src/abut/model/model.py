@@ -31,9 +31,9 @@ from abut.graph.passes.transposes import cancel_transposes
 from abut.graph.reading import Content, ExternalData, Source, read_model
 from abut.lowering.peaks import measure_peaks
 from abut.model import resident
-from abut.model.arguments import check_target, first_plan, input_arrays, input_specs, output_targets
+from abut.model.arguments import check_target, input_arrays, input_specs, output_targets
 from abut.model.collector import paused_collector
-from abut.model.plan import Plan
+from abut.model.plan import StretchPlan
 from abut.model.profile import Profile, profile
 from abut.model.report import JOINS, Report, fallbacks, report
 from abut.model.runner import Log, Runner
@@ -95,7 +95,7 @@ class Model:
         self._open: tuple[Runner, Content] | None = (Runner(network, backends, elide), content)
         if all(port.fixed_shape is not None for port in self.inputs):
             try:
-                first_plan(self._runner, input_specs(self._runner, {}))
+                self._runner.first_plan(input_specs(self._runner, {}))
             except ShapeError as error:
                 raise ModelShapeError(str(error)) from None
 
@@ -134,13 +134,13 @@ class Model:
         Where a later shape depends on data, the model is run once, on zeros.
         """
         runner, specs = self._runner, input_specs(self._runner, shapes or {})
-        plans = first_plan(runner, specs)
+        plans = [first] if (first := runner.first_plan(specs)) else []
         if sum(isinstance(stage, Stretch) for stage in runner.stages) > len(plans):
             log: Log = []
             runner.run(
                 {value: np.zeros(spec.shape, spec.dtype) for value, spec in specs.items()}, log
             )
-            plans = [stage for stage, _ in log if isinstance(stage, Plan)]
+            plans = [stage for stage, _ in log if isinstance(stage, StretchPlan)]
         return report(runner.network, plans, self.device)
 
     def profile(self, inputs: Mapping[str, Any], repeats: int = 10) -> Profile:

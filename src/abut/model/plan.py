@@ -27,7 +27,7 @@ EDGE = ""  # the label of the copies that put results in C order; no node has an
 EDGE_NAME = "(outputs)"  # what reports call them
 
 
-class Plan:
+class StretchPlan:
     """Its program takes the arena, then the stretch's inputs, then its outputs.
 
     On a GPU those lie at `edges` in the arena instead, so that every run binds the same memory.

@@ -10,7 +10,7 @@ from typing import Any
 from abut.core.operations import Copy
 from abut.graph.network import Engine, Network, Node
 from abut.graph.passes.arena import live_bytes
-from abut.model.plan import EDGE, EDGE_NAME, Plan
+from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
 
 JOINS = ("Concat", "ConcatFromSequence", "QLinearConcat", "Split")
 
@@ -90,7 +90,7 @@ def fallbacks(network: Network) -> list[Node]:
     return [node for node in network.nodes if node.engine is Engine.REFERENCE]
 
 
-def report(network: Network, plans: Sequence[Plan], device: str) -> Report:
+def report(network: Network, plans: Sequence[StretchPlan], device: str) -> Report:
     steps: list[str] = []
     blocks: list[BlockReport] = []
     for plan in plans:
@@ -113,7 +113,7 @@ def report(network: Network, plans: Sequence[Plan], device: str) -> Report:
     )
 
 
-def _transfers(plan: Plan) -> list[TransferReport]:
+def _transfers(plan: StretchPlan) -> list[TransferReport]:
     stretch, device = plan.stretch, plan.backend.name
     ways = [(stretch.inputs, "cpu", device), (stretch.outputs, device, "cpu")]
     return [
@@ -123,7 +123,7 @@ def _transfers(plan: Plan) -> list[TransferReport]:
     ]
 
 
-def _copied_bytes(plan: Plan) -> Counter[str]:
+def _copied_bytes(plan: StretchPlan) -> Counter[str]:
     copied = Counter[str]()
     for work in plan.operations:
         if isinstance(work, Copy):
@@ -131,7 +131,7 @@ def _copied_bytes(plan: Plan) -> Counter[str]:
     return copied
 
 
-def _joins(plan: Plan) -> list[JoinReport]:
+def _joins(plan: StretchPlan) -> list[JoinReport]:
     copied, reasons = _copied_bytes(plan), defaultdict[str, dict[str, None]](dict)
     for obstacle in plan.obstacles:
         reasons[obstacle.label][obstacle.reason] = None
@@ -157,7 +157,7 @@ def _joins(plan: Plan) -> list[JoinReport]:
     return found
 
 
-def _blocks(plan: Plan, steps_before: int) -> list[BlockReport]:
+def _blocks(plan: StretchPlan, steps_before: int) -> list[BlockReport]:
     names = {work.target.buffer: work.label for work in plan.operations}
     joined = {
         work.target.buffer

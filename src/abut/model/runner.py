@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,15 +17,20 @@ from abut.core.view import View, dense_strides
 from abut.graph.network import Network, Node, Value, blamed_on
 from abut.graph.passes.stages import Stretch, hand_on, stages
 from abut.lowering.gpu.limits import Refusal
-from abut.model.plan import Plan
+from abut.model.plan import StretchPlan
 
 MOST_PLANS = 64  # for each stretch
 
 # What a run did: each plan with the seconds of its steps, and each host node with its own.
-Log = list[tuple[Plan | Node, list[float]]]
+Log = list[tuple[StretchPlan | Node, list[float]]]
 # A stretch that its device refuses comes in pieces, each with plans of its own.
 _Pieces: TypeAlias = dict[Stretch, "_Plans"]
-_Plans: TypeAlias = dict[Hashable, Plan | _Pieces]
+_Plans: TypeAlias = dict[Hashable, StretchPlan | _Pieces]
+
+
+class Arena(NamedTuple):
+    nbytes: int
+    memory: Memory
 
 
 class Runner:
@@ -39,7 +44,7 @@ class Runner:
         self.backend, self.backends, self._elide = backends[0], backends, elide
         self._plans: dict[Stretch, _Plans] = {x: {} for x in self.stages if isinstance(x, Stretch)}
         self._packed: list[dict[Hashable, View]] = [{} for _ in backends]
-        self.idle_arenas: list[list[tuple[int, Memory]]] = [[] for _ in backends]
+        self.idle_arenas: list[list[Arena]] = [[] for _ in backends]
         # After each stage, the values that nothing later reads.
         last_use = {value: stage for stage in self.stages for value in _reads(stage)}
         self._spent: dict[Stretch | Node, list[Value]] = {stage: [] for stage in self.stages}
@@ -55,7 +60,7 @@ class Runner:
 
     def plan(
         self, stretch: Stretch, values: Mapping[Value, Any], plans: _Plans | None = None
-    ) -> Plan | _Pieces:
+    ) -> StretchPlan | _Pieces:
         """`values` has an array, or for all but the stretch's known inputs just a Spec."""
         known = {value: _on_host(values[value]) for value in stretch.known}
         key = (
@@ -69,6 +74,14 @@ class Runner:
                 plans.pop(oldest, None)
         plans[key] = plan
         return plan
+
+    def first_plan(self, values: Mapping[Value, Any]) -> StretchPlan | None:
+        """The plan of the first stage, if the inputs' shapes are enough to make it in one piece."""
+        first = self.stages[0] if self.stages else None
+        if not isinstance(first, Stretch) or first.known:
+            return None
+        plan = self.plan(first, values)
+        return plan if isinstance(plan, StretchPlan) else None
 
     def run(
         self, values: dict[Value, Any], log: Log | None = None, library: Library | None = None
@@ -90,11 +103,11 @@ class Runner:
 
     def _new_plan(
         self, stretch: Stretch, values: Mapping[Value, Any], known: Mapping[Value, Array]
-    ) -> Plan | _Pieces:
+    ) -> StretchPlan | _Pieces:
         specs = {value: Spec(values[value].shape, values[value].dtype) for value in stretch.inputs}
         backend, packed = self.backends[stretch.choice], self._packed[stretch.choice]
         try:
-            plan = Plan(stretch, specs, known, backend, self._elide, packed)
+            plan = StretchPlan(stretch, specs, known, backend, self._elide, packed)
         except Refusal as refusal:
             if backend is self.backends[-1]:
                 raise
@@ -119,12 +132,12 @@ class Runner:
 
     def _run_plan(
         self,
-        plan: Plan | _Pieces,
+        plan: StretchPlan | _Pieces,
         values: dict[Value, Any],
         log: Log | None,
         library: Library | None,
     ) -> None:
-        if not isinstance(plan, Plan):
+        if not isinstance(plan, StretchPlan):
             for piece, plans in plan.items():
                 self._run_plan(self.plan(piece, values, plans), values, log, library)
             return
@@ -138,17 +151,17 @@ class Runner:
         arena = _take_arena(idle, backend, plan.memory_bytes)
         if backend.target.is_cpu:
             inputs = [np.require(array, requirements=["C", "A"]) for array in inputs]
-            arguments: tuple[Any, ...] = ([arena[1], *inputs, *outputs],)
+            arguments: tuple[Any, ...] = ([arena.memory, *inputs, *outputs],)
         else:
             transfers = [
                 (
                     array.span() if type(array) is DeviceArray else array,
-                    arena[1].part(edge, array.nbytes),
+                    arena.memory.part(edge, array.nbytes),
                 )
                 for array, edge in zip([*inputs, *outputs], plan.edges, strict=True)
             ]
             stream = library.stream() if library else None
-            arguments = ([arena[1]], transfers[: len(inputs)], transfers[len(inputs) :], stream)
+            arguments = ([arena.memory], transfers[: len(inputs)], transfers[len(inputs) :], stream)
         if log is None:
             program.run(*arguments)
         else:
@@ -179,13 +192,11 @@ def _empty(spec: Spec, library: Library | None) -> Any:
     return library.adopt(library.empty(spec.shape, spec.dtype, strides))
 
 
-def _take_arena(
-    idle: list[tuple[int, Memory]], backend: Backend, nbytes: int
-) -> tuple[int, Memory]:
+def _take_arena(idle: list[Arena], backend: Backend, nbytes: int) -> Arena:
     try:
-        if (arena := idle.pop())[0] >= nbytes:
+        if (arena := idle.pop()).nbytes >= nbytes:
             return arena
         del arena  # freed before its successor is made
     except IndexError:
         pass
-    return nbytes, backend.allocate(nbytes)
+    return Arena(nbytes, backend.allocate(nbytes))
