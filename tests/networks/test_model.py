@@ -14,6 +14,7 @@ from abut.model.runner import MOST_PLANS
 
 FREE = (np.float32, ("batch", 3, None, "width"))
 X = normal(2, 3, 5, 6)
+ONE = np.float32(1)
 
 
 @pytest.fixture
@@ -122,6 +123,48 @@ def test_out_may_be_the_input(device):
     )
     model(x, out={"y": x})
     np.testing.assert_array_equal(x, want)
+
+
+def plus_one(size):
+    return abut.load(model_of([node("Add", "x c", "y")], {"x": normal(size)}, "y", {"c": ONE}))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_out_needs_no_name_where_there_is_one_output(size, proto):
+    x, out = normal(size), np.zeros(size, np.float32)
+    assert plus_one(size)(x, out=out) is out
+    np.testing.assert_array_equal(out, x + 1)
+    with pytest.raises(abut.DTypeError, match=r"ndarray; expected a dictionary by \['y', 'b'\]"):
+        abut.load(proto)(X, out=out)
+    with pytest.raises(abut.DTypeError, match="is a list"):
+        plus_one(size)(x, out=[out])
+
+
+def test_autograd_learns_that_out_was_written():
+    torch = pytest.importorskip("torch")
+    out = torch.ones(2)
+    loss = (torch.ones(2, requires_grad=True) * out).sum()
+    plus_one(2)(torch.ones(2), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_out_tensors_that_are_more_than_their_memory():
+    torch = pytest.importorskip("torch")
+    x, negated = torch.tensor([1.0, 5.0]), torch.zeros(2, dtype=torch.complex64).conj().imag
+    assert plus_one(2)(x, out=negated) is negated and torch.equal(negated, x + 1)
+    for broadcast in (torch.zeros(1).expand(2), torch.zeros(1).expand(2).numpy()):
+        with pytest.raises(abut.ShapeError, match=r"out\['y'\].*broadcast"):
+            plus_one(2)(x, out=broadcast)
+
+
+def test_out_on_a_device_is_checked_alike(gpu):
+    proto = model_of([node("Neg", "x", "y")], {"x": X}, "y")
+    model, out = abut.load(proto, device=gpu), abut.to_device(np.zeros_like(X), gpu)
+    assert model(abut.to_device(X, gpu), out=out) is out
+    np.testing.assert_array_equal(out.numpy(), -X)
+    with pytest.raises(abut.DeviceError, match=r"out\['y'\] is on a GPU"):
+        model(X, out=out)
 
 
 def test_results_share_memory_with_nothing(device):

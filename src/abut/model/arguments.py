@@ -10,7 +10,7 @@ import numpy as np
 from abut.arrays.host import as_numpy
 from abut.arrays.libraries import is_on_device
 from abut.core.errors import ArgumentError, DTypeError, ShapeError
-from abut.core.spec import Array, Shape, Spec
+from abut.core.spec import Shape, Spec
 from abut.graph.limits import check_shape
 from abut.graph.network import Port, Value
 from abut.model import resident
@@ -60,33 +60,6 @@ def _check_names(runner: Runner, given: Mapping[str, Any], what: str) -> None:
         raise ArgumentError(f"{what} has {list(given)}; expected {names}")
 
 
-def output_targets(
-    runner: Runner, out: Mapping[str, Any], values: dict[Value, Any]
-) -> dict[str, Array]:
-    """Checks `out`. Arrays that kernels can safely write themselves go into `values`."""
-    targets = {name: as_numpy(array) for name, array in out.items()}
-    outputs = runner.named_outputs(out)
-    if copied := [name for name, array in out.items() if isinstance(array, list | tuple)]:
-        raise DTypeError(f"out has a list for {copied}; expected an array")
-    # With one stage, no error can come after the first write.
-    if len(runner.stages) == 1 and (plan := runner.first_plan(values)):
-        specs = dict(zip(plan.stretch.outputs, plan.outputs, strict=True))
-        for name, target in targets.items():
-            value = outputs[name]
-            check_target(name, target, specs.get(value, values.get(value, value.constant)))
-        for name, target in targets.items():
-            is_apart = not any(np.may_share_memory(target, array) for array in values.values())
-            if outputs[name] in specs and target.flags.carray and is_apart:
-                values.setdefault(outputs[name], target)
-    return targets
-
-
 def _check_shape(port: Port, shape: Shape) -> None:
     if not port.admits(shape):
         raise ShapeError(f"input {port.name!r} has shape {shape}; expected {port.shape}")
-
-
-def check_target(name: str, target: Array, result: Array | Spec) -> None:
-    resident.check_target(name, target, result)
-    if not target.flags.writeable:
-        raise ArgumentError(f"out[{name!r}] is read-only")

@@ -31,12 +31,13 @@ from abut.graph.passes.transposes import cancel_transposes
 from abut.graph.reading import Content, ExternalData, Source, read_model
 from abut.lowering.peaks import measure_peaks
 from abut.model import resident
-from abut.model.arguments import check_target, input_arrays, input_specs, output_targets
+from abut.model.arguments import input_arrays, input_specs
 from abut.model.collector import paused_collector
 from abut.model.plan import StretchPlan
 from abut.model.profile import Profile, profile
 from abut.model.report import JOINS, Report, fallbacks, report
 from abut.model.runner import Log, Runner
+from abut.model.targets import host_targets, named_targets, write_targets
 
 
 class FallbackWarning(UserWarning):
@@ -99,28 +100,27 @@ class Model:
             except ShapeError as error:
                 raise ModelShapeError(str(error)) from None
 
-    def run(
-        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
-        """Gives each output by name, as a C-ordered array of its own or as the array in `out`."""
+    def run(self, inputs: Mapping[str, Any], out: Any = None) -> dict[str, Any]:
+        """Gives each output by name, as a C-ordered array of its own or as the array in `out`.
+
+        `out` is a dictionary by output name, or just an array if the model has one output.
+        """
         runner, values = self._runner, input_arrays(self._runner, inputs)
+        out = {} if out is None else named_targets(runner, out)
         if DeviceArray in map(type, values.values()):
-            return resident.run_resident(runner, values, out or {})
-        targets = output_targets(runner, out, values) if out else {}
+            return resident.run_resident(runner, values, out)
+        targets = host_targets(runner, out, values) if out else {}
         runner.run(values)
         results = self._results(values)
-        for name, target in targets.items():
-            check_target(name, target, results[name])
-        for name, target in targets.items():
-            if target is not results[name]:
-                target[...] = results[name]
+        if out:
+            write_targets(out, targets, results)
         example = next(iter(inputs.values()), None)
         for name, result in results.items():
             if isinstance(result, np.ndarray):
-                results[name] = out[name] if out and name in out else like(result, example)
+                results[name] = out[name] if name in out else like(result, example)
         return results
 
-    def __call__(self, *inputs: Any, out: Mapping[str, Any] | None = None) -> Any:
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
         """Takes the inputs in order, and gives the output, or a tuple if there are several."""
         names = [port.name for port in self.inputs]
         if len(inputs) != len(names):
@@ -185,12 +185,12 @@ class Model:
 
     def _results(self, values: Mapping[Value, Any]) -> dict[str, Any]:
         results, taken = {}, set[Value]()
-        for port, value in self._runner.network.outputs.items():
+        for name, value in self._runner.outputs.items():
             result = values.get(value, value.constant)
             # Only a compiled stretch is sure to make an array that nothing else holds.
             if isinstance(result, np.ndarray) and (value in taken or value not in self._fresh):
                 result = result.copy()
-            results[port.name] = result
+            results[name] = result
             taken.add(value)
         return results
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from abut.arrays.device import DeviceArray, Library
 from abut.arrays.libraries import check_owned, library_of
-from abut.core.errors import DeviceError, DTypeError, ShapeError
+from abut.core.errors import DeviceError
 from abut.graph.network import Value
 from abut.joins import functions
 from abut.joins.resident import copy
 from abut.model.runner import Runner
+from abut.model.targets import check_target
 
 
 def as_input(runner: Runner, name: str, array: Any) -> DeviceArray:
@@ -34,11 +35,10 @@ def run_resident(
     given = {f"input {x.name!r}": one for x, one in values.items() if type(one) is DeviceArray}
     first, library = next((name, array.library) for name, array in given.items())
     check_owned(library, given | {f"out[{name!r}]": one for name, one in out.items()}, first)
-    outputs = runner.named_outputs(out)
 
     runner.run(values, library=library)
     results, taken = {}, list(given.values())
-    for name, value in outputs.items():
+    for name, value in runner.outputs.items():
         result = values.get(value, value.constant)
         if isinstance(result, np.ndarray):
             (result,) = library.upload([np.array(result, order="C")])
@@ -51,13 +51,6 @@ def run_resident(
     for name, target in out.items():
         check_target(name, library.adopt(target), library.adopt(results[name]))
     for name, target in out.items():
-        result = results[name]
+        result = results[name]  # the join also tells autograd of the write
         results[name] = functions.assemble([result], [(0,) * result.ndim], target)
     return results
-
-
-def check_target(name: str, target: Any, result: Any) -> None:
-    if target.dtype != result.dtype:
-        raise DTypeError(f"out[{name!r}] has dtype {target.dtype}; expected {result.dtype}")
-    if target.shape != result.shape:
-        raise ShapeError(f"out[{name!r}] has shape {target.shape}; expected {result.shape}")

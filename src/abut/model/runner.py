@@ -11,7 +11,7 @@ import numpy as np
 from abut.arrays import pool
 from abut.arrays.device import DeviceArray, Library
 from abut.backends.interface import Backend, Memory
-from abut.core.errors import ArgumentError, DTypeError, ModelError
+from abut.core.errors import DTypeError, ModelError
 from abut.core.spec import Array, Spec
 from abut.core.view import View, dense_strides
 from abut.graph.network import Network, Node, Value, blamed_on
@@ -41,6 +41,7 @@ class Runner:
     ) -> None:
         """Each node runs on the first of `backends` that can run it."""
         self.network, self.stages = network, stages(network)
+        self.outputs = {port.name: value for port, value in network.outputs.items()}
         self.backend, self.backends, self._elide = backends[0], backends, elide
         self._plans: dict[Stretch, _Plans] = {x: {} for x in self.stages if isinstance(x, Stretch)}
         self._packed: list[dict[Hashable, View]] = [{} for _ in backends]
@@ -50,13 +51,6 @@ class Runner:
         self._spent: dict[Stretch | Node, list[Value]] = {stage: [] for stage in self.stages}
         for value in last_use.keys() - network.outputs.values():
             self._spent[last_use[value]].append(value)
-
-    def named_outputs(self, out: Mapping[str, Any]) -> dict[str, Value]:
-        """Every output by its name. Refuses an `out` that names anything else."""
-        outputs = {port.name: value for port, value in self.network.outputs.items()}
-        if unknown := out.keys() - outputs.keys():
-            raise ArgumentError(f"out has {sorted(unknown)}; expected some of {list(outputs)}")
-        return outputs
 
     def plan(
         self, stretch: Stretch, values: Mapping[Value, Any], plans: _Plans | None = None

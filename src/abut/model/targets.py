@@ -1,0 +1,76 @@
+"""The caller's own arrays for a model's results: checked before anything is written to them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from abut.arrays.device import DeviceArray
+from abut.arrays.host import as_numpy, as_tensor, is_tensor, mark_written
+from abut.arrays.libraries import check_writable, is_on_device
+from abut.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from abut.core.spec import Array, Spec
+from abut.graph.network import Value
+from abut.model.runner import Runner
+
+
+def named_targets(runner: Runner, out: Any) -> Mapping[str, Any]:
+    """`out` by name, once each entry is known to be a writable array for one of the outputs."""
+    names = list(runner.outputs)
+    if not isinstance(out, Mapping):
+        if len(names) != 1:
+            raise DTypeError(f"out is a {type(out).__name__}; expected a dictionary by {names}")
+        out = {names[0]: out}
+    if unknown := [name for name in out if name not in names]:
+        raise ArgumentError(f"out has {unknown}; expected some of {names}")
+    for name, array in out.items():
+        is_dlpack = hasattr(array, "__dlpack__") and not (is_tensor(array) or is_on_device(array))
+        check_writable(as_numpy(array) if is_dlpack else array, f"out[{name!r}]")
+    return dict(out)
+
+
+def check_target(
+    name: str, target: Array | DeviceArray, result: Array | DeviceArray | Spec
+) -> None:
+    if target.dtype != result.dtype:
+        raise DTypeError(f"out[{name!r}] has dtype {target.dtype}; expected {result.dtype}")
+    if target.shape != result.shape:
+        raise ShapeError(f"out[{name!r}] has shape {target.shape}; expected {result.shape}")
+
+
+def host_targets(
+    runner: Runner, out: Mapping[str, Any], values: dict[Value, Any]
+) -> dict[str, Array]:
+    """`out` as NumPy arrays. Those that kernels can safely write themselves go into `values`."""
+    for name, array in out.items():
+        if type(array) is not np.ndarray and is_on_device(array):
+            raise DeviceError(f"out[{name!r}] is on a GPU; expected the host, where the inputs are")
+    targets = {name: as_numpy(array) for name, array in out.items()}
+    # With one stage, no error can come after the first write.
+    if len(runner.stages) == 1 and (plan := runner.first_plan(values)):
+        specs = dict(zip(plan.stretch.outputs, plan.outputs, strict=True))
+        for name, target in targets.items():
+            value = runner.outputs[name]
+            check_target(name, target, specs.get(value, values.get(value, value.constant)))
+        for name, target in targets.items():
+            is_apart = not any(np.may_share_memory(target, array) for array in values.values())
+            if runner.outputs[name] in specs and target.flags.carray and is_apart:
+                values.setdefault(runner.outputs[name], target)
+    return targets
+
+
+def write_targets(
+    out: Mapping[str, Any], targets: Mapping[str, Array], results: Mapping[str, Any]
+) -> None:
+    """Copies the results that kernels have not written in place."""
+    for name, target in targets.items():
+        check_target(name, target, results[name])
+    for name, target in targets.items():
+        if target is not results[name]:
+            target[...] = results[name]
+        if is_tensor(tensor := out[name]):
+            if tensor.is_neg() or tensor.is_conj():  # NumPy saw only a copy of it
+                tensor.detach().copy_(as_tensor(target))
+            mark_written(tensor)
