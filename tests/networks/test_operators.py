@@ -463,3 +463,29 @@ def test_suppression_keeps_images_and_classes_apart(most):
     scores[1, 2] = -1  # a class without candidates
     limits = {"c": [most], "d": floats(0.3), "e": floats(-0.5)}
     check(*single("NonMaxSuppression", {"a": (3, 90, 4), "b": scores}, limits))
+
+
+@pytest.mark.parametrize(
+    ("power", "size", "in_numpy"), [(1, 200_000, []), (2, 200_000, ["g"]), (2, 50, [])]
+)
+def test_a_gather_with_any_number_of_indices_from_shapes(power, size, in_numpy, device):
+    # The squares of the positions are unevenly spaced.
+    model = parsed(
+        """(float[n] x) => (float[n] y, float[n] g) {
+            size = Size(x) r = Range(zero, size, one) p = Pow(r, power) i = Mod(p, size)
+            a = Relu(x) g = Gather(a, i) f = Cast<to=1>(size) d = Mul(a, f) y = Add(g, d)
+        }""",
+        zero=0,
+        one=1,
+        power=power,
+    )
+    model.graph.node[5].name = "g"
+    assert check(model, {"x": normal(size)}, device).numpy_nodes == in_numpy
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_constant_indices_are_taken_in_runs(seed):
+    random = np.random.default_rng(seed)
+    steps = random.integers(-2, 3, 30).repeat(random.integers(1, 100 if seed % 2 else 4, 30))
+    indices = (steps.cumsum() % 600 - 300).astype(np.int32)[None]
+    assert not check(*single("Gather", {"a": (2, 300)}, {"b": indices}, axis=1)).numpy_nodes

@@ -43,9 +43,14 @@ def assign_engine(node: Node) -> bool:
     if not is_folded and (_assign_formula(node) or has_rule):
         return True
     if host.serves(node):
-        node.engine, node.function = Engine.NUMPY, functools.partial(host.run, node)
+        assign_numpy(node)
         return True
     return has_rule
+
+
+def assign_numpy(node: Node) -> Node:
+    node.engine, node.function = Engine.NUMPY, functools.partial(host.run, node)
+    return node
 
 
 def _assign_formula(node: Node) -> bool:

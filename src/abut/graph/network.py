@@ -99,6 +99,14 @@ class Node:
         return [value for value in self.outputs if value is not None]
 
 
+class NeedsHost(Exception):
+    """Raised by a rule that finds, only once shapes are known, that NumPy must run its node."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.name)
+        self.node = node
+
+
 @dataclass(frozen=True)
 class Port:
     """An input or output of a model. A size is a number, a symbolic name, or None if unnamed."""

@@ -96,6 +96,8 @@ def report(network: Network, plans: Sequence[StretchPlan], device: str) -> Repor
     for plan in plans:
         blocks += _blocks(plan, len(steps))
         steps += [step.label or EDGE_NAME for step in plan.steps]
+    planned = {node for plan in plans for node in plan.stretch.nodes}
+    unplanned = [node for node in network.nodes if node not in planned]
     return Report(
         device,
         joins=[join for plan in plans for join in _joins(plan)],
@@ -103,7 +105,7 @@ def report(network: Network, plans: Sequence[StretchPlan], device: str) -> Repor
         live_bytes=max((live_bytes(plan.blocks.values()) for plan in plans), default=0),
         output_copy_bytes=sum(_copied_bytes(plan)[EDGE] for plan in plans),
         fallbacks=[node.name for node in fallbacks(network)],
-        numpy_nodes=[node.name for node in network.nodes if node.engine is Engine.NUMPY],
+        numpy_nodes=[node.name for node in unplanned if node.engine is not Engine.REFERENCE],
         notes=list(network.notes),
         steps=steps,
         blocks=blocks,

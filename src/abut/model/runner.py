@@ -14,8 +14,8 @@ from abut.backends.interface import Backend, Memory
 from abut.core.errors import DTypeError, ModelError
 from abut.core.spec import Array, Spec
 from abut.core.view import View, dense_strides
-from abut.graph.network import Network, Node, Value, blamed_on
-from abut.graph.passes.stages import Stretch, hand_on, stages
+from abut.graph.network import NeedsHost, Network, Node, Value, blamed_on
+from abut.graph.passes.stages import Stretch, hand_on, hand_to_host, stages
 from abut.lowering.gpu.limits import Refusal
 from abut.model.plan import StretchPlan
 
@@ -23,8 +23,8 @@ MOST_PLANS = 64  # for each stretch
 
 # What a run did: each plan with the seconds of its steps, and each host node with its own.
 Log = list[tuple[StretchPlan | Node, list[float]]]
-# A stretch that its device refuses comes in pieces, each with plans of its own.
-_Pieces: TypeAlias = dict[Stretch, "_Plans"]
+# A stretch that one device cannot run whole comes in pieces, each with plans of its own.
+_Pieces: TypeAlias = dict[Stretch | Node, "_Plans"]
 _Plans: TypeAlias = dict[Hashable, StretchPlan | _Pieces]
 
 
@@ -86,10 +86,7 @@ class Runner:
         """
         for stage in self.stages:
             if isinstance(stage, Node):
-                start = time.perf_counter()
-                self._run_node(stage, values)
-                if log is not None:
-                    log.append((stage, [time.perf_counter() - start]))
+                self._run_node(stage, values, log)
             else:
                 self._run_plan(self.plan(stage, values), values, log, library)
             for value in self._spent[stage]:
@@ -102,6 +99,8 @@ class Runner:
         backend, packed = self.backends[stretch.choice], self._packed[stretch.choice]
         try:
             plan = StretchPlan(stretch, specs, known, backend, self._elide, packed)
+        except NeedsHost as need:
+            return {piece: {} for piece in hand_to_host(stretch, need.node)}
         except Refusal as refusal:
             if backend is self.backends[-1]:
                 raise
@@ -109,8 +108,9 @@ class Runner:
         self._check_outputs(dict(zip(stretch.outputs, plan.outputs, strict=True)))
         return plan
 
-    def _run_node(self, node: Node, values: dict[Value, Any]) -> None:
+    def _run_node(self, node: Node, values: dict[Value, Any], log: Log | None) -> None:
         assert node.function is not None
+        start = time.perf_counter()
         with blamed_on(node):
             results = node.function(*(_on_host(values.get(x, x.constant)) for x in node.reads()))
             for value, result in zip(node.writes(), results, strict=True):
@@ -123,6 +123,8 @@ class Runner:
         self._check_outputs(
             {value: values[value] for value in node.writes() if value.dtype is not None}
         )
+        if log is not None:
+            log.append((node, [time.perf_counter() - start]))
 
     def _run_plan(
         self,
@@ -133,7 +135,10 @@ class Runner:
     ) -> None:
         if not isinstance(plan, StretchPlan):
             for piece, plans in plan.items():
-                self._run_plan(self.plan(piece, values, plans), values, log, library)
+                if isinstance(piece, Node):
+                    self._run_node(piece, values, log)
+                else:
+                    self._run_plan(self.plan(piece, values, plans), values, log, library)
             return
         stretch, backend, program = plan.stretch, plan.backend, plan.program
         library = library if library and library.backend is backend else None

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from abut.core.errors import ModelError, ShapeError
 from abut.core.move import Move
-from abut.core.spec import Quant
+from abut.core.spec import Array, Quant
 from abut.core.view import View
 from abut.graph.limits import check_pieces, check_shape
-from abut.graph.network import Node
+from abut.graph.network import NeedsHost, Node
 from abut.graph.operators.registry import cut, distinct_axes, integers, rule, single
 from abut.graph.operators.views import with_unit_axes
 from abut.graph.scope import Scope, scalar
 from abut.joins.rules import assembly, concatenation, normalize_axis
 
-_MOST_CONSTANT_INDICES = 1024  # each may become a move; NumPy takes more than that
+_MOST_RUNS = 1024  # of a Gather's indices. Each becomes a move; NumPy takes more than that
 
 
 @rule("Concat", any_type=True)
@@ -99,14 +100,14 @@ def pad(
             if x.shape[axis] == 0:
                 raise ShapeError(f"axis {axis} is empty; expected values for mode {mode!r} to copy")
             check_pieces(sum(widths))
-            x = _taken(scope, x, axis, np.pad(np.arange(x.shape[axis]), widths, mode).tolist())
+            x = _taken(scope, x, axis, _runs(np.pad(np.arange(x.shape[axis]), widths, mode)))
     return x
 
 
 def _has_few_known_indices(node: Node) -> bool:
     indices, values = node.input(1), node.constant(1)
     is_known = indices is not None and indices.is_static
-    return is_known and (values is None or values.size <= _MOST_CONSTANT_INDICES)
+    return is_known and (values is None or _few_runs(values) is not None)
 
 
 @rule(
@@ -114,15 +115,19 @@ def _has_few_known_indices(node: Node) -> bool:
     known=(1,),
     any_type=True,
     accepts=_has_few_known_indices,
-    limits=f"indices that follow from shapes, or at most {_MOST_CONSTANT_INDICES} constant ones",
+    limits=f"indices that are constant or follow from shapes, in up to {_MOST_RUNS} even runs",
 )
 def gather(scope: Scope, node: Node, x: View, indices: View) -> View:
     axis = normalize_axis(node.attributes.get("axis", 0), len(x.shape))
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     check_shape(shape, x.dtype.itemsize)
-    check_pieces(indices.size)
     check_indices(indices.values(), x.shape[axis])
-    return _taken(scope, x, axis, [i % x.shape[axis] for i in integers(indices)]).regroup(shape)
+    positions = indices.values().astype(np.int64) % max(x.shape[axis], 1)
+    if (runs := _few_runs(positions)) is not None:
+        return _taken(scope, x, axis, runs).regroup(shape)
+    if x.buffer.constant is not None:
+        return View.over(x.values().take(positions, axis))
+    raise NeedsHost(node)
 
 
 def check_indices(indices: np.typing.NDArray[np.integer], extent: int) -> None:
@@ -131,14 +136,28 @@ def check_indices(indices: np.typing.NDArray[np.integer], extent: int) -> None:
             raise ShapeError(f"an index is {index}; expected one from {-extent} to {extent - 1}")
 
 
-def _taken(scope: Scope, x: View, axis: int, indices: list[int]) -> View:
-    """Evenly spaced indices make a view; several runs of them make a join."""
-    runs: list[range] = []
-    for index in indices:
-        last = runs[-1] if runs else range(0)
-        step = index - last[-1] if last else 0
-        if step and (len(last) == 1 or step == last.step):
-            runs[-1] = range(last.start, index + step, step)
+def _taken(scope: Scope, x: View, axis: int, runs: Iterable[range]) -> View:
+    """One run makes a view; several make a join."""
+    return joined(scope, [cut(x, axis, run) for run in runs] or [cut(x, axis, range(0))], axis)
+
+
+def _few_runs(indices: Array) -> list[range] | None:
+    runs = list(itertools.islice(_runs(indices.ravel()), _MOST_RUNS + 1))
+    return runs if len(runs) <= _MOST_RUNS else None
+
+
+def _runs(indices: Array) -> Iterator[range]:
+    """The indices as stretches that are evenly spaced. A repeated one starts a new stretch."""
+    steps = indices[1:] - indices[:-1]
+    turns = np.flatnonzero(steps[1:] != steps[:-1]) + 1  # where one spacing ends
+    start = 0
+    while start < len(indices):
+        first, step = int(indices[start]), int(steps[start]) if start < len(steps) else 0
+        if step == 0:
+            run = range(first, first + 1)
         else:
-            runs.append(range(index, index + 1))
-    return joined(scope, [cut(x, axis, run) for run in runs or [range(0)]], axis)
+            turn = turns.searchsorted(start, "right")
+            last = int(turns[turn]) if turn < len(turns) else len(steps)
+            run = range(first, first + step * (last - start + 1), step)
+        yield run
+        start += len(run)

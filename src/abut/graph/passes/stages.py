@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from abut.graph.engines import assign_numpy
 from abut.graph.network import Engine, Network, Node, Value
 from abut.graph.operators import RULES
 
@@ -49,16 +50,31 @@ def stages(network: Network) -> list[Stretch | Node]:
     return result
 
 
-def hand_on(stretch: Stretch, name: str | None) -> list[Stretch]:
+def hand_on(stretch: Stretch, name: str | None) -> list[Stretch | Node]:
     """The stretch in pieces, with the named node for the next device; or else all of it."""
-    nodes, names = stretch.nodes, [node.name for node in stretch.nodes]
-    start, stop = (names.index(name), names.index(name) + 1) if name in names else (0, len(nodes))
-    pieces, leaving = [], set(stretch.outputs)
-    for part, step in ((nodes[stop:], 0), (nodes[start:stop], 1), (nodes[:start], 0)):
-        if part:
-            pieces.append(_stretch(part, leaving, stretch.choice + step))
-            leaving.update(pieces[-1].inputs, pieces[-1].known)
-    return pieces[::-1]
+    names, leaving = [node.name for node in stretch.nodes], set(stretch.outputs)
+    start, stop = (names.index(name), names.index(name) + 1) if name in names else (0, len(names))
+    leaving.update(x for node in stretch.nodes[stop:] for x in node.reads())
+    return _around(
+        stretch, start, stop, _stretch(stretch.nodes[start:stop], leaving, stretch.choice + 1)
+    )
+
+
+def hand_to_host(stretch: Stretch, node: Node) -> list[Stretch | Node]:
+    """The stretch in pieces, with one node for NumPy. Plans for other shapes keep its kernel."""
+    position = stretch.nodes.index(node)
+    return _around(stretch, position, position + 1, assign_numpy(replace(node)))
+
+
+def _around(
+    stretch: Stretch, start: int, stop: int, middle: Stretch | Node
+) -> list[Stretch | Node]:
+    """The stretch, with `middle` in place of its nodes from `start` up to `stop`."""
+    outputs = set(stretch.outputs)
+    read_later = {x for node in stretch.nodes[start:] for x in node.reads()}
+    before = _stretch(stretch.nodes[:start], outputs | read_later, stretch.choice)
+    after = _stretch(stretch.nodes[stop:], outputs, stretch.choice)
+    return [piece for piece in (before, middle, after) if isinstance(piece, Node) or piece.nodes]
 
 
 def _stretch(nodes: list[Node], leaving: set[Value], choice: int = 0) -> Stretch:
