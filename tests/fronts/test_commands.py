@@ -77,6 +77,18 @@ def test_open_shapes(command):
         assert result["joins"][0]["bytes"] == 2 * 16 * 3 * 6 * 4
 
 
+def test_an_input_that_decides_a_shape(command):
+    inputs = {"x": normal(1, 1, 2, 2), "scales": np.float32([1, 1, 2, 3])}
+    nodes = [node("Resize", "x - scales", "r"), node("Concat", "r r", "y", axis=1)]
+    onnx.save(model_of(nodes, inputs, "y"), "model.onnx")
+    np.save("scales.npy", inputs["scales"])
+    assert "on zeros" in command.error("explain", "model.onnx")
+    result = command.json(
+        "explain", "model.onnx", "--input", "scales=scales.npy", "--html", "a.html"
+    )
+    assert result["joins"][0]["bytes"] == 2 * 4 * 6 * 4
+
+
 def test_the_page_draws_each_block_and_keeps_names_as_text(command):
     save_network()
     result = command.json("explain", "model.onnx", "--html", "page.html")

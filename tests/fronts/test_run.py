@@ -146,6 +146,10 @@ def test_several_inputs(command):
     for arguments in (["both.npz"], ["b=b.npy", "a=a.npy"]):
         np.testing.assert_array_equal(fed(command, *arguments), arrays["a"] - arrays["b"])
     assert "NAME=" in command.error("run", "model.onnx", "a.npy", "b.npy")
+    assert "'c=b.npy' names no input" in command.error("run", "model.onnx", "a=a.npy", "c=b.npy")
+    assert "'b.npy' names no input" in command.error("run", "model.onnx", "a=a.npy", "b.npy")
+    Path("both.npz").rename("day=1.npz")
+    np.testing.assert_array_equal(fed(command, "day=1.npz"), arrays["a"] - arrays["b"])
 
 
 def test_top_scores_with_labels(command):

@@ -233,3 +233,29 @@ def test_stale_annotations_and_a_newer_format_number_do_no_harm(proto):
 def test_import_loads_neither_onnx_nor_llvm():
     loaded = run_python("import abut, sys; print(*sys.modules)").split()
     assert "abut" in loaded and not {"onnx", "llvmlite", "torch"} & set(loaded)
+
+
+def test_explaining_a_model_whose_input_decides_a_shape():
+    inputs = {"x": X, "scales": np.float32([1, 1, 2, 3])}
+    nodes = [node("Resize", "x - scales", "r"), node("Concat", "r r", "y", axis=1)]
+    proto = model_of(nodes, inputs, "y")
+    (join,) = abut.load(proto).explain({"x": X.shape, "scales": inputs["scales"]}).joins
+    assert join.bytes == expected(proto, inputs)["y"].nbytes
+    with pytest.raises(abut.ModelError, match=r"on zeros for \['scales'\]; give the arrays"):
+        abut.load(proto).explain({"x": X})
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "words"),
+    [
+        (lambda proto: abut.load(proto, elide=None), abut.ArgumentError, "elide is None"),
+        (lambda proto: abut.load(proto, elide=[1, "z"]), abut.ArgumentError, "not joins"),
+        (lambda proto: abut.load(proto, threads=0), abut.ArgumentError, "threads is '0'"),
+        (lambda proto: abut.load(proto).explain([X.shape]), abut.DTypeError, "dictionary"),
+        (lambda proto: abut.load(proto).explain(X), abut.DTypeError, "dictionary"),
+        (lambda proto: abut.load(proto).explain({"x": 3}), abut.DTypeError, "'x' is 3"),
+    ],
+)
+def test_wrong_options(proto, mistake, error, words):
+    with pytest.raises(error, match=words):
+        mistake(proto)

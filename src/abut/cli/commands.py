@@ -99,6 +99,12 @@ def run(
 def explain(
     model: ModelFile,
     shapes: Shapes = None,
+    files: Annotated[
+        list[str] | None,
+        Option(
+            "--input", metavar="NAME=FILE", help="An input's values, where they decide a shape."
+        ),
+    ] = None,
     html: Annotated[
         Path | None, Option(help="Also profile it, and write a page with a map of its memory.")
     ] = None,
@@ -109,7 +115,9 @@ def explain(
     """Say which joins are free, which copy and why, and how much memory a run takes."""
     from abut.cli import explain
 
-    result = explain.explain(_load(model, device, threads), model.name, _shapes(shapes), html)
+    result = explain.explain(
+        _load(model, device, threads), model.name, _shapes(shapes), files or [], html
+    )
     _print(result, explain.show, as_json)
 
 

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from abut.cli import page, terminal, wording
 from abut.cli.files import replacing
-from abut.cli.inputs import choose_shapes, random_inputs
+from abut.cli.images import Preparation
+from abut.cli.inputs import choose_shapes, named_sample, random_inputs, read_samples
 from abut.core.spec import Shape
 from abut.model.model import Model
 
 
 def explain(
-    model: Model, name: str, given: Mapping[str, Shape], html: Path | None
+    model: Model, name: str, given: Mapping[str, Shape], files: Sequence[str], html: Path | None
 ) -> dict[str, Any]:
-    shapes = choose_shapes(given, model.inputs)
+    (arrays,) = read_samples([named_sample(files, model.inputs)], model.inputs, Preparation())
+    others = [port for port in model.inputs if port.name not in arrays]
+    shapes = choose_shapes(given, others) | {name: x.shape for name, x in arrays.items()}
     with terminal.working("Planning"):
-        result = {"model": name, "shapes": shapes} | model.explain(shapes).to_dict()
+        result = {"model": name, "shapes": shapes} | model.explain(shapes | arrays).to_dict()
     if html is not None:
         with replacing(html, (".html", ".htm")) as draft, terminal.working("Profiling"):
-            result["profile"] = model.profile(random_inputs(shapes, model.inputs)).to_dict()
+            result["profile"] = model.profile(random_inputs(shapes, others) | arrays).to_dict()
             draft.write_text(page.render(result), encoding="utf-8")
         result["html"] = str(html)
     return result

@@ -26,13 +26,24 @@ _MOST_READERS = 8  # each holds a whole decoded image
 
 def find_samples(arguments: Sequence[str], ports: Sequence[Port]) -> list[Sample]:
     """One sample for each file; or one in all, if the arguments are NAME=FILE."""
-    parts, names = [text.partition("=") for text in arguments], {port.name for port in ports}
-    if all(name in names and file for name, _, file in parts):
-        sample = {name: Path(file).expanduser() for name, _, file in parts}
-        if len(sample) < len(parts):
-            raise ArgumentError("an input is named twice; expected one NAME=FILE for each")
-        return [sample]
+    names = {port.name for port in ports}
+    are_named = all("=" in text and text.partition("=")[0] in names for text in arguments)
+    # A file's own name may hold "=" too.
+    if are_named or any("=" in text and not Path(text).exists() for text in arguments):
+        return [named_sample(arguments, ports)]
     return [{"": path} for text in arguments for path in _files(Path(text))]
+
+
+def named_sample(arguments: Sequence[str], ports: Sequence[Port]) -> Sample:
+    names, sample = [port.name for port in ports], Sample()
+    for text in arguments:
+        name, _, file = text.partition("=")
+        if name not in names or not file:
+            raise ArgumentError(f"{text!r} names no input; expected NAME=FILE, with one of {names}")
+        if name in sample:
+            raise ArgumentError(f"{name!r} is named twice; expected one NAME=FILE for each input")
+        sample[name] = Path(file).expanduser()
+    return sample
 
 
 def read_samples(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,16 @@ from abut.model import resident
 from abut.model.runner import Runner
 
 
-def input_specs(runner: Runner, shapes: Mapping[str, Sequence[int]]) -> dict[Value, Spec]:
+def input_specs(runner: Runner, inputs: Mapping[str, Any]) -> dict[Value, Spec]:
+    """From a shape or an array for each input whose shape the model leaves open."""
+    _check_mapping(inputs)
     fixed = {
         port.name: port.fixed_shape
         for port in runner.network.inputs
         if port.fixed_shape is not None
     }
-    given = fixed | {name: getattr(shape, "shape", shape) for name, shape in shapes.items()}
-    _check_names(runner, given, "shapes")
+    given = fixed | {name: _shape_of(name, one) for name, one in inputs.items()}
+    _check_names(runner, given)
     specs = {}
     for port, value in runner.network.inputs.items():
         specs[value] = spec = Spec(
@@ -36,7 +39,8 @@ def input_specs(runner: Runner, shapes: Mapping[str, Sequence[int]]) -> dict[Val
 
 
 def input_arrays(runner: Runner, inputs: Mapping[str, Any]) -> dict[Value, Any]:
-    _check_names(runner, inputs, "inputs")
+    _check_mapping(inputs)
+    _check_names(runner, inputs)
     arrays = {}
     for port, value in runner.network.inputs.items():
         array = inputs[port.name]
@@ -52,12 +56,24 @@ def input_arrays(runner: Runner, inputs: Mapping[str, Any]) -> dict[Value, Any]:
     return arrays
 
 
-def _check_names(runner: Runner, given: Mapping[str, Any], what: str) -> None:
-    if not isinstance(given, Mapping):
-        raise DTypeError(f"{what} is a {type(given).__name__}; expected a dictionary by input name")
+def _shape_of(name: str, given: Any) -> Shape:
+    try:
+        return tuple(map(operator.index, getattr(given, "shape", given)))
+    except TypeError:
+        raise DTypeError(f"input {name!r} is {given!r}; expected a shape or an array") from None
+
+
+def _check_mapping(inputs: object) -> None:
+    if not isinstance(inputs, Mapping):
+        raise DTypeError(
+            f"inputs is a {type(inputs).__name__}; expected a dictionary by input name"
+        )
+
+
+def _check_names(runner: Runner, given: Mapping[str, Any]) -> None:
     names = [port.name for port in runner.network.inputs]
     if given.keys() != set(names):
-        raise ArgumentError(f"{what} has {list(given)}; expected {names}")
+        raise ArgumentError(f"inputs has {list(given)}; expected {names}")
 
 
 def _check_shape(port: Port, shape: Shape) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from abut.core.errors import (
     ShapeError,
     UnsupportedError,
 )
-from abut.core.spec import Array
+from abut.core.spec import Array, Spec
 from abut.graph.builder import Graph
 from abut.graph.importer import import_model
 from abut.graph.network import Network, Port, Value
@@ -128,19 +128,17 @@ class Model:
         results = tuple(self.run(dict(zip(names, inputs, strict=True)), out).values())
         return results[0] if len(results) == 1 else results
 
-    def explain(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Report:
-        """Says what each join copies and why. Needs the shapes that the model leaves open.
+    def explain(self, inputs: Mapping[str, Any] | None = None) -> Report:
+        """Says what each join copies and why. Takes a shape or an array for each open input.
 
-        Where a later shape depends on data, the model is run once, on zeros.
+        Unless shapes are enough to plan all of it, the model is run once: on the arrays given, and
+        on zeros for the other inputs.
         """
-        runner, specs = self._runner, input_specs(self._runner, shapes or {})
+        runner, inputs = self._runner, {} if inputs is None else inputs
+        specs = input_specs(runner, inputs)
         plans = [first] if (first := runner.first_plan(specs)) else []
         if sum(isinstance(stage, Stretch) for stage in runner.stages) > len(plans):
-            log: Log = []
-            runner.run(
-                {value: np.zeros(spec.shape, spec.dtype) for value, spec in specs.items()}, log
-            )
-            plans = [stage for stage, _ in log if isinstance(stage, StretchPlan)]
+            plans = _plans_of_a_run(runner, inputs, specs)
         return report(runner.network, plans, self.device)
 
     def profile(self, inputs: Mapping[str, Any], repeats: int = 10) -> Profile:
@@ -203,12 +201,38 @@ def _optimised(content: Content) -> Network:
     return network
 
 
+def _plans_of_a_run(
+    runner: Runner, inputs: Mapping[str, Any], specs: Mapping[Value, Spec]
+) -> list[StretchPlan]:
+    arrays = {name: x for name, x in inputs.items() if hasattr(x, "ndim")}
+    zeros = {
+        port.name: np.zeros(specs[value].shape, specs[value].dtype)
+        for port, value in runner.network.inputs.items()
+        if port.name not in arrays
+    }
+    values, log = input_arrays(runner, arrays | zeros), Log()
+    try:
+        runner.run(values, log)
+    except (ModelError, ShapeError) as error:
+        if not zeros:
+            raise
+        raise type(error)(
+            f"{error}. To explain it, the model was run on zeros for {list(zeros)}; "
+            "give the arrays of those that decide a shape"
+        ) from error
+    return [stage for stage, _ in log if isinstance(stage, StretchPlan)]
+
+
 def _chosen_joins(network: Network, elide: bool | Collection[str]) -> bool | frozenset[str]:
     if isinstance(elide, bool):
         return elide
+    if not isinstance(elide, Iterable):
+        raise ArgumentError(f"elide is {elide!r}; expected True, False or the names of joins")
     names = frozenset([elide] if isinstance(elide, str) else elide)
     if unknown := names - {node.name for node in network.nodes if node.op in (*JOINS, "Pad")}:
-        raise ArgumentError(f"elide names {sorted(unknown)}, which are not joins of the model")
+        raise ArgumentError(
+            f"elide names {sorted(unknown, key=str)}, which are not joins of the model"
+        )
     return names
 
 
