@@ -54,6 +54,8 @@ def test_explain_gives_the_report(command):
     assert result.items() >= report.to_dict().items()
     text = command.text("explain", "model.onnx")
     assert "1 of 2 are free" in text and report.joins[1].reason in text
+    *findings, copy = str(report).splitlines()
+    assert "\n".join(findings) in text and report.joins[1].reason in copy
     assert AWKWARD_SHOWN in text and "\x1b" not in text
 
 
@@ -104,7 +106,7 @@ def test_the_page_draws_each_block_and_keeps_names_as_text(command):
 @pytest.mark.filterwarnings("default")
 def test_a_fallback_is_a_warning_of_one_line(command):
     onnx.save(model_of([node("Det", "x", "y")], {"x": normal(3, 3)}, "y"), "model.onnx")
-    assert "onnx.reference: y." in command.text("explain", "model.onnx", "--html", "page.html")
+    assert "onnx.reference: 'y'." in command.text("explain", "model.onnx", "--html", "page.html")
     assert command.notes.startswith("abut: warning: ") and command.notes.count("\n") == 1
 
 

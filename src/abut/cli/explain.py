@@ -12,6 +12,7 @@ from abut.cli.images import Preparation
 from abut.cli.inputs import choose_shapes, named_sample, random_inputs, read_samples
 from abut.core.spec import Shape
 from abut.model.model import Model
+from abut.model.wording import findings
 
 
 def explain(
@@ -35,7 +36,7 @@ def show(result: dict[str, Any]) -> None:
         terminal.table(wording.JOIN_HEADINGS, map(wording.join_row, result["joins"]))
         terminal.say()
     terminal.say(f"{result['model']} {wording.setting(result)}", "bold")
-    for sentence in wording.findings(result):
+    for sentence in findings(result):
         terminal.say(sentence)
     if "html" in result:
         terminal.say(f"Wrote {result['html']}")

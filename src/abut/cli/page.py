@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from abut.cli import wording
 from abut.cli.terminal import duration, printable, size
+from abut.model.wording import findings
 
 # The drawing's extent, and that of the plot in it.
 _WIDTH, _HEIGHT = 1000, 400
@@ -35,7 +36,7 @@ def _sections(result: dict[str, Any]) -> Iterator[Element]:
     profile = result["profile"]
     yield _tag("h1", result["model"])
     yield _tag("p", f"Planned by abut {wording.setting(result)}")
-    yield _tag("ul", (_tag("li", sentence) for sentence in wording.findings(result)))
+    yield _tag("ul", (_tag("li", sentence) for sentence in findings(result)))
     if result["arena_bytes"]:
         yield _tag("h2", "Memory")
         yield _tag(

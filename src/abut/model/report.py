@@ -10,6 +10,7 @@ from typing import Any
 from abut.core.operations import Copy
 from abut.graph.network import Engine, Network, Node
 from abut.graph.passes.arena import live_bytes
+from abut.model import wording
 from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
 
 JOINS = ("Concat", "ConcatFromSequence", "QLinearConcat", "Split")
@@ -65,25 +66,8 @@ class Report:
         return asdict(self)
 
     def __str__(self) -> str:
-        copied = [join for join in self.joins if join.copied_bytes]
-        saved = sum(join.bytes - join.copied_bytes for join in self.joins)
-        lines = [
-            f"{len(self.steps)} steps on {self.device}, in an arena of {self.arena_bytes:,} bytes",
-            f"{len(self.joins) - len(copied)} of {len(self.joins)} joins are free, "
-            f"saving {saved:,} bytes of copying",
-            *(
-                f"  {j.name!r} copies {j.copied_bytes:,} of {j.bytes:,} bytes: {j.reason}"
-                for j in copied
-            ),
-            *(f"{name!r} falls back to onnx.reference" for name in self.fallbacks),
-            *(f"{name!r} runs on {on}" for name, on in self.placement.items() if on != self.device),
-            *(
-                f"{t.name!r} goes from {t.source} to {t.target}: {t.bytes:,} bytes"
-                for t in self.transfers
-            ),
-            *self.notes,
-        ]
-        return "\n".join(lines)
+        data = self.to_dict()
+        return "\n".join([*wording.findings(data), *wording.copies(data)])
 
 
 def fallbacks(network: Network) -> list[Node]:
