@@ -25,7 +25,7 @@ from abut.joins.splits import split, unstack
 
 if TYPE_CHECKING:
     from abut.graph.builder import Graph
-    from abut.model.model import Model, load
+    from abut.model.model import FallbackWarning, Model, load
 
 __version__ = "0.1.0"
 
@@ -36,6 +36,7 @@ __all__ = [
     "DeviceArray",
     "DeviceError",
     "Error",
+    "FallbackWarning",
     "Graph",
     "Model",
     "ModelError",
@@ -66,7 +67,12 @@ __all__ = [
 concat = concatenate
 
 # These need ONNX and LLVM, which take far longer to import than a join takes to run.
-_LAZY = {"Graph": "abut.graph.builder", "Model": "abut.model.model", "load": "abut.model.model"}
+_LAZY = {
+    "FallbackWarning": "abut.model.model",
+    "Graph": "abut.graph.builder",
+    "Model": "abut.model.model",
+    "load": "abut.model.model",
+}
 
 
 def __getattr__(name: str) -> Any:

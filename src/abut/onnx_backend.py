@@ -10,8 +10,13 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
+from abut.backends import registry
+from abut.core.errors import ArgumentError, DeviceError
 from abut.graph.schemas import graph_of, tensor_type
 from abut.model.model import Model, load
+
+_LOAD_OPTIONS = [name for name in load.__kwdefaults__ or () if name != "device"]
+_ONNX_OPTIONS = ("opset_version", "rtol", "atol")  # for `run_node`, and from ONNX's test runner
 
 
 class PreparedModel(base.BackendRep):
@@ -33,9 +38,9 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
-        options = {
-            name: kwargs[name] for name in ("threads", "fallback", "elide") if name in kwargs
-        }
+        options = {name: value for name, value in kwargs.items() if name not in _ONNX_OPTIONS}
+        if unknown := sorted(options.keys() - set(_LOAD_OPTIONS)):
+            raise ArgumentError(f"the keywords {unknown} are unknown; expected {_LOAD_OPTIONS}")
         return PreparedModel(load(model, device=device.lower(), **options))
 
     @classmethod
@@ -58,7 +63,10 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.lower() == "cpu"
+        try:
+            return bool(registry.choose(device.lower()))
+        except DeviceError:
+            return False
 
 
 prepare = Backend.prepare

@@ -18,6 +18,8 @@ from abut.graph.network import Port
 from abut.graph.reading import read_model
 from abut.model.model import Model
 
+__version__ = "1.32.0"  # of the interface that this follows, since clients test it for features
+
 Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
 
 # The kind of device that stands in for each provider. The first name of a kind is its own.
@@ -166,6 +168,10 @@ class InferenceSession:
 
     def get_outputs(self) -> list[NodeArg]:
         return list(map(_describe, self.model.outputs))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """There are none: abut folds every initializer, even one that is listed as an input."""
+        return []
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._metadata

@@ -56,6 +56,8 @@ def test_descriptions(path):
     for name, value in dataclasses.asdict(ours.get_modelmeta()).items():
         assert getattr(theirs.get_modelmeta(), name) == value
     assert ours.get_providers() == theirs.get_providers()
+    assert ours.get_overridable_initializers() == theirs.get_overridable_initializers()
+    assert [int(part) for part in ort.__version__.split(".")] > [1, 16, 0]
 
 
 @pytest.mark.parametrize("name", ["GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"])

@@ -196,7 +196,7 @@ def test_plans_are_bounded_and_share_their_weights(proto):
 
 def test_fallback_is_never_silent():
     proto = model_of([node("Atan", "x", "odd")], {"x": X}, "odd")
-    with pytest.warns(UserWarning, match="'odd' .Atan.") as warned:
+    with pytest.warns(abut.FallbackWarning, match="'odd' .Atan.") as warned:
         assert_close(abut.load(proto).run({"x": X}), expected(proto, {"x": X}))
     assert [warning.filename for warning in warned] == [__file__]
     with pytest.raises(abut.UnsupportedError, match="'odd'"):

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from cases import single
 from onnx.backend.test.case.node import collect_testcases
-from oracle import check, normal
+from oracle import assert_close, check, expected, normal
 
 import abut
 import abut.onnx_backend
@@ -51,7 +52,7 @@ def assert_matches(got, want, case):
         np.testing.assert_allclose(got, want, relative, case.atol, err_msg=case.name)
 
 
-@pytest.mark.filterwarnings("ignore::abut.model.model.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::abut.FallbackWarning")
 @pytest.mark.parametrize("op", sorted(NATIVE - UNTESTED))
 def test_node_cases(op, device):
     cases = [case for case in node_cases() if case.model.graph.node[0].op_type == op]
@@ -96,3 +97,15 @@ def test_light_models(name):
         model.graph.output[0].name = model.graph.node.pop().input[0]
     (port,) = abut.load(model).inputs
     check(model, {port.name: normal(*port.shape)}, tolerance=1e-4)
+
+
+def test_the_backend_passes_on_every_option_of_load(device, tmp_path):
+    model, inputs = single("Add", {"a": (400,)}, {"b": normal(400)})
+    wanted = expected(model, inputs)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    assert abut.onnx_backend.supports_device(device.upper())
+    (y,) = abut.onnx_backend.run_model(model, inputs, device.upper(), external_data=tmp_path)
+    assert_close({"y": y}, wanted)
+    with pytest.raises(abut.ArgumentError, match="workers"):
+        abut.onnx_backend.prepare(model, workers=1)
+    assert not any(map(abut.onnx_backend.supports_device, ["TPU", "CUDA:99"]))

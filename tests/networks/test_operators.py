@@ -326,7 +326,7 @@ def test_a_constant_takes_the_same_rule_as_data(op, inputs):
         check_nodes(nodes, {"x": normal(2, 3, 4)}, outputs, constants, opset=11)
 
 
-@pytest.mark.filterwarnings("ignore::abut.model.model.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::abut.FallbackWarning")
 def test_fallbacks_keep_their_old_meanings():
     check(*single("Hardmax", {"a": (2, 3, 4)}, opset=11), fallback=True)
     boxes = {"b": floats(1, 1, 5, 6).reshape(1, 4), "c": [0]}
@@ -351,7 +351,7 @@ def parsed(text, opset=21, **constants):
     return model
 
 
-@pytest.mark.filterwarnings("ignore::abut.model.model.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::abut.FallbackWarning")
 @pytest.mark.parametrize(
     "source", ["r = Relu(x) a = Cast<to=1>(r)", "a = Cast<to=1>(x)", "a = Pow(two, x)"]
 )
