@@ -74,6 +74,14 @@ def test_specs_are_known_at_once():
         (lambda g, x: g.split(x, 2), abut.ShapeError, "multiple of 2"),
         (lambda g, x: x + normal(7), abut.ShapeError, "broadcast"),
         (lambda g, x: x + np.ones(8, np.int64), abut.ModelError, "int64"),
+        (lambda g, x: g.input("u", (2,), np.uint8) * (1 / 255), abut.DTypeError, "uint8 can hold"),
+        (lambda g, x: g.input("u", (2,), np.uint8) + 256, abut.DTypeError, "input 1 is 256"),
+        (lambda g, x: g.op("Gather", x, 0.5), abut.DTypeError, "int64 can hold"),
+        (lambda g, x: g.input("z", (2,), free={"depth": "n"}), abut.ArgumentError, "depth"),
+        (lambda g, x: g.input("z", (2,), free={1: "n"}), abut.ShapeError, "axis 1"),
+        (lambda g, x: g.input("z", (2,), free={0: None}), abut.ArgumentError, "expected a name"),
+        (lambda g, x: g.stack([x, x], 1.5), abut.ArgumentError, "axis is 1.5"),
+        (lambda g, x: g.concat([x, x], dtype=np.int8), abut.DTypeError, "casts to int8"),
         (lambda g, x: g.op("Nonsense", x), abut.UnsupportedError, "Nonsense"),
         (lambda g, x: g.input("x", (1,)), abut.ArgumentError, "taken"),
         (lambda g, x: abut.Graph().relu(x), abut.ArgumentError, "another graph"),
@@ -146,3 +154,97 @@ def test_quantised_joins(quant, device):
     check_against_eager(
         lambda g, parts: g.concat(parts, pad="center", quant=quant), eager, arrays, device, quants
     )
+
+
+@pytest.mark.parametrize(
+    ("build", "oracle"),
+    [
+        (
+            lambda g, x: g.op("Where", g.op("Greater", x, 0), 5, -3.5),
+            lambda x: np.where(x > 0, 5, -3.5).astype(np.float32),
+        ),
+        (lambda g, x: g.op("Where", g.op("Less", x, 0), 1, 2), lambda x: np.where(x < 0, 1, 2)),
+        (lambda g, x: g.op("Gather", x, 1), lambda x: x[1]),
+        (lambda g, x: g.op("Pow", x, 2), lambda x: x * x),
+        (lambda g, x: g.op("ArgMax", x, keepdims=0) * 2.0, lambda x: x.argmax(0) * 2),
+        (lambda g, x: g.relu(g.op("Cast", x, to=10)) * 2, lambda x: x.astype("f2").clip(0) * 2),
+    ],
+)
+def test_bare_numbers_take_the_type_that_the_operator_gives_them(build, oracle):
+    g, x = abut.Graph(), normal(3, 4)
+    g.output(y := build(g, g.input("x", x.shape)), "y")
+    check(g, {"x": x})
+    np.testing.assert_array_equal(abut.load(g)(x), oracle(x), strict=True)
+    assert y.spec.dtype == oracle(x).dtype
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.float32])
+def test_a_join_of_signed_and_unsigned_storage(dtype):
+    arrays, quants = [np.uint8([1, 200]), np.int8([-100, 5])], [abut.Quant(1.0)] * 2
+    eager = abut.concatenate(list(map(abut.Quantized, arrays, quants)), dtype=dtype)
+    with pytest.raises(abut.DTypeError, match="int8 and uint8; expected dtype="):
+        check_against_eager(lambda g, parts: g.concat(parts, 0), eager, arrays, "cpu", quants)
+    check_against_eager(
+        lambda g, parts: g.concat(parts, 0, dtype=dtype), eager, arrays, "cpu", quants
+    )
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda g, x: g.max_pool(x, 2),
+        lambda g, x: g.op("Slice", x, [1], [3], [2]),
+        lambda g, x: g.op("Pad", x, [0, 1, 0, 0, 0, 0, 1, 0], mode="edge"),
+        lambda g, x: g.split(x, 2)[1],
+    ],
+)
+def test_what_only_picks_values_keeps_their_quantisation(build):
+    g, x = abut.Graph("NHWC"), (normal(1, 4, 4, 2) * 40).astype(np.int8)
+    stored = g.input("x", x.shape, x.dtype, abut.Quant(0.5, -100))
+    g.output(g.dequantize(build(g, stored)), "after")
+    g.output(build(g, g.dequantize(stored)), "before")
+    np.testing.assert_array_equal(abut.load(g)(x)[0], expected(g, {"x": x})["before"])
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda g, x: x + x,
+        lambda g, x: 2 * x,
+        lambda g, x: g.relu(x),
+        lambda g, x: g.clip(x, 0, 6),
+        lambda g, x: g.op("Max", x, 0),
+        lambda g, x: g.op("Pad", x, [1, 1]),
+        lambda g, x: g.op("Concat", x, g.input("y", (2,), np.int8, abut.Quant(2.0)), axis=0),
+    ],
+)
+def test_what_would_misread_stored_values_is_refused(mistake):
+    g = abut.Graph()
+    with pytest.raises(abut.DTypeError, match=r"node .* quantised"):
+        mistake(g, g.input("x", (2,), np.int8, abut.Quant(0.5, -100)))
+
+
+@pytest.mark.parametrize("pad", ["center", "end"])
+@pytest.mark.parametrize("join", ["concatenate", "stack"])
+def test_padding_follows_a_free_axis(join, pad):
+    g = abut.Graph()
+    parts = [g.relu(g.input("a", (1, 4), free={1: "n"})), g.input("b", (2, 4))]
+    g.output(getattr(g, join)(parts, "batch", pad=pad, fill=7))
+    for width in (1, 4, 7):
+        a, b = np.abs(normal(1, width)), normal(2, 4)
+        check(g, {"a": a, "b": b})
+        eager = getattr(abut, join)([a, b], 0, pad=pad, fill=7)
+        np.testing.assert_array_equal(abut.load(g)(a, b), eager)
+
+
+def test_origins_need_fixed_sizes_except_along_axes_that_every_part_spans():
+    g = abut.Graph()
+    x = g.input("x", (1, 2, 3), free={"batch": "n"})
+    parts = [x, g.dense(x, np.eye(3, 400))]
+    with pytest.raises(abut.UnsupportedError, match="axis 0 may have other sizes"):
+        g.assemble(parts, [(0, 0, 0), (4, 0, 0)], fill=0)
+    g.output(g.assemble(parts, [(0, 0, 0), (0, 1, 4)], fill=-1))
+    want = np.full((5, 3, 404), -1, np.float32)
+    want[:, :2, :3], want[:, 1:, 4:] = normal(5, 2, 3), normal(5, 2, 3) @ np.eye(3, 400)
+    check(g, {"x": normal(5, 2, 3)})
+    np.testing.assert_array_equal(abut.load(g)(normal(5, 2, 3)), want)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
+from onnx import helper
 
-from abut.core.errors import ArgumentError, DTypeError, ShapeError
-from abut.core.spec import FLOAT32, Quant, Shape
-from abut.graph.draft import Draft, Input, Tensor
+from abut.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from abut.core.spec import FLOAT32, DType, Quant, Shape
+from abut.graph.draft import Axis, Draft, Input, Tensor
 from abut.graph.mosaic import Piece, tiled
 from abut.graph.scope import channels_last
 from abut.joins import rules
+from abut.joins.quantized import quantised_output
 from abut.joins.request import stored_fill
 
-Axis: TypeAlias = int | str
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int] | str
 
@@ -25,7 +26,7 @@ class Graph(Draft):
     """Each method adds to the graph, and raises there and then if its inputs do not fit.
 
     `layout`, "NCHW" or "NHWC", says where images have their channels. Weights are laid out as
-    ONNX's are in either case: (outputs, inputs, height, width).
+    ONNX's are in either case.
     """
 
     def __init__(self, layout: str = "NCHW") -> None:
@@ -46,7 +47,10 @@ class Graph(Draft):
         groups: int = 1,
         name: str | None = None,
     ) -> Tensor:
-        """`padding` is "same", a number, one for each axis, or all the starts and then the ends."""
+        """`weights` is (outputs, inputs / groups, height, width).
+
+        `padding` is "same", a number, one for each axis, or all the starts and then the ends.
+        """
         window = _window(x, stride, padding) | {"dilations": _per_axis(x, dilation)}
         return self._on_image("Conv", x, weights, bias, name=name, group=groups, **window)
 
@@ -61,6 +65,7 @@ class Graph(Draft):
         groups: int = 1,
         name: str | None = None,
     ) -> Tensor:
+        """`weights` is (inputs, outputs / groups, height, width)."""
         window = _window(x, stride, padding)
         return self._on_image("ConvTranspose", x, weights, bias, name=name, group=groups, **window)
 
@@ -73,6 +78,7 @@ class Graph(Draft):
     def average_pool(
         self, x: Tensor, size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0
     ) -> Tensor:
+        """Padding does not count towards a mean."""
         window = _window(x, size if stride is None else stride, padding)
         return self._on_image("AveragePool", x, kernel_shape=_per_axis(x, size), **window)
 
@@ -95,7 +101,7 @@ class Graph(Draft):
         return self._on_image("Resize", x, None, scales, mode=mode)
 
     def dense(self, x: Tensor, weights: Input, bias: Input | None = None) -> Tensor:
-        """`x @ weights + bias`."""
+        """`x @ weights + bias`, so `weights` is (inputs, outputs)."""
         product = self.op("MatMul", x, weights)
         return product if bias is None else product + bias
 
@@ -113,13 +119,13 @@ class Graph(Draft):
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         """-1 stands for what is left, and 0 for the input's own extent."""
-        return self._with_quant(self.op("Reshape", x, np.array(shape, np.int64)), x.spec.quant)
+        return self.op("Reshape", x, np.array(shape, np.int64))
 
     def flatten(self, x: Tensor) -> Tensor:
         return self.reshape(x, (0, -1))
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        return self._with_quant(self.op("Transpose", x, perm=list(axes)), x.spec.quant)
+        return self.op("Transpose", x, perm=list(axes))
 
     def quantize(self, x: Tensor, quant: Quant, dtype: DTypeLike = np.uint8) -> Tensor:
         return self._with_quant(self.op("QuantizeLinear", x, *_parameters(quant, dtype)), quant)
@@ -139,12 +145,10 @@ class Graph(Draft):
                 raise ShapeError(
                     f"{x.name!r} has {x.shape[axis]} on axis {axis}; expected a multiple of {sizes}"
                 )
-            parts = self.multiple("Split", sizes, x, name=name, axis=axis, num_outputs=sizes)
-        else:
-            parts = self.multiple(
-                "Split", len(sizes), x, np.array(sizes, np.int64), name=name, axis=axis
-            )
-        return [self._with_quant(part, x.spec.quant) for part in parts]
+            return self.multiple("Split", sizes, x, name=name, axis=axis, num_outputs=sizes)
+        return self.multiple(
+            "Split", len(sizes), x, np.array(sizes, np.int64), name=name, axis=axis
+        )
 
     def concat(
         self,
@@ -153,28 +157,33 @@ class Graph(Draft):
         *,
         pad: str | None = None,
         fill: float = 0,
+        dtype: DTypeLike | None = None,
         quant: Quant | None = None,
         name: str | None = None,
     ) -> Tensor:
-        """`pad`, `fill` and `quant` mean what they do for `abut.concatenate`."""
-        tensors, quant = self._alike(parts, quant)
+        """`pad`, `fill`, `dtype` and `quant` mean what they do for `abut.concatenate`."""
+        tensors = self._alike(parts, dtype, quant)
         axis = self._axis(axis, len(tensors[0].shape))
         layout = rules.concatenation([x.shape for x in tensors], axis, pad)
-        for number, (x, origin) in enumerate(zip(tensors, layout.origins, strict=True)):
-            pads = np.array([origin, np.subtract(layout.shape, origin) - x.shape], np.int64)
-            pads[:, axis] = 0
-            if pads.any():
-                tensors[number] = self.op("Pad", x, pads.ravel(), self._fill(fill, x, quant))
-        return self._with_quant(self.op("Concat", *tensors, axis=axis, name=name), quant)
+        if pad is not None:
+            is_open = bool(self._free_axes(tensors) - {axis})
+            pads = self._open_pads(tensors, axis, pad) if is_open else _pads(layout, axis)
+            stored = self._fill(fill, tensors[0])
+            tensors = [
+                x if amounts is None else self.op("Pad", x, amounts, stored)
+                for x, amounts in zip(tensors, pads, strict=True)
+            ]
+        return self.op("Concat", *tensors, axis=axis, name=name)
 
     concatenate = concat
 
-    def stack(self, parts: Sequence[Input], axis: int = 0, **options: Any) -> Tensor:
-        """Takes the options of `concat`."""
+    def stack(self, parts: Sequence[Input], axis: Axis = 0, **options: Any) -> Tensor:
+        """`axis` is one of the result's. Takes the options of `concat`."""
         tensors = list(map(self.tensor, parts))
-        rules.stacking([x.shape for x in tensors], axis, options.get("pad"))
-        raised = [self._with_quant(self.op("Unsqueeze", x, [axis]), x.spec.quant) for x in tensors]
-        return self.concat(raised, axis, **options)
+        shapes = rules.shape_table([x.shape for x in tensors])
+        axis = self._axis(axis, shapes.shape[1] + 1)
+        rules.stacking(shapes, axis, options.get("pad"))
+        return self.concat([self.op("Unsqueeze", x, [axis]) for x in tensors], axis, **options)
 
     def assemble(
         self,
@@ -183,21 +192,42 @@ class Graph(Draft):
         *,
         shape: Shape | None = None,
         fill: float | None = None,
+        dtype: DTypeLike | None = None,
         quant: Quant | None = None,
     ) -> Tensor:
-        """Puts each part at its origin, as `abut.assemble` does."""
-        tensors, quant = self._alike(parts, quant)
+        """Puts each part at its origin, as `abut.assemble` does. Each must span any free axis."""
+        tensors = self._alike(parts, dtype, quant)
         layout = rules.assembly(
             [x.shape for x in tensors], origins, shape, allow_gaps=fill is not None
         )
-        pieces = list(map(Piece, layout.origins, tensors))
-        for origin, size in layout.gaps():
-            pieces.append(
-                Piece(
-                    origin, self.op("Expand", self._fill(fill or 0, tensors[0], quant), list(size))
+        free = self._free_axes(tensors)
+        for axis in sorted(free):
+            if layout.shape[axis] == 0 or any(x.shape[axis] != layout.shape[axis] for x in tensors):
+                raise UnsupportedError(
+                    f"axis {axis} may have other sizes at run time, and the parts have "
+                    f"{[x.shape[axis] for x in tensors]} of its {layout.shape[axis]}; expected "
+                    "fixed sizes, or parts that each span it: use concat along a free axis"
                 )
+        pieces = list(map(Piece, layout.origins, tensors))
+        is_free = [axis in free for axis in range(len(layout.shape))]
+        for origin, size in layout.gaps():
+            sizes: Input = list(size)
+            if free:
+                sizes = self.op("Where", is_free, self.op("Shape", tensors[0]), sizes)
+            pieces.append(
+                Piece(origin, self.op("Expand", self._fill(fill or 0, tensors[0]), sizes))
             )
-        return self._with_quant(tiled(pieces), quant)
+        return tiled(pieces)
+
+    def _open_pads(self, tensors: Sequence[Tensor], axis: int, pad: str) -> Iterator[Input | None]:
+        """`_pads` as nodes, which each plan folds for the shapes that really arrive."""
+        shapes = [self.op("Shape", x) for x in tensors]
+        largest = self.op("Max", *shapes)
+        is_joined = np.arange(len(tensors[0].shape)) == axis
+        for shape in shapes:
+            spare = self.op("Where", is_joined, 0, largest - shape)
+            before = spare / 2 if pad == "center" else spare * 0
+            yield self.op("Concat", before, spare - before, axis=0)
 
     def _axis(self, axis: Axis, rank: int) -> int:
         if isinstance(axis, str):
@@ -207,8 +237,8 @@ class Graph(Draft):
                 raise ArgumentError(
                     f"axis is {axis!r}, at rank {rank}; expected a number or one of {names}"
                 )
-            axis = -1 if names[-1] == axis == "channels" else names.index(axis)
-        return rules.normalize_axis(axis, rank)
+            axis = -1 if (self.layout, axis) == ("NHWC", "channels") else names.index(axis)
+        return super()._axis(axis, rank)
 
     def _on_image(self, op: str, x: Tensor, *inputs: Input | None, **attributes: Any) -> Tensor:
         """ONNX wants channels first. The transposes around it cancel when the graph is loaded."""
@@ -219,26 +249,38 @@ class Graph(Draft):
         return self.transpose(result, order)
 
     def _alike(
-        self, parts: Sequence[Input], quant: Quant | None
-    ) -> tuple[list[Tensor], Quant | None]:
-        """The parts of a join with the result's quantisation, and that quantisation."""
+        self, parts: Sequence[Input], dtype: DTypeLike | None, quant: Quant | None
+    ) -> list[Tensor]:
+        """The parts of a join, in the result's type and quantisation."""
         tensors = list(map(self.tensor, parts))
         rules.shape_table([x.shape for x in tensors])
-        quants = [x.spec.quant for x in tensors if x.spec.quant is not None]
-        dtype = next((x.spec.dtype for x in tensors if x.spec.quant), np.dtype(np.uint8))
-        if quant is None and quants:
-            if len(quants) < len(tensors):
-                raise DTypeError("only some parts are quantised; give the result's quant=")
-            quant = rules.covering_quant(quants, dtype)
-        for number, x in enumerate(tensors):
-            if quant is not None and (x.spec.quant, x.spec.dtype) != (quant, dtype):
-                tensors[number] = self.quantize(
-                    self.dequantize(x) if x.spec.quant else x, quant, dtype
-                )
-        return tensors, quant
+        stored = None if dtype is None else np.dtype(dtype)
+        if quant is not None or any(x.spec.quant for x in tensors):
+            inputs = [(x.spec.dtype, x.spec.quant) for x in tensors]
+            stored, quant = quantised_output(inputs, stored, quant)
+        return tensors if stored is None else [self._converted(x, stored, quant) for x in tensors]
 
-    def _fill(self, fill: float, like: Tensor, quant: Quant | None) -> Tensor:
-        return self.constant(stored_fill(fill, like.spec.dtype, quant), like.spec.dtype)
+    def _converted(self, x: Tensor, dtype: DType, quant: Quant | None) -> Tensor:
+        if (x.spec.dtype, x.spec.quant) == (dtype, quant):
+            return x
+        x, real = self.dequantize(x) if x.spec.quant else x, dtype if quant is None else FLOAT32
+        if not np.can_cast(x.spec.dtype, real, "same_kind"):
+            raise DTypeError(f"{x.name!r} is {x.spec.dtype}; expected a type that casts to {real}")
+        if x.spec.dtype != real:
+            x = self.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(real))
+        return x if quant is None else self.quantize(x, quant, dtype)
+
+    def _fill(self, fill: float, like: Tensor) -> Tensor:
+        dtype, quant = like.spec.dtype, like.spec.quant
+        return self._with_quant(self.constant(stored_fill(fill, dtype, quant), dtype), quant)
+
+
+def _pads(layout: rules.Layout, axis: int) -> Iterator[Input | None]:
+    """What Pad must add to each part of a join along `axis`, or None if nothing."""
+    for origin, shape in layout.inputs.pairs():
+        pads = np.array([origin, np.subtract(layout.shape, origin) - shape], np.int64)
+        pads[:, axis] = 0
+        yield pads.ravel() if pads.any() else None
 
 
 def _per_axis(x: Tensor, sizes: float | Sequence[float]) -> list[Any]:

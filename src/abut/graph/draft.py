@@ -12,21 +12,25 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
+from onnx.defs import OpSchema
 
 from abut.core.errors import ArgumentError, ModelError, UnsupportedError
 from abut.core.spec import FLOAT32, Array, Quant, Shape, Spec
 from abut.core.view import View
 from abut.graph.importer import import_model
-from abut.graph.network import Engine, blamed_on
+from abut.graph.network import Engine, Node, blamed_on
+from abut.graph.operands import result_quant, typed_numbers
 from abut.graph.passes.sizes import apply_rules
 from abut.graph.passes.stages import known_inputs
 from abut.graph.reading import Content
-from abut.graph.schemas import tensor_type
+from abut.graph.schemas import constraints, port_of, schema_of, tensor_type
 from abut.graph.scope import Scope
+from abut.joins.rules import normalize_axis
 
 OPSET, _IR_VERSION = 21, 10
 _LARGEST_INLINE = 1024  # larger constants are checked by their shapes alone
 
+Axis: TypeAlias = int | str
 Input: TypeAlias = "Tensor | ArrayLike"
 
 
@@ -109,12 +113,14 @@ class Draft:
         dtype: DTypeLike = FLOAT32,
         quant: Quant | None = None,
         *,
-        free: Mapping[int, str] | None = None,
+        free: Mapping[Any, str] | None = None,
     ) -> Tensor:
         """`free` names the axes that may have other sizes when the graph runs."""
         spec, sizes = Spec(shape, dtype, quant), list[int | str](shape)
         for axis, label in (free or {}).items():
-            sizes[axis], self._has_fixed_shapes = label, False
+            if not isinstance(label, str) or not label:
+                raise ArgumentError(f"free has {label!r} for axis {axis!r}; expected a name")
+            sizes[self._axis(axis, len(sizes))], self._has_fixed_shapes = label, False
         self._specs[self._claim(name)], self._inputs[name] = spec, tuple(sizes)
         return self[name]
 
@@ -143,26 +149,28 @@ class Draft:
     ) -> list[Tensor]:
         """Adds an ONNX operator that has `count` outputs."""
         name = self._fresh(op) if name is None else self._claim(name)
-        # A bare number takes the type of the tensors beside it.
-        dtype = next((x.spec.dtype for x in reversed(inputs) if isinstance(x, Tensor)), None)
-        names = [
-            "" if x is None else self.tensor(x, dtype if type(x) in (int, float) else None).name
-            for x in inputs
-        ]
-        outputs = [name] if count == 1 else [self._claim(f"{name}:{i}") for i in range(count)]
         given = {key: value for key, value in attributes.items() if value is not None}
-        node = GraphNode(name, op, tuple(names), tuple(outputs), given)
-        for output, view in zip(outputs, self._infer(node), strict=True):
-            self._specs[output] = Spec(view.shape, view.dtype)
+        with blamed_on(Node(op, name, [], [])):
+            schema = schema_of(op, OPSET)
+            tensors = self._operands(schema, inputs)
+            quant = result_quant(schema, [x and x.spec for x in tensors], given)
+        outputs = [name] if count == 1 else [self._claim(f"{name}:{i}") for i in range(count)]
+        names = tuple("" if x is None else x.name for x in tensors)
+        node, kinds = (
+            GraphNode(name, op, names, tuple(outputs), given),
+            constraints(schema.outputs, count),
+        )
+        for output, kind, view in zip(outputs, kinds, self._infer(node), strict=True):
+            self._specs[output] = Spec(view.shape, view.dtype, quant if kind == kinds[0] else None)
             if view.buffer.constant is not None:
                 self._known[output] = view.values()
         self._nodes[name] = node
         return [self[output] for output in outputs]
 
-    def tensor(self, x: Input, dtype: DTypeLike | None = None) -> Tensor:
+    def tensor(self, x: Input) -> Tensor:
         """`x` if it is a value of this graph, or else a new constant."""
         if not isinstance(x, Tensor):
-            return self.constant(x, dtype)
+            return self.constant(x)
         if x.graph is not self:
             raise ArgumentError(
                 f"{x.name!r} belongs to another graph; a copy has it as graph[name]"
@@ -186,6 +194,41 @@ class Draft:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes standard ONNX."""
         onnx.save(self.to_onnx(), path, format="protobuf")
+
+    def _operands(self, schema: OpSchema, inputs: Sequence[Input | None]) -> list[Tensor | None]:
+        numbers: dict[int, Any] = {n: x for n, x in enumerate(inputs) if type(x) in (int, float)}
+        tensors = [
+            None if x is None or n in numbers else self.tensor(x) for n, x in enumerate(inputs)
+        ]
+        for position, array in typed_numbers(
+            schema, numbers, [x and x.spec for x in tensors]
+        ).items():
+            tensors[position] = self.constant(array, array.dtype)
+        return tensors
+
+    def _axis(self, axis: Axis, rank: int) -> int:
+        if not isinstance(axis, int | np.integer):
+            raise ArgumentError(f"axis is {axis!r}; expected a whole number or an axis's name")
+        return normalize_axis(axis, rank)
+
+    def _free_axes(self, tensors: Sequence[Tensor]) -> set[int]:
+        """The axes along which ONNX cannot prove that each tensor keeps its size at run time."""
+        if self._has_fixed_shapes:
+            return set()
+        inline = {name: x for name, x in self._constants.items() if x.size <= _LARGEST_INLINE}
+        large = {name: x.shape for name, x in self._constants.items() if name not in inline}
+        model = self._model(
+            [node.to_onnx() for node in self.nodes], self._inputs | large, [], inline
+        )
+        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        shapes = {x.name: port_of(x.name, x.type).shape for x in (*graph.input, *graph.value_info)}
+        return {
+            axis
+            for x in tensors
+            if x.name not in self._constants
+            for axis, size in enumerate(x.shape)
+            if (shape := shapes.get(x.name)) is None or shape[axis] != size
+        }
 
     def _with_quant(self, x: Tensor, quant: Quant | None) -> Tensor:
         self._specs[x.name] = replace(x.spec, quant=quant)
