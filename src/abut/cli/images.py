@@ -27,11 +27,11 @@ class Fit(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Preparation:
-    size: Shape | None  # a side, or the height and the width
-    fit: Fit
-    mean: tuple[float, ...]
-    deviation: tuple[float, ...]
-    is_bgr: bool
+    size: Shape | None = None  # a side, or the height and the width
+    fit: Fit = Fit.STRETCH
+    mean: tuple[float, ...] = (0,)
+    deviation: tuple[float, ...] = (1,)
+    is_bgr: bool = False
 
     def __post_init__(self) -> None:
         if self.size is not None and (len(self.size) > 2 or 0 in self.size):
