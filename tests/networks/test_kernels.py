@@ -13,6 +13,7 @@ from oracle import assert_close, check, expected, normal, weights
 from support import against_guard_page, guard_bytes
 
 import abut
+from abut import lang
 from abut.backends.cpu import compiler
 from abut.backends.cpu.backend import CpuBackend
 from abut.backends.cpu.render import render
@@ -22,7 +23,7 @@ from abut.core.step import Step
 from abut.core.target import Target
 from abut.core.view import Buffer, View
 from abut.kernels.suppression import suppress
-from abut.lang import kernel, trace
+from abut.lang import trace
 from abut.lowering.operations import lower
 
 
@@ -188,6 +189,6 @@ def test_a_kernel_without_a_source_file_is_never_taken_from_the_cache():
         exec(compile(source, "<stdin>", "exec"), names := {})
         x = np.zeros(1, np.float32)
         view = View.dense(x.shape, x.dtype)
-        step = Step(kernel(names["put"])(), (1,), {"x": view})
+        step = Step(lang.kernel(names["put"])(), (1,), {"x": view})
         CpuBackend().prepare([step], {view.buffer: Place(0)}).run([x])
         assert x[0] == number

@@ -153,7 +153,7 @@ class Draft:
         with blamed_on(Node(op, name, [], [])):
             schema = schema_of(op, OPSET)
             tensors = self._operands(schema, inputs)
-            quant = result_quant(schema, [x and x.spec for x in tensors], given)
+            quant = result_quant(schema, _specs_of(tensors), given)
         outputs = [name] if count == 1 else [self._claim(f"{name}:{i}") for i in range(count)]
         names = tuple("" if x is None else x.name for x in tensors)
         node, kinds = (
@@ -200,9 +200,7 @@ class Draft:
         tensors = [
             None if x is None or n in numbers else self.tensor(x) for n, x in enumerate(inputs)
         ]
-        for position, array in typed_numbers(
-            schema, numbers, [x and x.spec for x in tensors]
-        ).items():
+        for position, array in typed_numbers(schema, numbers, _specs_of(tensors)).items():
             tensors[position] = self.constant(array, array.dtype)
         return tensors
 
@@ -297,3 +295,7 @@ class Draft:
                 results = [View.dense(x.shape, x.dtype) for x in part.function(*arrays)]
             views.update(zip(part.writes(), results, strict=True))
         return [views.get(value) or value.view for value in network.outputs.values()]
+
+
+def _specs_of(tensors: Sequence[Tensor | None]) -> list[Spec | None]:
+    return [None if x is None else x.spec for x in tensors]

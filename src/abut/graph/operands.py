@@ -35,11 +35,10 @@ def typed_numbers(
         peers = [other for other, kind in enumerate(kinds) if kind == kinds[position]]
         given = [spec.dtype for other in peers if (spec := specs[other])]
         allowed = {name for x in schema.inputs if x.type_str == kinds[position] for name in x.types}
+        are_whole = all(type(numbers[other]) is int for other in peers if other in numbers)
         if given:
             dtype = given[0]
-        elif "tensor(float)" not in allowed:
-            dtype = np.dtype(np.int64)
-        elif "tensor(int64)" in allowed and all(type(numbers.get(x, 0)) is int for x in peers):
+        elif "tensor(float)" not in allowed or (are_whole and "tensor(int64)" in allowed):
             dtype = np.dtype(np.int64)
         else:
             dtype = FLOAT32
