@@ -489,3 +489,11 @@ def test_constant_indices_are_taken_in_runs(seed):
     steps = random.integers(-2, 3, 30).repeat(random.integers(1, 100 if seed % 2 else 4, 30))
     indices = (steps.cumsum() % 600 - 300).astype(np.int32)[None]
     assert not check(*single("Gather", {"a": (2, 300)}, {"b": indices}, axis=1)).numpy_nodes
+
+
+@pytest.mark.parametrize("reverse", [0, 1])
+@pytest.mark.parametrize("exclusive", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_running_sums(dtype, exclusive, reverse):
+    inputs, axis = {"a": (normal(2, 5, 3) * 9).astype(dtype)}, {"b": np.int64(-2)}
+    check(*single("CumSum", inputs, axis, exclusive=exclusive, reverse=reverse))

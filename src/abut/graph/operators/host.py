@@ -131,6 +131,18 @@ def _top_k(node: Node, x: Array, k: Array) -> tuple[Array, Array]:
     return np.take_along_axis(x, indices, axis), indices
 
 
+def _running_sum(node: Node, x: Array, axis: Array) -> Array:
+    position = normalize_axis(axis.item(), x.ndim)
+    sums = np.zeros(x.shape, x.dtype)
+    terms, totals = np.moveaxis(x, position, 0), np.moveaxis(sums, position, 0)
+    if node.attributes.get("reverse"):
+        terms, totals = terms[::-1], totals[::-1]
+    if node.attributes.get("exclusive"):
+        terms, totals = terms[:-1], totals[1:]
+    np.cumsum(terms, 0, x.dtype, totals)
+    return sums
+
+
 def _gather(node: Node, x: Array, indices: Array) -> Array:
     axis = normalize_axis(node.attributes.get("axis", 0), x.ndim)
     check_shape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.itemsize)
@@ -236,6 +248,7 @@ FUNCTIONS: dict[str, _Function] = {
     "ArgMax": _extreme_position(np.argmax),
     "ArgMin": _extreme_position(np.argmin),
     "Cast": lambda node, x: x,
+    "CumSum": _running_sum,
     "DequantizeLinear": _dequantise,
     "Gather": _gather,
     "GatherElements": lambda node, x, indices: x[_element_positions(node, x, indices)],
