@@ -168,14 +168,17 @@ def test_lines_of_layers_in_bands(shape, stride, monkeypatch):
 def test_suppression_stays_inside_its_buffers(side):
     low = np.arange(37, dtype=np.float32) // 2  # pairs of equal unit squares, along a diagonal
     arrays = {
-        "boxes": np.stack([low, low, low + 1, low + 1, low * 0 + 1]),
+        "boxes": np.stack([low, low, low + 1, low + 1, low * 0 + 1], 1),
         "chosen": np.zeros(37, np.uint8),
+        "ranked": np.arange(37),
+        "bounds": np.array([0, 37]),
+        "kept": np.zeros((5, 19), np.float32),
     }
     views, backend = (
         {name: View.dense(x.shape, x.dtype) for name, x in arrays.items()},
         CpuBackend(),
     )
-    step = Step(suppress(backend.target.lanes), (1,), {**views, "most": 99, "threshold": 0.5})
+    step = Step(suppress(backend.target.lanes), (1,), {**views, "threshold": 0.5})
     memories = [against_guard_page(x, side) for x in arrays.values()]
     backend.prepare(
         [step], {view.buffer: Place(slot) for slot, view in enumerate(views.values())}
