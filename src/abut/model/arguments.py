@@ -64,7 +64,7 @@ def _shape_of(name: str, given: Any) -> Shape:
 
 
 def _check_mapping(inputs: object) -> None:
-    if not isinstance(inputs, Mapping):
+    if not isinstance(inputs, (dict, Mapping)):  # a dict is told apart several times as fast
         raise DTypeError(
             f"inputs is a {type(inputs).__name__}; expected a dictionary by input name"
         )

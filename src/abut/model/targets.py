@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,17 +18,17 @@ from abut.model.runner import Runner
 
 def named_targets(runner: Runner, out: Any) -> Mapping[str, Any]:
     """`out` by name, once each entry is known to be a writable array for one of the outputs."""
-    names = list(runner.outputs)
-    if not isinstance(out, Mapping):
-        if len(names) != 1:
+    if not isinstance(out, (dict, Mapping)):  # a dict is told apart several times as fast
+        if len(names := list(runner.outputs)) != 1:
             raise DTypeError(f"out is a {type(out).__name__}; expected a dictionary by {names}")
         out = {names[0]: out}
-    if unknown := [name for name in out if name not in names]:
-        raise ArgumentError(f"out has {unknown}; expected some of {names}")
     for name, array in out.items():
-        is_dlpack = hasattr(array, "__dlpack__") and not (is_tensor(array) or is_on_device(array))
+        if name not in runner.outputs:
+            raise ArgumentError(f"out has {name!r}; expected some of {list(runner.outputs)}")
+        is_own = type(array) is np.ndarray or is_tensor(array) or is_on_device(array)
+        is_dlpack = not is_own and hasattr(array, "__dlpack__")
         check_writable(as_numpy(array) if is_dlpack else array, f"out[{name!r}]")
-    return dict(out)
+    return cast("Mapping[str, Any]", out)
 
 
 def check_target(
