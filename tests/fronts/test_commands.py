@@ -54,6 +54,8 @@ def test_explain_gives_the_report(command):
     assert result.items() >= report.to_dict().items()
     text = command.text("explain", "model.onnx")
     assert "1 of 2 are free" in text and report.joins[1].reason in text
+    *findings, copy = str(report).splitlines()
+    assert "\n".join(findings) in text and report.joins[1].reason in copy
     assert AWKWARD_SHOWN in text and "\x1b" not in text
 
 
@@ -77,6 +79,18 @@ def test_open_shapes(command):
         assert result["joins"][0]["bytes"] == 2 * 16 * 3 * 6 * 4
 
 
+def test_an_input_that_decides_a_shape(command):
+    inputs = {"x": normal(1, 1, 2, 2), "scales": np.float32([1, 1, 2, 3])}
+    nodes = [node("Resize", "x - scales", "r"), node("Concat", "r r", "y", axis=1)]
+    onnx.save(model_of(nodes, inputs, "y"), "model.onnx")
+    np.save("scales.npy", inputs["scales"])
+    assert "on zeros" in command.error("explain", "model.onnx")
+    result = command.json(
+        "explain", "model.onnx", "--input", "scales=scales.npy", "--html", "a.html"
+    )
+    assert result["joins"][0]["bytes"] == 2 * 4 * 6 * 4
+
+
 def test_the_page_draws_each_block_and_keeps_names_as_text(command):
     save_network()
     result = command.json("explain", "model.onnx", "--html", "page.html")
@@ -92,7 +106,7 @@ def test_the_page_draws_each_block_and_keeps_names_as_text(command):
 @pytest.mark.filterwarnings("default")
 def test_a_fallback_is_a_warning_of_one_line(command):
     onnx.save(model_of([node("Det", "x", "y")], {"x": normal(3, 3)}, "y"), "model.onnx")
-    assert "onnx.reference: y." in command.text("explain", "model.onnx", "--html", "page.html")
+    assert "onnx.reference: 'y'." in command.text("explain", "model.onnx", "--html", "page.html")
     assert command.notes.startswith("abut: warning: ") and command.notes.count("\n") == 1
 
 

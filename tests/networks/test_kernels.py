@@ -13,6 +13,7 @@ from oracle import assert_close, check, expected, normal, weights
 from support import against_guard_page, guard_bytes
 
 import abut
+from abut import lang
 from abut.backends.cpu import compiler
 from abut.backends.cpu.backend import CpuBackend
 from abut.backends.cpu.render import render
@@ -167,16 +168,30 @@ def test_lines_of_layers_in_bands(shape, stride, monkeypatch):
 def test_suppression_stays_inside_its_buffers(side):
     low = np.arange(37, dtype=np.float32) // 2  # pairs of equal unit squares, along a diagonal
     arrays = {
-        "boxes": np.stack([low, low, low + 1, low + 1, low * 0 + 1]),
+        "boxes": np.stack([low, low, low + 1, low + 1, low * 0 + 1], 1),
         "chosen": np.zeros(37, np.uint8),
+        "ranked": np.arange(37),
+        "bounds": np.array([0, 37]),
+        "kept": np.zeros((5, 19), np.float32),
     }
     views, backend = (
         {name: View.dense(x.shape, x.dtype) for name, x in arrays.items()},
         CpuBackend(),
     )
-    step = Step(suppress(backend.target.lanes), (1,), {**views, "most": 99, "threshold": 0.5})
+    step = Step(suppress(backend.target.lanes), (1,), {**views, "threshold": 0.5})
     memories = [against_guard_page(x, side) for x in arrays.values()]
     backend.prepare(
         [step], {view.buffer: Place(slot) for slot, view in enumerate(views.values())}
     ).run(memories)
     assert np.flatnonzero(memories[1]).tolist() == list(range(0, 37, 2))
+
+
+def test_a_kernel_without_a_source_file_is_never_taken_from_the_cache():
+    for number in (2.0, 3.0):
+        source = f"def put(k):\n for _ in k.tasks(1):\n  k.writes('x').pointer[0] = {number}"
+        exec(compile(source, "<stdin>", "exec"), names := {})
+        x = np.zeros(1, np.float32)
+        view = View.dense(x.shape, x.dtype)
+        step = Step(lang.kernel(names["put"])(), (1,), {"x": view})
+        CpuBackend().prepare([step], {view.buffer: Place(0)}).run([x])
+        assert x[0] == number

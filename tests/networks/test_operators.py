@@ -19,6 +19,9 @@ from oracle import (
 from support import assert_same, random_array
 
 import abut
+from abut.graph.importer import import_model
+from abut.graph.passes.linear import simplify_convolutions
+from abut.graph.reading import read_model
 
 TYPES = ["bool", "int8", "uint16", "int32", "int64", "float16", "float64", "complex64"]
 
@@ -143,7 +146,6 @@ def test_float16_model(device):
         {"w": weights(3, 4, 1, 1).astype(np.float16)},
     )
     model = model_of(nodes, inputs, "y", constants)
-    model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT16
     assert "float32" in " ".join(check(model, inputs, device, tolerance=1e-3).notes)
 
 
@@ -269,6 +271,14 @@ def test_rewrites_keep_the_result(name, device):
     check_nodes(REWRITES[name], {"x": normal(1, 8, 6, 6)}, "y", constants, device)
 
 
+def test_a_bias_that_moves_has_a_name_of_its_own():
+    constants = {"w1": weights(6, 8, 1, 1), "b": normal(6)}
+    model = model_of(REWRITES["mean after"], {"x": normal(1, 8, 6, 6)}, "y", constants)
+    network = import_model(read_model(model))
+    simplify_convolutions(network)
+    assert len({one.name for one in network.nodes}) == len(network.nodes) == 3
+
+
 def test_control_flow_falls_back_with_the_values_that_it_captures():
     def branch(op):
         result = helper.make_tensor_value_info(op, TensorProto.FLOAT, None)
@@ -308,12 +318,15 @@ def test_max_pool_with_indices(shape):
     )
 
 
-def test_a_constant_takes_the_same_rule_as_data():
-    nodes = [node("Softmax", "c", "s"), node("Add", "x s", "y")]
-    check_nodes(nodes, {"x": normal(2, 3, 4)}, "y", {"c": normal(2, 3, 4)}, opset=11)
+@pytest.mark.parametrize(("op", "inputs"), [("Softmax", "c"), ("BatchNormalization", "c v v v v")])
+def test_a_constant_takes_the_same_rule_as_data(op, inputs):
+    nodes = [node(op, inputs, "s"), node("Add", "x s", "y")]
+    constants = {"c": normal(2, 3, 4), "v": floats(1, 2, 3)}
+    for outputs in ("y", "s y"):
+        check_nodes(nodes, {"x": normal(2, 3, 4)}, outputs, constants, opset=11)
 
 
-@pytest.mark.filterwarnings("ignore::abut.model.model.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::abut.FallbackWarning")
 def test_fallbacks_keep_their_old_meanings():
     check(*single("Hardmax", {"a": (2, 3, 4)}, opset=11), fallback=True)
     boxes = {"b": floats(1, 1, 5, 6).reshape(1, 4), "c": [0]}
@@ -329,3 +342,158 @@ def test_cast_like_a_computed_half_rounds():
     inputs = {"x": normal(9), "h": np.ones(1, np.float16)}
     got = abut.load(model_of(nodes, inputs, "y")).run(inputs)["y"]
     np.testing.assert_array_equal(got, inputs["x"].astype(np.float16))
+
+
+def parsed(text, opset=21, **constants):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> main {text}')
+    arrays = (onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items())
+    model.graph.initializer.extend(arrays)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::abut.FallbackWarning")
+@pytest.mark.parametrize(
+    "source", ["r = Relu(x) a = Cast<to=1>(r)", "a = Cast<to=1>(x)", "a = Pow(two, x)"]
+)
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "s = SequenceConstruct(b) y = ConcatFromSequence<axis=0>(s)",
+        "c = CastLike(large, b) y = Mul(b, c)",
+        """y = If(flag) <then_branch = t () => (float[2] p) { p = Neg(b) },
+                         else_branch = e () => (float[2] q) { q = Abs(b) }>""",
+    ],
+)
+def test_a_float_that_is_made_from_a_half_stays_a_float(source, reader):
+    model = parsed(
+        f"(float16[2] x, bool flag) => (float[2] y) {{ {source} b = Mul(a, k) {reader} }}",
+        k=np.float32(10_000),
+        two=np.float32(2),
+        large=100_000,
+    )
+    check(model, {"x": np.float16([10, 1.001]), "flag": np.array(True)}, fallback=True)
+
+
+def check_specials(model, inputs, device="cpu"):
+    """Also where NaN and infinity are, which `check` cannot compare."""
+    results = abut.load(model, device=device, fallback=False).run(inputs)
+    for name, want in expected(model, inputs).items():
+        np.testing.assert_allclose(results[name], want, rtol=2e-5, atol=1e-37, strict=True)
+
+
+@pytest.mark.parametrize("alpha", [-1.0, -0.3, 2.0])
+def test_celu(alpha, device):
+    check(*single("Celu", {"a": (40,)}, alpha=alpha), device)
+
+
+def test_special_powers():
+    specials = floats(0, 0.5, 1, 2, 3, 65, 66, np.inf)
+    specials = np.concatenate([specials, -specials, floats(np.nan)])
+    check_specials(*single("Pow", {"a": specials[:, None], "b": specials}))
+    check_specials(*single("Pow", {"a": specials}, {"b": np.float32(0.5)}))
+
+
+@pytest.mark.parametrize("coordinates", ["half_pixel", "asymmetric", "align_corners"])
+def test_linear_resizing_keeps_infinity(coordinates, device):
+    options = {"mode": "linear", "coordinate_transformation_mode": coordinates}
+    x = floats(np.inf, 1).reshape(1, 1, 1, 2)
+    check_specials(*single("Resize", {"a": x}, {"c": floats(1, 1, 1, 2)}, **options), device)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("count", [1, 3, 6])
+def test_top_k_takes_nan_for_the_largest(count, largest):
+    x = np.float32([[1, np.nan, np.inf, -np.inf, 2, 0], [np.nan, 3, 3, 1, np.nan, 4]])
+    check_specials(*single("TopK", {"a": x}, {"b": [count]}, outputs="y z", largest=largest))
+
+
+@pytest.mark.parametrize("stored", [np.uint8, np.int8, np.int16])
+def test_nan_is_quantised_alike_in_data_and_in_constants(stored):
+    x, parameters = floats(np.nan, 1, -np.inf), {"s": np.float32(1), "z": stored(9)}
+    nodes = [node("QuantizeLinear", "x s z", "y"), node("QuantizeLinear", "c s z", "folded")]
+    model, lowest = (
+        model_of(nodes, {"x": x}, "y folded", parameters | {"c": x}),
+        np.iinfo(stored).min,
+    )
+    for result in abut.load(model)(x):
+        np.testing.assert_array_equal(result, [lowest, 10, lowest])
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("down", [1.1, 2])
+def test_scales_too_small_to_change_a_size(mode, down):
+    check(*single("Resize", {"a": (1, 2, 4, 4)}, {"c": floats(1, 1, down, 1.2)}, mode=mode))
+
+
+@pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1, -(2**63)])
+def test_a_backward_slice_with_an_open_end(end):
+    nodes = [
+        node("Slice", "x back end zero back", "y"),
+        node("Shape", "x", "shape"),
+        node("Slice", "shape back end zero back", "reversed"),
+        node("Reshape", "x reversed", "r"),
+        node("Transpose", "r", "z", perm=[1, 0]),
+    ]
+    x, constants = normal(4, 3), {"back": [-1], "end": [end], "zero": [0]}
+    y, z = abut.load(model_of(nodes, {"x": x}, "y z", constants))(x)
+    assert_close({"y": y}, expected(model_of(nodes[:1], {"x": x}, "y", constants), {"x": x}))
+    np.testing.assert_array_equal(z, x.reshape(3, 4).T)
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1, "pads": [1, 0, 0, 1]}),
+        ("MaxPool", {"pads": [1, 0, 0, 0]}),
+        ("MaxPool", {"outputs": "y z"}),
+    ],
+)
+@pytest.mark.parametrize("shape", [(2, 5, 5, 5), (1, 20, 1, 16)])
+def test_a_pool_larger_than_its_input(op, options, shape, device):
+    check(*single(op, {"a": shape}, kernel_shape=[7, 7], strides=[7, 7], **options), device)
+    model, inputs = single(op, {"a": shape}, kernel_shape=[7, 7], **options)
+    with pytest.raises(abut.ShapeError, match="too small"):
+        abut.load(model).run(inputs)
+
+
+@pytest.mark.parametrize("most", [0, 1, 17, 2**63 - 1])
+def test_suppression_keeps_images_and_classes_apart(most):
+    scores = normal(3, 4, 90)
+    scores[1, 2] = -1  # a class without candidates
+    limits = {"c": [most], "d": floats(0.3), "e": floats(-0.5)}
+    check(*single("NonMaxSuppression", {"a": (3, 90, 4), "b": scores}, limits))
+
+
+@pytest.mark.parametrize(
+    ("power", "size", "in_numpy"), [(1, 200_000, []), (2, 200_000, ["g"]), (2, 50, [])]
+)
+def test_a_gather_with_any_number_of_indices_from_shapes(power, size, in_numpy, device):
+    # The squares of the positions are unevenly spaced.
+    model = parsed(
+        """(float[n] x) => (float[n] y, float[n] g) {
+            size = Size(x) r = Range(zero, size, one) p = Pow(r, power) i = Mod(p, size)
+            a = Relu(x) g = Gather(a, i) f = Cast<to=1>(size) d = Mul(a, f) y = Add(g, d)
+        }""",
+        zero=0,
+        one=1,
+        power=power,
+    )
+    model.graph.node[5].name = "g"
+    assert check(model, {"x": normal(size)}, device).numpy_nodes == in_numpy
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_constant_indices_are_taken_in_runs(seed):
+    random = np.random.default_rng(seed)
+    steps = random.integers(-2, 3, 30).repeat(random.integers(1, 100 if seed % 2 else 4, 30))
+    indices = (steps.cumsum() % 600 - 300).astype(np.int32)[None]
+    assert not check(*single("Gather", {"a": (2, 300)}, {"b": indices}, axis=1)).numpy_nodes
+
+
+@pytest.mark.parametrize("reverse", [0, 1])
+@pytest.mark.parametrize("exclusive", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_running_sums(dtype, exclusive, reverse):
+    inputs, axis = {"a": (normal(2, 5, 3) * 9).astype(dtype)}, {"b": np.int64(-2)}
+    check(*single("CumSum", inputs, axis, exclusive=exclusive, reverse=reverse))

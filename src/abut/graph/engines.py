@@ -21,7 +21,8 @@ def is_numeric(node: Node) -> bool:
     return all(x.is_kind("biufc") or x.dtype in HALVES for x in node.reads() + node.writes())
 
 
-def only_moves_data(op: str) -> bool:
+def needs_no_arithmetic(op: str) -> bool:
+    """Whether it comes down to views and plain moves, of which a cast is one."""
     return op == "Identity" or (
         op in RULES and RULES[op].any_type and op not in (*_LINEAR, "QLinearConcat")
     )
@@ -42,9 +43,14 @@ def assign_engine(node: Node) -> bool:
     if not is_folded and (_assign_formula(node) or has_rule):
         return True
     if host.serves(node):
-        node.engine, node.function = Engine.NUMPY, functools.partial(host.run, node)
+        assign_numpy(node)
         return True
     return has_rule
+
+
+def assign_numpy(node: Node) -> Node:
+    node.engine, node.function = Engine.NUMPY, functools.partial(host.run, node)
+    return node
 
 
 def _assign_formula(node: Node) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,29 +11,23 @@ import numpy as np
 from abut.arrays.host import as_numpy
 from abut.arrays.libraries import is_on_device
 from abut.core.errors import ArgumentError, DTypeError, ShapeError
-from abut.core.spec import Array, Shape, Spec
+from abut.core.spec import Shape, Spec
 from abut.graph.limits import check_shape
 from abut.graph.network import Port, Value
-from abut.graph.passes.stages import Stretch
 from abut.model import resident
-from abut.model.plan import Plan
 from abut.model.runner import Runner
 
 
-def first_plan(runner: Runner, values: Mapping[Value, Any]) -> list[Plan]:
-    """The plan of the first stage, if the inputs' shapes are enough to make it."""
-    first = [stage for stage in runner.stages[:1] if isinstance(stage, Stretch) and not stage.known]
-    return [plan for stage in first if isinstance(plan := runner.plan(stage, values), Plan)]
-
-
-def input_specs(runner: Runner, shapes: Mapping[str, Sequence[int]]) -> dict[Value, Spec]:
+def input_specs(runner: Runner, inputs: Mapping[str, Any]) -> dict[Value, Spec]:
+    """From a shape or an array for each input whose shape the model leaves open."""
+    _check_mapping(inputs)
     fixed = {
         port.name: port.fixed_shape
         for port in runner.network.inputs
         if port.fixed_shape is not None
     }
-    given = fixed | {name: getattr(shape, "shape", shape) for name, shape in shapes.items()}
-    _check_names(runner, given, "shapes")
+    given = fixed | {name: _shape_of(name, one) for name, one in inputs.items()}
+    _check_names(runner, given)
     specs = {}
     for port, value in runner.network.inputs.items():
         specs[value] = spec = Spec(
@@ -44,7 +39,8 @@ def input_specs(runner: Runner, shapes: Mapping[str, Sequence[int]]) -> dict[Val
 
 
 def input_arrays(runner: Runner, inputs: Mapping[str, Any]) -> dict[Value, Any]:
-    _check_names(runner, inputs, "inputs")
+    _check_mapping(inputs)
+    _check_names(runner, inputs)
     arrays = {}
     for port, value in runner.network.inputs.items():
         array = inputs[port.name]
@@ -60,41 +56,26 @@ def input_arrays(runner: Runner, inputs: Mapping[str, Any]) -> dict[Value, Any]:
     return arrays
 
 
-def _check_names(runner: Runner, given: Mapping[str, Any], what: str) -> None:
-    if not isinstance(given, Mapping):
-        raise DTypeError(f"{what} is a {type(given).__name__}; expected a dictionary by input name")
+def _shape_of(name: str, given: Any) -> Shape:
+    try:
+        return tuple(map(operator.index, getattr(given, "shape", given)))
+    except TypeError:
+        raise DTypeError(f"input {name!r} is {given!r}; expected a shape or an array") from None
+
+
+def _check_mapping(inputs: object) -> None:
+    if not isinstance(inputs, (dict, Mapping)):  # a dict is told apart several times as fast
+        raise DTypeError(
+            f"inputs is a {type(inputs).__name__}; expected a dictionary by input name"
+        )
+
+
+def _check_names(runner: Runner, given: Mapping[str, Any]) -> None:
     names = [port.name for port in runner.network.inputs]
     if given.keys() != set(names):
-        raise ArgumentError(f"{what} has {list(given)}; expected {names}")
-
-
-def output_targets(
-    runner: Runner, out: Mapping[str, Any], values: dict[Value, Any]
-) -> dict[str, Array]:
-    """Checks `out`. Arrays that kernels can safely write themselves go into `values`."""
-    targets = {name: as_numpy(array) for name, array in out.items()}
-    outputs = runner.named_outputs(out)
-    if copied := [name for name, array in out.items() if isinstance(array, list | tuple)]:
-        raise DTypeError(f"out has a list for {copied}; expected an array")
-    # With one stage, no error can come after the first write.
-    for plan in first_plan(runner, values) if len(runner.stages) == 1 else []:
-        specs = dict(zip(plan.stretch.outputs, plan.outputs, strict=True))
-        for name, target in targets.items():
-            value = outputs[name]
-            check_target(name, target, specs.get(value, values.get(value, value.constant)))
-        for name, target in targets.items():
-            is_apart = not any(np.may_share_memory(target, array) for array in values.values())
-            if outputs[name] in specs and target.flags.carray and is_apart:
-                values.setdefault(outputs[name], target)
-    return targets
+        raise ArgumentError(f"inputs has {list(given)}; expected {names}")
 
 
 def _check_shape(port: Port, shape: Shape) -> None:
     if not port.admits(shape):
         raise ShapeError(f"input {port.name!r} has shape {shape}; expected {port.shape}")
-
-
-def check_target(name: str, target: Array, result: Array | Spec) -> None:
-    resident.check_target(name, target, result)
-    if not target.flags.writeable:
-        raise ArgumentError(f"out[{name!r}] is read-only")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from abut.core.errors import (
     ShapeError,
     UnsupportedError,
 )
-from abut.core.spec import Array
+from abut.core.spec import Array, Spec
 from abut.graph.builder import Graph
 from abut.graph.importer import import_model
 from abut.graph.network import Network, Port, Value
@@ -31,12 +31,13 @@ from abut.graph.passes.transposes import cancel_transposes
 from abut.graph.reading import Content, ExternalData, Source, read_model
 from abut.lowering.peaks import measure_peaks
 from abut.model import resident
-from abut.model.arguments import check_target, first_plan, input_arrays, input_specs, output_targets
+from abut.model.arguments import input_arrays, input_specs
 from abut.model.collector import paused_collector
-from abut.model.plan import Plan
+from abut.model.plan import StretchPlan
 from abut.model.profile import Profile, profile
 from abut.model.report import JOINS, Report, fallbacks, report
 from abut.model.runner import Log, Runner
+from abut.model.targets import host_targets, named_targets, write_targets
 
 
 class FallbackWarning(UserWarning):
@@ -95,32 +96,31 @@ class Model:
         self._open: tuple[Runner, Content] | None = (Runner(network, backends, elide), content)
         if all(port.fixed_shape is not None for port in self.inputs):
             try:
-                first_plan(self._runner, input_specs(self._runner, {}))
+                self._runner.first_plan(input_specs(self._runner, {}))
             except ShapeError as error:
                 raise ModelShapeError(str(error)) from None
 
-    def run(
-        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
-        """Gives each output by name, as a C-ordered array of its own or as the array in `out`."""
+    def run(self, inputs: Mapping[str, Any], out: Any = None) -> dict[str, Any]:
+        """Gives each output by name, as a C-ordered array of its own or as the array in `out`.
+
+        `out` is a dictionary by output name, or just an array if the model has one output.
+        """
         runner, values = self._runner, input_arrays(self._runner, inputs)
+        out = {} if out is None else named_targets(runner, out)
         if DeviceArray in map(type, values.values()):
-            return resident.run_resident(runner, values, out or {})
-        targets = output_targets(runner, out, values) if out else {}
+            return resident.run_resident(runner, values, out)
+        targets = host_targets(runner, out, values) if out else {}
         runner.run(values)
         results = self._results(values)
-        for name, target in targets.items():
-            check_target(name, target, results[name])
-        for name, target in targets.items():
-            if target is not results[name]:
-                target[...] = results[name]
+        if out:
+            write_targets(out, targets, results)
         example = next(iter(inputs.values()), None)
         for name, result in results.items():
             if isinstance(result, np.ndarray):
-                results[name] = out[name] if out and name in out else like(result, example)
+                results[name] = out[name] if name in out else like(result, example)
         return results
 
-    def __call__(self, *inputs: Any, out: Mapping[str, Any] | None = None) -> Any:
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
         """Takes the inputs in order, and gives the output, or a tuple if there are several."""
         names = [port.name for port in self.inputs]
         if len(inputs) != len(names):
@@ -128,19 +128,17 @@ class Model:
         results = tuple(self.run(dict(zip(names, inputs, strict=True)), out).values())
         return results[0] if len(results) == 1 else results
 
-    def explain(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Report:
-        """Says what each join copies and why. Needs the shapes that the model leaves open.
+    def explain(self, inputs: Mapping[str, Any] | None = None) -> Report:
+        """Says what each join copies and why. Takes a shape or an array for each open input.
 
-        Where a later shape depends on data, the model is run once, on zeros.
+        Unless shapes are enough to plan all of it, the model is run once: on the arrays given, and
+        on zeros for the other inputs.
         """
-        runner, specs = self._runner, input_specs(self._runner, shapes or {})
-        plans = first_plan(runner, specs)
+        runner, inputs = self._runner, {} if inputs is None else inputs
+        specs = input_specs(runner, inputs)
+        plans = [first] if (first := runner.first_plan(specs)) else []
         if sum(isinstance(stage, Stretch) for stage in runner.stages) > len(plans):
-            log: Log = []
-            runner.run(
-                {value: np.zeros(spec.shape, spec.dtype) for value, spec in specs.items()}, log
-            )
-            plans = [stage for stage, _ in log if isinstance(stage, Plan)]
+            plans = _plans_of_a_run(runner, inputs, specs)
         return report(runner.network, plans, self.device)
 
     def profile(self, inputs: Mapping[str, Any], repeats: int = 10) -> Profile:
@@ -185,12 +183,12 @@ class Model:
 
     def _results(self, values: Mapping[Value, Any]) -> dict[str, Any]:
         results, taken = {}, set[Value]()
-        for port, value in self._runner.network.outputs.items():
+        for name, value in self._runner.outputs.items():
             result = values.get(value, value.constant)
             # Only a compiled stretch is sure to make an array that nothing else holds.
             if isinstance(result, np.ndarray) and (value in taken or value not in self._fresh):
                 result = result.copy()
-            results[port.name] = result
+            results[name] = result
             taken.add(value)
         return results
 
@@ -203,12 +201,38 @@ def _optimised(content: Content) -> Network:
     return network
 
 
+def _plans_of_a_run(
+    runner: Runner, inputs: Mapping[str, Any], specs: Mapping[Value, Spec]
+) -> list[StretchPlan]:
+    arrays = {name: x for name, x in inputs.items() if hasattr(x, "ndim")}
+    zeros = {
+        port.name: np.zeros(specs[value].shape, specs[value].dtype)
+        for port, value in runner.network.inputs.items()
+        if port.name not in arrays
+    }
+    values, log = input_arrays(runner, arrays | zeros), Log()
+    try:
+        runner.run(values, log)
+    except (ModelError, ShapeError) as error:
+        if not zeros:
+            raise
+        raise type(error)(
+            f"{error}. To explain it, the model was run on zeros for {list(zeros)}; "
+            "give the arrays of those that decide a shape"
+        ) from error
+    return [stage for stage, _ in log if isinstance(stage, StretchPlan)]
+
+
 def _chosen_joins(network: Network, elide: bool | Collection[str]) -> bool | frozenset[str]:
     if isinstance(elide, bool):
         return elide
+    if not isinstance(elide, Iterable):
+        raise ArgumentError(f"elide is {elide!r}; expected True, False or the names of joins")
     names = frozenset([elide] if isinstance(elide, str) else elide)
     if unknown := names - {node.name for node in network.nodes if node.op in (*JOINS, "Pad")}:
-        raise ArgumentError(f"elide names {sorted(unknown)}, which are not joins of the model")
+        raise ArgumentError(
+            f"elide names {sorted(unknown, key=str)}, which are not joins of the model"
+        )
     return names
 
 

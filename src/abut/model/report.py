@@ -10,7 +10,8 @@ from typing import Any
 from abut.core.operations import Copy
 from abut.graph.network import Engine, Network, Node
 from abut.graph.passes.arena import live_bytes
-from abut.model.plan import EDGE, EDGE_NAME, Plan
+from abut.model import wording
+from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
 
 JOINS = ("Concat", "ConcatFromSequence", "QLinearConcat", "Split")
 
@@ -65,37 +66,22 @@ class Report:
         return asdict(self)
 
     def __str__(self) -> str:
-        copied = [join for join in self.joins if join.copied_bytes]
-        saved = sum(join.bytes - join.copied_bytes for join in self.joins)
-        lines = [
-            f"{len(self.steps)} steps on {self.device}, in an arena of {self.arena_bytes:,} bytes",
-            f"{len(self.joins) - len(copied)} of {len(self.joins)} joins are free, "
-            f"saving {saved:,} bytes of copying",
-            *(
-                f"  {j.name!r} copies {j.copied_bytes:,} of {j.bytes:,} bytes: {j.reason}"
-                for j in copied
-            ),
-            *(f"{name!r} falls back to onnx.reference" for name in self.fallbacks),
-            *(f"{name!r} runs on {on}" for name, on in self.placement.items() if on != self.device),
-            *(
-                f"{t.name!r} goes from {t.source} to {t.target}: {t.bytes:,} bytes"
-                for t in self.transfers
-            ),
-            *self.notes,
-        ]
-        return "\n".join(lines)
+        data = self.to_dict()
+        return "\n".join([*wording.findings(data), *wording.copies(data)])
 
 
 def fallbacks(network: Network) -> list[Node]:
     return [node for node in network.nodes if node.engine is Engine.REFERENCE]
 
 
-def report(network: Network, plans: Sequence[Plan], device: str) -> Report:
+def report(network: Network, plans: Sequence[StretchPlan], device: str) -> Report:
     steps: list[str] = []
     blocks: list[BlockReport] = []
     for plan in plans:
         blocks += _blocks(plan, len(steps))
         steps += [step.label or EDGE_NAME for step in plan.steps]
+    planned = {node for plan in plans for node in plan.stretch.nodes}
+    unplanned = [node for node in network.nodes if node not in planned]
     return Report(
         device,
         joins=[join for plan in plans for join in _joins(plan)],
@@ -103,7 +89,7 @@ def report(network: Network, plans: Sequence[Plan], device: str) -> Report:
         live_bytes=max((live_bytes(plan.blocks.values()) for plan in plans), default=0),
         output_copy_bytes=sum(_copied_bytes(plan)[EDGE] for plan in plans),
         fallbacks=[node.name for node in fallbacks(network)],
-        numpy_nodes=[node.name for node in network.nodes if node.engine is Engine.NUMPY],
+        numpy_nodes=[node.name for node in unplanned if node.engine is not Engine.REFERENCE],
         notes=list(network.notes),
         steps=steps,
         blocks=blocks,
@@ -113,7 +99,7 @@ def report(network: Network, plans: Sequence[Plan], device: str) -> Report:
     )
 
 
-def _transfers(plan: Plan) -> list[TransferReport]:
+def _transfers(plan: StretchPlan) -> list[TransferReport]:
     stretch, device = plan.stretch, plan.backend.name
     ways = [(stretch.inputs, "cpu", device), (stretch.outputs, device, "cpu")]
     return [
@@ -123,7 +109,7 @@ def _transfers(plan: Plan) -> list[TransferReport]:
     ]
 
 
-def _copied_bytes(plan: Plan) -> Counter[str]:
+def _copied_bytes(plan: StretchPlan) -> Counter[str]:
     copied = Counter[str]()
     for work in plan.operations:
         if isinstance(work, Copy):
@@ -131,7 +117,7 @@ def _copied_bytes(plan: Plan) -> Counter[str]:
     return copied
 
 
-def _joins(plan: Plan) -> list[JoinReport]:
+def _joins(plan: StretchPlan) -> list[JoinReport]:
     copied, reasons = _copied_bytes(plan), defaultdict[str, dict[str, None]](dict)
     for obstacle in plan.obstacles:
         reasons[obstacle.label][obstacle.reason] = None
@@ -157,7 +143,7 @@ def _joins(plan: Plan) -> list[JoinReport]:
     return found
 
 
-def _blocks(plan: Plan, steps_before: int) -> list[BlockReport]:
+def _blocks(plan: StretchPlan, steps_before: int) -> list[BlockReport]:
     names = {work.target.buffer: work.label for work in plan.operations}
     joined = {
         work.target.buffer
