@@ -25,6 +25,7 @@ def prepared(monkeypatch, kernels):
 
     monkeypatch.setattr(CpuBackend, "prepare", record)
     monkeypatch.setattr(compiled, "_programs", {})
+    monkeypatch.setattr(compiled, "_kept_weight", 0)  # or the programs may be dropped half-way
     return names
 
 

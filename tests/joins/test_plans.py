@@ -117,3 +117,9 @@ def test_inputs_that_only_add_up_to_the_plans_are_refused():
 def test_an_unknown_keyword_is_named():
     with pytest.raises(abut.ArgumentError, match="stack has no keyword 'padding'"):
         abut.plan(abut.stack, [abut.Spec((2,), "f4")], padding="end")
+
+
+def test_a_spec_takes_a_tensors_shape_and_type():
+    tensor = torch.ones(2, 3, dtype=torch.bfloat16)
+    plan = abut.plan(abut.stack, [Spec(tensor.shape, tensor.dtype)] * 2)
+    assert torch.equal(plan([tensor] * 2), torch.stack([tensor] * 2))

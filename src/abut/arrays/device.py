@@ -12,8 +12,9 @@ import numpy as np
 
 from abut.arrays import pool
 from abut.backends.gpu.memory import KEPT_STAGING_BYTES, Block, Span, in_batches
+from abut.core.dtypes import DType
 from abut.core.errors import DTypeError, ShapeError
-from abut.core.spec import Array, DType, Shape
+from abut.core.spec import Array, Shape
 from abut.core.view import Buffer, View, dense_strides, reshaped_strides
 
 if TYPE_CHECKING:

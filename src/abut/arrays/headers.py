@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from abut.arrays.host import numpy_dtype
-from abut.core.spec import Array, DType
+from abut.core.dtypes import DType, numpy_dtype
+from abut.core.spec import Array
 from abut.kernels.moves import walk
 
 

@@ -2,35 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from typing import Any
 
 import numpy as np
 
-from abut.core.errors import DTypeError
-from abut.core.spec import Array, DType, Shape
-
-# The types that PyTorch converts to and from NumPy itself, and the one that it does not.
-_SHARED_TYPES = "?BHIQbhiqefdFD"
-_BFLOAT16 = "bfloat16"
-
-
-class ForeignTypeError(DTypeError):
-    """An element type that only one of NumPy and PyTorch has."""
-
-
-def is_real(dtype: DType) -> bool:
-    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == _BFLOAT16)
-
-
-def is_number(dtype: DType) -> bool:
-    return dtype.kind in "biuc" or is_real(dtype)
-
-
-def loaded_torch() -> Any:
-    """PyTorch if the program has imported it, and otherwise None: no tensor can exist then."""
-    return sys.modules.get("torch")
+from abut.core.dtypes import loaded_torch, numpy_dtype, tensor_types, torch_dtype
+from abut.core.spec import Array, Shape
 
 
 def is_tensor(value: object) -> bool:
@@ -45,7 +22,7 @@ def is_plain_tensor(tensor: Any, device: str = "cpu") -> bool:
         type(tensor) is torch.Tensor
         and (tensor.is_cpu if device == "cpu" else tensor.is_cuda)
         and tensor.layout is torch.strided
-        and tensor.dtype in _tensor_types()
+        and tensor.dtype in tensor_types()
         and not (tensor.requires_grad and torch.is_grad_enabled())
         and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested)
         and not is_torch_recording()
@@ -101,34 +78,3 @@ def as_tensor(array: Array) -> Any:
 def like(result: Array, example: object) -> Any:
     """`result` as a tensor on the same memory if `example` is a tensor, and otherwise as it is."""
     return as_tensor(result) if is_tensor(example) else result
-
-
-def numpy_dtype(dtype: Any) -> DType:
-    """From PyTorch's type, or anything that `np.dtype` takes."""
-    if isinstance(dtype, np.dtype):
-        return dtype
-    torch = loaded_torch()
-    if torch is not None and isinstance(dtype, torch.dtype):
-        if dtype not in _tensor_types():
-            raise ForeignTypeError(f"{dtype} has no counterpart in NumPy")
-        dtype = _tensor_types()[dtype]
-    if isinstance(dtype, str) and dtype == _BFLOAT16:
-        import ml_dtypes
-
-        dtype = ml_dtypes.bfloat16
-    found: DType = np.dtype(dtype)
-    return found
-
-
-@functools.lru_cache
-def torch_dtype(dtype: DType) -> Any:
-    if not dtype.isnative or dtype.name not in _tensor_types().values():
-        raise ForeignTypeError(f"{dtype} has no counterpart in PyTorch")
-    return getattr(loaded_torch(), dtype.name)
-
-
-@functools.cache
-def _tensor_types() -> dict[Any, str]:
-    """The name of each type of PyTorch's that NumPy has too."""
-    names = [_BFLOAT16, *(np.dtype(code).name for code in _SHARED_TYPES)]
-    return {getattr(loaded_torch(), name): name for name in names}

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from abut.arrays.device import DeviceArray, Library
-from abut.arrays.host import as_numpy, byte_strides, is_tensor, numpy_dtype, torch_dtype
+from abut.arrays.host import as_numpy, byte_strides, is_tensor
 from abut.backends import registry
 from abut.backends.gpu.memory import ADDRESS_SPACE, Block
+from abut.core.dtypes import DType, numpy_dtype, torch_dtype
 from abut.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
-from abut.core.spec import DType, Shape
+from abut.core.spec import Shape
 
 
 def is_on_device(array: Any) -> bool:

@@ -19,7 +19,8 @@ import numpy as np
 
 from abut.backends import registry
 from abut.backends.cpu.machine import available_bytes
-from abut.core.spec import Array, DType, Shape, round_up, size_class
+from abut.core.dtypes import DType
+from abut.core.spec import Array, Shape, round_up, size_class
 from abut.core.view import HUGE_PAGE
 
 LEAST_BYTES = 256 << 10  # from here up, every capacity is whole pages of up to 64 KiB

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from abut.arrays.host import loaded_torch
+from abut.core.dtypes import loaded_torch
 from abut.core.spec import Array
 from abut.core.step import Kernel
 from abut.kernels.moves import reader

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
+from abut.core.dtypes import DType, numpy_dtype
 from abut.core.errors import ArgumentError, ShapeError, UnsupportedError
 
 Array: TypeAlias = NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 FLOAT32: DType = np.dtype(np.float32)
@@ -51,12 +51,12 @@ class Spec:
     dtype: DType
     quant: Quant | None
 
-    def __init__(self, shape: Iterable[int], dtype: DTypeLike, quant: Quant | None = None) -> None:
+    def __init__(self, shape: Iterable[int], dtype: Any, quant: Quant | None = None) -> None:
         extents = tuple(map(operator.index, shape))
         if min(extents, default=0) < 0:
             raise ShapeError(f"shape {extents} has a negative extent")
         object.__setattr__(self, "shape", extents)
-        object.__setattr__(self, "dtype", np.dtype(dtype))
+        object.__setattr__(self, "dtype", numpy_dtype(dtype))
         object.__setattr__(self, "quant", quant)
 
     @property

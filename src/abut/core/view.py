@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abut.core.spec import Array, DType, Shape, ceil_divide
+from abut.core.dtypes import DType
+from abut.core.spec import Array, Shape, ceil_divide
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 HUGE_PAGE = 2 << 20

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import helper
 
+from abut.core.dtypes import DType
 from abut.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from abut.core.spec import FLOAT32, DType, Quant, Shape
+from abut.core.spec import FLOAT32, Quant, Shape
 from abut.graph.draft import Axis, Draft, Input, Tensor
 from abut.graph.mosaic import Piece, tiled
 from abut.graph.scope import channels_last

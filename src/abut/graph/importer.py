@@ -10,8 +10,9 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
+from abut.core.dtypes import DType
 from abut.core.errors import ModelError, UnsupportedError
-from abut.core.spec import FLOAT32, Array, DType
+from abut.core.spec import FLOAT32, Array
 from abut.graph import schemas
 from abut.graph.engines import HALVES, assign_engine, is_identity, is_numeric, needs_no_arithmetic
 from abut.graph.limits import check_memory

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from abut.core.dtypes import DType
 from abut.core.errors import Error, UnsupportedError
 from abut.core.formula import Formula
-from abut.core.spec import Array, DType
+from abut.core.spec import Array
 from abut.core.view import View
 
 

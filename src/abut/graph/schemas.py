@@ -13,8 +13,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from abut.core.dtypes import DType
 from abut.core.errors import ModelError, UnsupportedError
-from abut.core.spec import Array, DType
+from abut.core.spec import Array
 from abut.graph.limits import check_shape
 from abut.graph.network import Port
 

@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from abut.core.dtypes import DType
 from abut.core.errors import ShapeError
 from abut.core.formula import IDENTITY, Formula, Symbol
 from abut.core.move import Move
 from abut.core.operations import Chain, Copy, Operation, Sweep
-from abut.core.spec import FLOAT32, DType, Shape
+from abut.core.spec import FLOAT32, Shape
 from abut.core.view import Buffer, View, dense_strides, reshaped_strides
 from abut.graph.limits import check_shape
 

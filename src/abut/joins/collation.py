@@ -9,15 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays.host import (
-    as_numpy,
-    as_tensor,
-    is_plain_tensor,
-    is_tensor,
-    loaded_torch,
-    numpy_dtype,
-    torch_dtype,
-)
+from abut.arrays.host import as_numpy, as_tensor, is_plain_tensor, is_tensor
+from abut.core.dtypes import loaded_torch, numpy_dtype, torch_dtype
 from abut.core.errors import DTypeError, ShapeError
 from abut.core.spec import Spec
 from abut.joins import direct, functions, tiny

@@ -14,18 +14,11 @@ import numpy as np
 
 from abut.arrays import pool
 from abut.arrays.headers import Headers, overlaps
-from abut.arrays.host import (
-    ForeignTypeError,
-    as_tensor,
-    byte_strides,
-    is_plain_tensor,
-    is_torch_recording,
-    loaded_torch,
-    numpy_dtype,
-)
+from abut.arrays.host import as_tensor, byte_strides, is_plain_tensor, is_torch_recording
 from abut.arrays.walks import Measure, Walk, load_measure, load_walk
 from abut.backends.interface import Place
-from abut.core.spec import Array, DType, Quant, Shape
+from abut.core.dtypes import DType, ForeignTypeError, loaded_torch, numpy_dtype
+from abut.core.spec import Array, Quant, Shape
 from abut.core.step import Step
 from abut.core.view import Buffer, View
 from abut.joins import direct, effort

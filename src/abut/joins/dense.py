@@ -15,17 +15,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy import empty, ndarray
 
-from abut.arrays.host import (
-    ForeignTypeError,
-    as_tensor,
-    is_torch_recording,
-    loaded_torch,
-    mark_written,
-    numpy_dtype,
-)
+from abut.arrays.host import as_tensor, is_torch_recording, mark_written
 from abut.arrays.pool import LEAST_BYTES, allocate
+from abut.core.dtypes import DType, ForeignTypeError, loaded_torch, numpy_dtype
 from abut.core.errors import ArgumentError
-from abut.core.spec import DType, Shape, Spec
+from abut.core.spec import Shape, Spec
 from abut.joins import compiled, effort
 from abut.joins.compiled import readers
 from abut.joins.request import Request, plain_request, stored_fill

@@ -9,16 +9,8 @@ import numpy as np
 
 from abut.arrays import pool
 from abut.arrays.headers import Headers
-from abut.arrays.host import (
-    as_numpy,
-    byte_strides,
-    is_plain_tensor,
-    is_tensor,
-    like,
-    loaded_torch,
-    numpy_dtype,
-    torch_dtype,
-)
+from abut.arrays.host import as_numpy, byte_strides, is_plain_tensor, is_tensor, like
+from abut.core.dtypes import loaded_torch, numpy_dtype, torch_dtype
 from abut.core.errors import Error
 from abut.core.spec import Array, Spec
 from abut.joins import rules

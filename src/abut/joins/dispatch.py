@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays.host import as_numpy, is_tensor, loaded_torch, mark_written
+from abut.arrays.host import as_numpy, is_tensor, mark_written
 from abut.arrays.libraries import check_writable, is_on_device
+from abut.core.dtypes import loaded_torch
 from abut.core.errors import DTypeError, ShapeError
 from abut.joins import compiled, dense, devices, direct
 from abut.joins.quantized import Quantized

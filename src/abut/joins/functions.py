@@ -9,9 +9,9 @@ from typing import Any, get_args
 import numpy as np
 
 from abut.arrays.device import DeviceArray
-from abut.arrays.host import numpy_dtype
 from abut.arrays.libraries import as_array
 from abut.backends import registry
+from abut.core.dtypes import numpy_dtype
 from abut.core.errors import ArgumentError, DTypeError, ShapeError
 from abut.core.spec import Quant
 from abut.joins import dense, tiny

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays.host import is_real, numpy_dtype
 from abut.arrays.libraries import as_array
+from abut.core.dtypes import DType, is_real, numpy_dtype
 from abut.core.errors import DTypeError
-from abut.core.spec import Array, DType, Quant, Shape
+from abut.core.spec import Array, Quant, Shape
 from abut.joins.rules import covering_quant
 
 _STORAGE_TYPES = tuple(map(np.dtype, ("uint8", "int8", "uint16", "int16")))

@@ -12,9 +12,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from abut.arrays.headers import Headers
-from abut.arrays.host import is_number, is_real, loaded_torch, numpy_dtype, torch_dtype
+from abut.core.dtypes import DType, is_number, is_real, loaded_torch, numpy_dtype, torch_dtype
 from abut.core.errors import ArgumentError, DTypeError, Error, ShapeError
-from abut.core.spec import Array, DType, Quant, Shape, Spec
+from abut.core.spec import Array, Quant, Shape, Spec
 from abut.core.view import dense_strides
 from abut.joins import rules
 from abut.joins.quantized import quantised_output

@@ -11,11 +11,12 @@ import numpy as np
 
 from abut.arrays.device import DeviceArray, Library
 from abut.arrays.headers import Headers, overlaps
-from abut.arrays.host import byte_strides, is_plain_tensor, is_torch_recording, loaded_torch
+from abut.arrays.host import byte_strides, is_plain_tensor, is_torch_recording
 from abut.arrays.libraries import Torch, check_owned
 from abut.arrays.walks import load_walk
 from abut.backends.gpu.memory import ALL_MEMORY, Span
 from abut.backends.interface import Place
+from abut.core.dtypes import loaded_torch
 from abut.core.errors import DTypeError, UnsupportedError
 from abut.core.spec import Array, Shape
 from abut.core.view import Buffer, Table, dense_strides

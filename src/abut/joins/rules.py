@@ -13,8 +13,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from abut.core.dtypes import DType
 from abut.core.errors import ArgumentError, ShapeError
-from abut.core.spec import Array, DType, Quant, Shape
+from abut.core.spec import Array, Quant, Shape
 from abut.joins.boxes import Boxes, borders, uncovered
 
 Shapes: TypeAlias = Sequence[Sequence[int]] | Array

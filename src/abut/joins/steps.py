@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abut.arrays.host import is_number
-from abut.core.spec import DType, Quant, Shape
+from abut.core.dtypes import DType, is_number
+from abut.core.spec import Quant, Shape
 from abut.core.step import Step
 from abut.core.target import Target
 from abut.core.view import View
 from abut.joins.boxes import Boxes
 from abut.joins.request import Join, Request
 from abut.kernels.moves.convert import Conversion
+from abut.lowering.conversions import can_cast, conversion_of, quant_words
 from abut.lowering.move_batch import Axis, Batch, Column, Pair, column, columns
-from abut.lowering.moves import can_cast, conversion_of, is_large, lower_batch, quant_words
+from abut.lowering.moves import is_large, lower_batch
 
 
 class Slots(NamedTuple):

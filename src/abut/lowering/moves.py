@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Sequence
 
 import numpy as np
 
 from abut.core.errors import UnsupportedError
 from abut.core.move import Move
-from abut.core.spec import Array, DType, Quant, ceil_divide
+from abut.core.spec import Array, ceil_divide
 from abut.core.step import Argument, Step
 from abut.core.target import Target
 from abut.core.view import View
-from abut.kernels.moves.convert import Conversion
 from abut.kernels.moves.dense import move_dense, move_padded
 from abut.kernels.moves.table import MOST_PARTS
+from abut.lowering.conversions import can_cast, conversion_of, quant_words
 from abut.lowering.move_batch import Axis, Batch, Column, Pair, entry, is_uniform, largest
 from abut.lowering.move_choice import Choice, choose
 
@@ -26,32 +25,6 @@ _TASK_BYTES = 64 << 10
 _NARROW_TASK_BYTES, _NARROW_ROW_BYTES = 16 << 10, 32
 _DENSE_TASK_BYTES = 512 << 10  # larger, since a task that changes threads changes caches too
 _LEAST_PIECE_BYTES = 1024  # of one move in one task, on average
-
-
-def can_cast(source: DType, target: DType, device: Target) -> bool:
-    """Whether a move from `source` to `target` elements has a kernel."""
-    if source == target:
-        return not source.hasobject
-    has_halves = not device.is_cpu or not device.features.isdisjoint({"f16c", "neon"})
-    return all(
-        dtype.isnative
-        and (dtype.char in "?bBhHiIlLqQfd" + "e" * has_halves or dtype.name == "bfloat16")
-        for dtype in (source, target)
-    )
-
-
-def conversion_of(
-    source: DType, target: DType, source_quant: Quant | None, target_quant: Quant | None
-) -> Conversion:
-    if (source, source_quant) == (target, target_quant):
-        return Conversion(source, target)
-    return Conversion(source, target, source_quant is not None, target_quant is not None)
-
-
-def quant_words(quant: Quant | None) -> tuple[int, ...]:
-    """The scale and the zero point, as the bits of two float32."""
-    numbers = (1, 0) if quant is None else (quant.scale, quant.zero_point)
-    return struct.unpack("II", struct.pack("ff", *numbers))
 
 
 def lower_moves(moves: Sequence[Move], target: Target) -> list[Step]:

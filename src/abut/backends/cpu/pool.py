@@ -28,7 +28,7 @@ def _held_lock() -> int:
     return lock
 
 
-class Pool:
+class ThreadPool:
     def __init__(self) -> None:
         # Never freed: workers read it for as long as the process lives.
         block = _python_api("PyMem_RawCalloc", _STATE_WORDS + 16, 8)
@@ -70,5 +70,5 @@ class Pool:
 
 
 @functools.cache
-def shared_pool() -> Pool:
-    return Pool()
+def shared_pool() -> ThreadPool:
+    return ThreadPool()

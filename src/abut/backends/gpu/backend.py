@@ -18,7 +18,7 @@ from abut.backends.gpu.memory import (
     GRAIN,
     KEPT_STAGING_BYTES,
     Block,
-    Pool,
+    DevicePool,
     Span,
     in_batches,
     laid_out,
@@ -61,7 +61,7 @@ class GpuBackend(process.Holder, ABC):
     def __init__(self, name: str, target: Target, memory_bytes: int) -> None:
         self.name, self.target = name, target
         self.lock = threading.RLock()
-        self.pool = Pool(self.allocate, target.block_bytes, memory_bytes // 16)
+        self.pool = DevicePool(self.allocate, target.block_bytes, memory_bytes // 16)
         self._constants = weakref.WeakKeyDictionary[Buffer, Span]()
         self._kernels: dict[Hashable, Any] = {}
         self._staging: dict[bool, Staging] = {}

@@ -45,14 +45,14 @@ class Lease:
 
     __slots__ = ("_pool", "span")
 
-    def __init__(self, pool: Pool, span: Span) -> None:
+    def __init__(self, pool: DevicePool, span: Span) -> None:
         self._pool, self.span = pool, span
 
     def __del__(self) -> None:
         self._pool.give(self.span)
 
 
-class Pool:
+class DevicePool:
     """Small arrays share slabs, so that one binding reaches many. Freed spans are kept for reuse.
 
     A span may be reused while work on it is still queued, since the queue keeps its order. Spans

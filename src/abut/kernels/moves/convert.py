@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abut.core.spec import DType
+from abut.core.dtypes import DType
 from abut.lang import (
     F32,
     I32,

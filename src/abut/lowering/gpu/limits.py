@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from abut.core.dtypes import DType
 from abut.core.errors import DeviceError, UnsupportedError
-from abut.core.spec import DType
 from abut.core.step import Step
 from abut.core.target import Target
 from abut.core.view import Table, View

@@ -20,6 +20,7 @@ from abut.kernels.gpu.moves import THREADS, VECTOR_BYTES, WARP, Rows, Sides
 from abut.kernels.moves.convert import Conversion
 from abut.kernels.moves.table import SOURCE, TARGET
 from abut.lang import Type
+from abut.lowering.conversions import can_cast, conversion_of, quant_words
 from abut.lowering.gpu.limits import BINDING_SLACK, Refusal, check_type
 from abut.lowering.move_batch import (
     Axis,
@@ -34,7 +35,6 @@ from abut.lowering.move_batch import (
     largest,
     smallest,
 )
-from abut.lowering.moves import can_cast, conversion_of, quant_words
 
 _BYTE, _ADDRESS = np.dtype(np.uint8), np.dtype(np.int64)
 _LONGEST_REACH = 1 << 30  # kernels count bytes in 32 bits
