@@ -24,6 +24,7 @@ from abut.core.view import Buffer, aligned_bytes
 _FLOPS, _BYTES_PER_SECOND = 100e9, 40e9
 _SECONDS_PER_THREAD = 1.5e-6
 _SECONDS_PER_CALL = 0.1  # Python handles Ctrl-C between native calls
+_SCRATCH_GAP = 16 << 10  # a core prefetches past its own scratch, and would take the next one's
 
 
 class CpuBackend:
@@ -58,7 +59,8 @@ class CpuProgram:
         self._words = [self._encode(step) for step in steps]
         self._records = array.array("q")
         self._pool, self._threads, self._seconds = shared_pool(), 1, 0.0
-        self._scratch = round_up(max((step.scratch for step in steps), default=0), 128)
+        scratch = max((step.scratch for step in steps), default=0)
+        self._scratch = round_up(scratch + _SCRATCH_GAP, 128) if scratch else 0
         # Where, among the records, each step and each native call begins.
         self._step_starts, self._call_starts = [0], [0]
         elapsed = 0.0
