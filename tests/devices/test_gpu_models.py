@@ -83,7 +83,7 @@ def test_device_arrays_stay_on_the_device(proto, gpu, queued):
 
 
 def test_host_nodes_between_device_arrays(gpu):
-    nodes = [node("Relu", "x", "a"), node("ArgMax", "a", "b"), node("Cast", "b", "y", to=1)]
+    nodes = [node("Relu", "x", "a"), node("NonZero", "a", "b"), node("Cast", "b", "y", to=1)]
     proto = model_of([*nodes, node("Identity", "x", "z")], {"x": X}, "y z a")
     placed = abut.to_device(X, gpu)
     results = abut.load(proto, device=gpu).run({"x": placed})

@@ -40,6 +40,12 @@ def test_baseline_runs_networks(baseline):
     check(*network(), "vulkan")
 
 
+def test_baseline_finds_positions_without_int64(baseline):
+    inputs = {"x": normal(2, 21, 5, 7)}
+    report = check(model_of([node("ArgMax", "x", "y", axis=1)], inputs, "y"), inputs, "vulkan")
+    assert not report.numpy_nodes
+
+
 def test_baseline_joins_more_than_a_binding(baseline):
     half = random_array((17_000, 1024), "u4")
     placed = abut.to_device(half, "vulkan")

@@ -41,8 +41,21 @@ def floats(*values):
     return np.array(values, np.float32)
 
 
+def grid_sample(shape, size, **attributes):
+    """A third of the positions lie outside the image."""
+    return single("GridSample", {"a": shape, "b": (shape[0], *size, 2)}, **attributes)
+
+
+def wild_grid(**attributes):
+    """Each position has a coordinate that lies far outside the image, or is no number."""
+    wild = floats(np.nan, np.inf, -np.inf, 3e38, -3e38, 2**31, -(2**31), 2**63, 1e9)
+    pairs = np.stack(np.meshgrid(wild, [*wild, *floats(-1, 0, 1)]), -1)
+    grid = np.stack([pairs, pairs[..., ::-1]])
+    return single("GridSample", {"a": IMAGE, "b": grid}, **attributes)
+
+
 NORM = (("Mul", "ps"), ("Add", "ps"), ("Relu",))
-ONES, IMAGE = [1, 1, 1, 1], (2, 19, 9, 11)
+ONES, IMAGE, VOLUME = [1, 1, 1, 1], (2, 19, 9, 11), (2, 6, 5, 7, 9)
 CASES = {
     "first layer": convolution((2, 3, 21, 18), 20, (7, 7), strides=[2, 2], pads=[3, 3, 3, 3]),
     "first layer, normalised": convolution((1, 3, 9, 9), 16, (3, 3), before=NORM, pads=ONES),
@@ -159,4 +172,32 @@ CASES = {
     "backwards": single(
         "Slice", {"a": IMAGE}, {"b": [-1, 7], "c": [-99, 1], "d": [1, 3], "e": [-2, -3]}
     ),
+    "grid": grid_sample(IMAGE, (3, 67), opset=16, mode="bilinear"),
+    "grid, nearest": grid_sample((1, 3, 5, 4), (7, 5), mode="nearest", padding_mode="border"),
+    "grid, reflected": grid_sample(
+        (2, 32, 1, 6), (5, 4), padding_mode="reflection", align_corners=1
+    ),
+    "einsum": single("Einsum", {"a": (2, 5, 19), "b": IMAGE}, equation="bqc,bchw->bqhw"),
+    "einsum, implicit": single(
+        "Einsum", {"a": (2, 3, 7, 5), "b": (1, 3, 4, 5, 9)}, equation="...kj,...xji"
+    ),
+    "einsum of one": single("Einsum", {"a": IMAGE}, equation="abcd->db"),
+    "volume": convolution(
+        VOLUME, 17, (3, 2, 3), before=NORM, strides=[2, 1, 1], pads=[1, 0, 1, 2, 1, 1]
+    ),
+    "volume, depthwise": convolution(
+        VOLUME, 6, (3, 3, 3), after=[("Add", "t0")], group=6, pads=[1] * 6
+    ),
+    "volume, transposed": convolution(
+        VOLUME, 4, (3, 2, 1), "ConvTranspose", group=2, strides=[2, 2, 1], pads=[1, 0, 0, 1, 0, 0]
+    ),
+    "volume, max pool": single(
+        "MaxPool", {"a": VOLUME}, kernel_shape=[2, 3, 2], strides=[2, 2, 2], ceil_mode=1
+    ),
+    "volume, mean pool": single(
+        "AveragePool", {"a": VOLUME}, kernel_shape=[3, 1, 2], pads=[1, 0, 1, 1, 0, 0]
+    ),
+    "position of the largest": single("ArgMax", {"a": IMAGE}, axis=1, keepdims=0),
+    "position among few": single("ArgMax", {"a": (2, 37, 3)}, axis=2),
+    "position of the smallest": single("ArgMin", {"a": (3, 4101)}, axis=-1, select_last_index=1),
 }

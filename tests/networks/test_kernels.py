@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import CASES, single
+from cases import CASES, single, wild_grid
 from oracle import assert_close, check, expected, normal, weights
 from support import against_guard_page, guard_bytes
 
@@ -45,11 +45,8 @@ def test_agrees_with_onnx_runtime(name, device):
     assert_close({output: out}, {output: want})
 
 
-@pytest.mark.parametrize("side", ["start", "end"])
-@pytest.mark.parametrize("name", CASES)
-def test_stays_inside_every_buffer(name, side):
+def run_against_guard_pages(model, inputs, side):
     """Each buffer, weights too, touches a page that would crash the process."""
-    model, inputs = CASES[name]
     plan = plan_of(model)
     views = [x for step in plan.steps for x in step.arguments.values() if isinstance(x, View)]
     given = {view.buffer: inputs[x.name] for x, view in plan.views.items() if x.name in inputs}
@@ -65,9 +62,23 @@ def test_stays_inside_every_buffer(name, side):
             for key, x in step.arguments.items()
         }
     CpuBackend().prepare(plan.steps, places).run(memories)
-    ((output, want),) = expected(model, inputs).items()
-    result = memories[places[twins[plan.operations[-1].target.buffer]].slot]
+    return memories[places[twins[plan.operations[-1].target.buffer]].slot]
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("name", CASES)
+def test_stays_inside_every_buffer(name, side):
+    result = run_against_guard_pages(*CASES[name], side)
+    ((output, want),) = expected(*CASES[name]).items()
     assert_close({output: result.view(want.dtype).reshape(want.shape)}, {output: want})
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+def test_wild_positions_stay_inside_the_image(mode, padding, side):
+    result = run_against_guard_pages(*wild_grid(mode=mode, padding_mode=padding), side)
+    assert np.isfinite(result.view(np.float32)).all()
 
 
 def test_the_cases_reach_every_method():
@@ -76,7 +87,7 @@ def test_the_cases_reach_every_method():
         (plan_of(model) for model, _ in CASES.values()),
     )
     kernels = {step.kernel for plan in plans for step in lower(plan.operations, target, {})}
-    assert {"convolve", "winograd", "slide_window", "sweep", "resample"} <= {
+    assert {"convolve", "winograd", "slide_window", "sweep", "resample", "sample"} <= {
         k.name for k in kernels
     }
     methods = {k.structure[0] for k in kernels if k.name == "winograd"}

@@ -22,16 +22,19 @@ UNTESTED = {"ConcatFromSequence", "QLinearConcat"}
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 # Cases past the limits in docs/operators.md. They may fall back, and must still be right.
 PAST_LIMITS = re.compile(
-    "3d|antialias|blocked|cubic|tf_crop|e2m|e3m|e4m|e5m|e8m|int2|int4"
+    "volumetric|antialias|blocked|cubic|tf_crop|e2m|e3m|e4m|e5m|e8m|int2|int4"
     "|string|mask|training|identity_(opt|seq)|float64|tied_maxima|log_sum_exp|scatter.*_mean",
     re.IGNORECASE,
 )
+# It counts cells beyond the padding, which ONNX Runtime does not.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 @functools.cache
 def node_cases():
     with warnings.catch_warnings(action="ignore"):
-        return [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
+        cases = collect_testcases(None)
+    return [case for case in cases if len(case.model.graph.node) == 1 and case.name != DISPUTED]
 
 
 def as_array(value):
@@ -68,6 +71,15 @@ def test_node_cases(op, device):
             results = prepared.run(list(map(as_array, inputs)))
             for got, want in zip(results, map(as_array, outputs), strict=True):
                 assert_matches(got, want, case)
+
+
+def test_einsum_cases_in_float32(device):
+    """ONNX has them only in float64, which NumPy takes."""
+    for case in node_cases():
+        if (proto := case.model.graph.node[0]).op_type == "Einsum":
+            inputs = {n: x.astype("f4") for n, x in zip("ab", case.data_sets[0][0], strict=False)}
+            report = check(*single("Einsum", inputs, equation=proto.attribute[0].s), device)
+            assert bool(report.numpy_nodes) == ("diagonal" in case.name)
 
 
 def test_run_node():

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from cases import floats, single
+from cases import floats, single, wild_grid
 from onnx import TensorProto, helper
 from oracle import (
     assert_close,
@@ -497,3 +497,37 @@ def test_constant_indices_are_taken_in_runs(seed):
 def test_running_sums(dtype, exclusive, reverse):
     inputs, axis = {"a": (normal(2, 5, 3) * 9).astype(dtype)}, {"b": np.int64(-2)}
     check(*single("CumSum", inputs, axis, exclusive=exclusive, reverse=reverse))
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+def test_wild_positions_sample_zeros(mode, device):
+    model, inputs = wild_grid(mode=mode)
+    inputs["a"][..., 0, 0] = np.inf  # what is read in their place must not show
+    assert not abut.load(model, device=device, fallback=False).run(inputs)["y"].any()
+
+
+@pytest.mark.parametrize("last", [0, 1])
+@pytest.mark.parametrize("op", ["ArgMax", "ArgMin"])
+def test_extreme_positions_with_ties_and_nan(op, last, device):
+    x = np.random.default_rng(0).choice(floats(0, -0.0, 1, np.inf, -np.inf, np.nan), (50, 9))
+    x[:2] = [[np.inf], [-np.inf]]
+    find = getattr(np, op.lower())
+    model, _ = single(op, {"a": x}, axis=1, keepdims=0, select_last_index=last)
+    wanted = 8 - find(x[:, ::-1], 1) if last else find(x, 1)
+    assert_same(abut.load(model, device=device)(x), wanted)
+
+
+def test_a_position_that_float32_cannot_count_to():
+    x = np.zeros(2**24 + 2, np.float32)
+    x[-1] = 1
+    assert abut.load(single("ArgMax", {"a": x})[0])(x) == 2**24 + 1
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("count", [1, 7])
+def test_top_k_of_many_with_ties_and_nan(count, largest):
+    x = np.round(normal(4, 203) * 3)
+    x[1, -1], x[2, 3:], x[3] = np.nan, np.nan, 0
+    keys = np.nan_to_num(x, nan=99) * (-1 if largest else 1)
+    model, inputs = single("TopK", {"a": x}, {"b": [count]}, "y z", largest=largest)
+    np.testing.assert_equal(abut.load(model).run(inputs)["z"], keys.argsort(stable=True)[:, :count])

@@ -1,4 +1,4 @@
-"""The five kinds of work that every network operator comes down to, on views of known shape."""
+"""The six kinds of work that every network operator comes down to, on views of known shape."""
 
 from __future__ import annotations
 
@@ -123,3 +123,18 @@ class Resample(Compute):
     """Views are (image, y, x, channel). Between source cells, values are interpolated."""
 
     positions: tuple[Array, Array]  # for each target y and x, a position inside the source
+
+
+@dataclass(eq=False, kw_only=True)
+class Sample(Compute):
+    """Views are (image, y, x, channel). Zeros surround the source, and NaN lies among them."""
+
+    positions: tuple[View, View]  # for each target (image, y, x), a y and an x in the source
+    is_linear: bool  # or else the positions are whole numbers
+
+    def sources(self) -> list[View]:
+        return [*super().sources(), *self.positions]
+
+    def relocate(self, change: Relocation) -> None:
+        super().relocate(change)
+        self.positions = (change(self.positions[0]), change(self.positions[1]))

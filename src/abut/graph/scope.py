@@ -46,6 +46,11 @@ class Scope:
             operation.label = self.label
             self.operations.append(operation)
 
+    def prologue(self, source: View) -> View:
+        """Does the arithmetic fused before the node as a pass of its own."""
+        (formula, operands), self.before = self.before, NO_CHAIN
+        return source if formula == IDENTITY else self.apply(formula, [source, *operands])
+
     def epilogue(self, shape: Shape, first: Chain = NO_CHAIN) -> Chain:
         """`first` and then the node's fused arithmetic, unless that would enlarge the result."""
         chain = first
@@ -118,10 +123,11 @@ class Scope:
         axes: Sequence[int],
         before: Chain = NO_CHAIN,
         after: Chain = NO_CHAIN,
+        dtype: DType = FLOAT32,
     ) -> View:
         """The reduced axes stay, with extent 1."""
         shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(source.shape))
-        target = self.new(shape, source.order())
+        target = self.new(shape, source.order(), dtype)
         before = before.map(lambda operand: operand.broadcast(source.shape))
         after = after.map(lambda operand: operand.broadcast(shape))
         self.record(

@@ -113,6 +113,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "maximum": _keeping_nan(maximum),
     "minimum": _keeping_nan(minimum),
     "if_less": lambda left, right, chosen, otherwise: select(left < right, chosen, otherwise),
+    "if_equal": lambda left, right, chosen, other: select(left.equals(right), chosen, other),
     **{name: _built_in(name) for name in ("negate", "abs", "sqrt", "floor", "ceil", "round")},
     **{function.__name__: function for function in (exp, sigmoid, tanh, erf, log, power)},
 }

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
-from abut.core.operations import Convolution, Copy, Operation, Pool, Resample, Sweep
+import numpy as np
+
+from abut.core.operations import Convolution, Copy, Operation, Pool, Resample, Sample, Sweep
+from abut.core.spec import FLOAT32
 from abut.core.step import Step
 from abut.core.target import Target
 from abut.core.view import View
 from abut.lowering.context import Context
 from abut.lowering.convolution import lower_convolution
 from abut.lowering.gpu.limits import Refusal, check_step
+from abut.lowering.sample import lower_sample
 from abut.lowering.sweep import lower_sweep
 from abut.lowering.window import lower_pool, lower_resample
 
@@ -37,9 +42,12 @@ def lower(
 
 
 def _lower_one(context: Context, operation: Operation) -> None:
+    device = context.device
     match operation:
         case Copy():
             context.move(operation.moves)
+        case Sweep() if not device.is_cpu and operation.target.dtype == np.int64:
+            _lower_in_words(context, operation)
         case Sweep():
             lower_sweep(context, operation)
         case Convolution():
@@ -48,3 +56,13 @@ def _lower_one(context: Context, operation: Operation) -> None:
             lower_pool(context, operation)
         case Resample():
             lower_resample(context, operation)
+        case Sample():
+            lower_sample(context, operation)
+
+
+def _lower_in_words(context: Context, work: Sweep) -> None:
+    """Not every GPU has int64. A sweep makes only positions in it, whose high words are zero."""
+    low = work.target._replace(dtype=np.dtype(np.int32))
+    zero = View.over(np.zeros((), FLOAT32)).broadcast(low.shape)
+    lower_sweep(context, replace(work, target=low))
+    lower_sweep(context, Sweep(target=low._replace(offset=low.offset + 4), source=zero))

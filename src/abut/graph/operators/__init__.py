@@ -2,13 +2,16 @@
 
 from abut.graph.operators import (  # noqa: F401
     convolution,
+    einsum,
     elementwise,
+    extremes,
     joining,
     matrix,
     normalisation,
     pooling,
     quantisation,
     resize,
+    sampling,
     views,
 )
 from abut.graph.operators.registry import FORMULAS, RULES

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from abut.core.errors import ShapeError
 from abut.core.formula import Formula, Symbol
@@ -13,9 +14,10 @@ from abut.core.view import View
 from abut.graph.limits import check_pieces
 from abut.graph.network import Node
 from abut.graph.operators.registry import along, cut, expect_rank, rule
+from abut.graph.operators.volumes import planar_convolutions
 from abut.graph.operators.windows import (
-    ONE_OR_TWO_AXES,
-    as_two,
+    UP_TO_THREE_AXES,
+    at_least_two,
     declared_windows,
     per_axis,
     pixels_first,
@@ -27,8 +29,8 @@ from abut.graph.scope import NO_CHAIN, Scope, scalar
 _ADD = Formula.of(Symbol.__add__, 2)
 
 
-def _is_planar(node: Node) -> bool:
-    return (node.reads()[1].rank or node.data.rank or 4) <= 4
+def _has_few_axes(node: Node) -> bool:
+    return (node.reads()[1].rank or node.data.rank or 4) <= 5
 
 
 def record_product(scope: Scope, work: Convolution) -> None:
@@ -40,8 +42,29 @@ def record_product(scope: Scope, work: Convolution) -> None:
         scope.record(Sweep(target=work.target, source=zero, before=work.after))
 
 
+def _record(
+    scope: Scope,
+    target: View,
+    source: View,
+    weights: View,
+    windows: Sequence[Window],
+    before: Chain,
+    after: Chain,
+) -> None:
+    """Along two axes, or along three, where there must be nothing to do `before`."""
+    if len(windows) == 3:
+        for work in planar_convolutions(scope, target, source, weights, windows, after):
+            record_product(scope, work)
+        return
+    plane = (windows[0], windows[1])
+    work = Convolution(
+        target=target, source=source, weights=weights, windows=plane, before=before, after=after
+    )
+    record_product(scope, work)
+
+
 def _check(x: View, weights: View, groups: int, channels: int) -> None:
-    expect_rank("the weight", weights, 3, 4)
+    expect_rank("the weight", weights, 3, 4, 5)
     expect_rank("the input", x, len(weights.shape))
     if groups < 1 or weights.shape[0] % groups or x.shape[1] != channels:
         raise ShapeError(
@@ -67,31 +90,28 @@ def _biased(scope: Scope, bias: View | None, target: View) -> Chain:
 
 
 def _by_group(weights: View, groups: int) -> View:
-    """From (channel, channel, [y,] x) to (group, y, x, channel, channel)."""
+    """From (channel, channel, [[z,] y,] x) to (group, [z,] y, x, channel, channel)."""
     first, second, *sizes = weights.shape
     split = weights.regroup((groups, first // groups, second, *[1] * (2 - len(sizes)), *sizes))
-    return split.transpose((0, 3, 4, 1, 2))
+    return split.transpose((0, *range(3, len(split.shape)), 1, 2))
 
 
-@rule("Conv", fuses=("before", "after"), accepts=_is_planar, limits=ONE_OR_TWO_AXES)
+@rule("Conv", fuses=("before", "after"), accepts=_has_few_axes, limits=UP_TO_THREE_AXES)
 def convolution(scope: Scope, node: Node, x: View, weights: View, bias: View | None = None) -> View:
     groups = node.attributes.get("group", 1)
     _check(x, weights, groups, math.prod(weights.shape[1:2]) * groups)
     windows, extents = slide(node, x.shape, weights.shape[2:])
     target, grouped = scope.new_image((x.shape[0], weights.shape[0], *extents)), _grouping(groups)
-    work = Convolution(
-        target=grouped(target),
-        source=grouped(x),
-        weights=_by_group(weights, groups).transpose((0, 1, 2, 4, 3)),
-        windows=as_two(windows),
-        before=scope.before.map(grouped),
-        after=_biased(scope, bias, target).map(grouped),
-    )
-    record_product(scope, work)
+    if len(windows) == 3:
+        x = scope.prologue(x)  # the padding along z is real, and must stay zero
+    filters = _by_group(weights, groups)
+    filters = filters.transpose((*range(len(filters.shape) - 2), -1, -2))
+    before, after = scope.before.map(grouped), _biased(scope, bias, target).map(grouped)
+    _record(scope, grouped(target), grouped(x), filters, at_least_two(windows), before, after)
     return target
 
 
-@rule("ConvTranspose", fuses=("after",), accepts=_is_planar, limits=ONE_OR_TWO_AXES)
+@rule("ConvTranspose", fuses=("after",), accepts=_has_few_axes, limits=UP_TO_THREE_AXES)
 def transposed(scope: Scope, node: Node, x: View, weights: View, bias: View | None = None) -> View:
     """Each phase of the stride is an ordinary convolution, into every so-many-th output."""
     groups = node.attributes.get("group", 1)
@@ -100,22 +120,22 @@ def transposed(scope: Scope, node: Node, x: View, weights: View, bias: View | No
     target = scope.new_image((x.shape[0], weights.shape[1] * groups, *extents))
     check_pieces(math.prod(window.stride for window in windows))
     grouped, after = _grouping(groups), _biased(scope, bias, target)
-    for (ys, rows, down), (xs, columns, across) in itertools.product(
-        *map(_phases, as_two(windows), grouped(target).shape[1:3])
-    ):
-
-        def phase(view: View, ys: range = ys, xs: range = xs) -> View:
-            return cut(cut(grouped(view), 1, ys), 2, xs)
-
-        work = Convolution(
-            target=phase(target),
-            source=grouped(x),
-            weights=cut(cut(_by_group(weights, groups), 1, rows), 2, columns),
-            windows=(down, across),
-            after=after.map(phase),
+    filters = _by_group(weights, groups)
+    for phase in itertools.product(*map(_phases, at_least_two(windows), grouped(target).shape[1:])):
+        outputs, taps, seen = zip(*phase, strict=True)
+        part = functools.partial(_part, spans=outputs)
+        epilogue = after.map(grouped).map(part)
+        _record(
+            scope, part(grouped(target)), grouped(x), _part(filters, taps), seen, NO_CHAIN, epilogue
         )
-        record_product(scope, work)
     return target
+
+
+def _part(view: View, spans: Sequence[range]) -> View:
+    """Cut along the axes after the first."""
+    for axis, span in enumerate(spans, 1):
+        view = cut(view, axis, span)
+    return view
 
 
 def _transposed_windows(node: Node, x: View, weights: View) -> tuple[list[Window], list[int]]:

@@ -17,6 +17,7 @@ from abut.core.spec import Array
 from abut.graph.limits import check_shape
 from abut.graph.network import Node
 from abut.graph.operators.host_pooling import max_pool
+from abut.graph.operators.host_ranking import top_k
 from abut.graph.operators.joining import check_indices
 from abut.graph.operators.registry import distinct_axes
 from abut.graph.operators.suppression import non_max_suppression
@@ -105,32 +106,6 @@ def _bounded(function: _Function, end: int) -> _Function:
     return apply
 
 
-def _top_k(node: Node, x: Array, k: Array) -> tuple[Array, Array]:
-    axis, count = normalize_axis(node.attributes.get("axis", -1), x.ndim), k.item()
-    if not 0 <= count <= x.shape[axis]:
-        raise ShapeError(f"k is {count}; expected 0 to {x.shape[axis]}")
-    keys = np.moveaxis(x, axis, -1)
-    wants_largest = node.attributes.get("largest", 1)
-    if wants_largest:
-        keys = -keys if keys.dtype.kind == "f" else ~keys
-    if (is_nan := np.isnan(keys)).any():
-        # NaN counts as larger than any number, as in ONNX Runtime and PyTorch.
-        order = np.lexsort([keys, ~is_nan if wants_largest else is_nan])[..., :count]
-    elif 0 < count * 4 < keys.shape[-1]:
-        # Sort only the winners. Of those tied for the last place, the earliest win.
-        last = np.partition(keys, count - 1)[..., count - 1 : count]
-        ahead, tied = keys < last, keys == last
-        wins = ahead | (tied & (tied.cumsum(-1) <= count - ahead.sum(-1, keepdims=True)))
-        winners = (np.flatnonzero(wins) % keys.shape[-1]).reshape(*keys.shape[:-1], count)
-        order = np.take_along_axis(
-            winners, np.take_along_axis(keys, winners, -1).argsort(stable=True), -1
-        )
-    else:
-        order = keys.argsort(stable=True)[..., :count]
-    indices = np.moveaxis(order, -1, axis)
-    return np.take_along_axis(x, indices, axis), indices
-
-
 def _running_sum(node: Node, x: Array, axis: Array) -> Array:
     position = normalize_axis(axis.item(), x.ndim)
     sums = np.zeros(x.shape, x.dtype)
@@ -181,6 +156,10 @@ def _product(node: Node, left: Array, right: Array) -> Any:
     batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]])
     check_shape((*batch, *left.shape[-2:-1], *right.shape[1:][-1:]), left.itemsize)
     return left @ right
+
+
+def _einsum(node: Node, *operands: Array) -> Any:
+    return np.einsum(node.attributes["equation"], *operands, optimize=len(operands) > 1)
 
 
 def _range(node: Node, start: Array, stop: Array, step: Array) -> Array:
@@ -250,6 +229,7 @@ FUNCTIONS: dict[str, _Function] = {
     "Cast": lambda node, x: x,
     "CumSum": _running_sum,
     "DequantizeLinear": _dequantise,
+    "Einsum": _einsum,
     "Gather": _gather,
     "GatherElements": lambda node, x, indices: x[_element_positions(node, x, indices)],
     "GatherND": lambda node, x, indices: x[_tuple_positions(node, x, indices)],
@@ -272,5 +252,5 @@ FUNCTIONS: dict[str, _Function] = {
     "ScatterElements": _scattering(_element_positions),
     "ScatterND": _scattering(_tuple_positions),
     "Sum": _variadic(np.add),
-    "TopK": _top_k,
+    "TopK": top_k,
 }

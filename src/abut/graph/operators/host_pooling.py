@@ -1,4 +1,4 @@
-"""MaxPool in NumPy, for what the kernel lacks: indices, a third axis, and other types."""
+"""MaxPool in NumPy, for what the kernel lacks: indices, a fourth axis, and other types."""
 
 from __future__ import annotations
 

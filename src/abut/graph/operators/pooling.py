@@ -8,9 +8,10 @@ from abut.core.view import View
 from abut.graph.network import Node
 from abut.graph.operators.normalisation import reduced
 from abut.graph.operators.registry import expect_rank, rule
+from abut.graph.operators.volumes import record_volume_pool
 from abut.graph.operators.windows import (
-    ONE_OR_TWO_AXES,
-    as_two,
+    UP_TO_THREE_AXES,
+    at_least_two,
     pixels_first,
     slide,
     window_sizes,
@@ -22,8 +23,10 @@ from abut.graph.scope import Scope
     "MaxPool",
     "AveragePool",
     fuses=("before", "after"),
-    accepts=lambda node: len(node.attributes["kernel_shape"]) in (1, 2) and len(node.writes()) == 1,
-    limits=f"{ONE_OR_TWO_AXES}; no indices",
+    accepts=lambda node: (
+        len(node.attributes["kernel_shape"]) in (1, 2, 3) and len(node.writes()) == 1
+    ),
+    limits=f"{UP_TO_THREE_AXES}; no indices",
 )
 def pool(scope: Scope, node: Node, x: View) -> View:
     sizes = window_sizes(node)
@@ -39,13 +42,20 @@ def pool(scope: Scope, node: Node, x: View) -> View:
         op = "ReduceMax" if node.op == "MaxPool" else "ReduceMean"
         return reduced(scope, op, x, range(2, len(x.shape)), keep=True)
     mean = "padded mean" if node.attributes.get("count_include_pad") else "mean"
+    kind = "maximum" if node.op == "MaxPool" else mean
     target = scope.new_image((*x.shape[:2], *extents))
+    if len(windows) == 3:
+        record_volume_pool(
+            scope, pixels_first(target), pixels_first(scope.prologue(x)), kind, windows
+        )
+        return target
+    down, across = at_least_two(windows)
     scope.record(
         Pool(
             target=pixels_first(target),
             source=pixels_first(x),
-            kind="maximum" if node.op == "MaxPool" else mean,
-            windows=as_two(windows),
+            kind=kind,
+            windows=(down, across),
             before=scope.before.map(pixels_first),
             after=scope.epilogue(target.shape).map(pixels_first),
         )

@@ -22,13 +22,15 @@ class Rule:
 
     apply: Callable[..., View | list[View]]
     known: tuple[int, ...]  # inputs whose values a plan is made for
-    any_type: bool  # or else its first input and its result must be float32
+    any_type: bool  # or else its first input must be float32, and its result too, or positions
     fuses: tuple[str, ...]  # "before", "after": where it can take arithmetic on
     accepts: Callable[[Node], bool]
     limits: str  # what `accepts` asks, for the manual
 
     def serves(self, node: Node) -> bool:
-        is_float = all(value.dtype == FLOAT32 for value in (node.data, node.result))
+        is_float = node.data.dtype == FLOAT32 and (
+            node.result.dtype == FLOAT32 or node.result.is_kind("i")
+        )
         return (self.any_type or is_float) and self.accepts(node)
 
 

@@ -11,7 +11,7 @@ from abut.core.view import View
 from abut.graph.limits import LARGEST_WINDOW
 from abut.graph.network import Node
 
-ONE_OR_TWO_AXES = "one or two spatial axes"
+UP_TO_THREE_AXES = "one to three spatial axes"
 
 
 def per_axis(node: Node, name: str, count: int, least: int) -> list[int]:
@@ -73,13 +73,13 @@ def slide(node: Node, shape: Shape, sizes: Sequence[int]) -> tuple[list[Window],
     return windows, extents
 
 
-def as_two(windows: Sequence[Window]) -> tuple[Window, Window]:
-    return (Window(), windows[0]) if len(windows) == 1 else (windows[0], windows[1])
+def at_least_two(windows: Sequence[Window]) -> list[Window]:
+    return [Window(), *windows] if len(windows) == 1 else list(windows)
 
 
 def pixels_first(view: View) -> View:
-    """From (image, channel, [y,] x) to (image, y, x, channel)."""
-    if len(view.shape) == 4:
-        return view.transpose((0, 2, 3, 1))
+    """From (image, channel, [[z,] y,] x) to (image, [z,] y, x, channel)."""
+    if len(view.shape) > 3:
+        return view.transpose((0, *range(2, len(view.shape)), 1))
     (images, channels, width), (image, channel, x) = view.shape, view.strides
     return view.restride((images, 1, width, channels), (image, 0, x, channel))

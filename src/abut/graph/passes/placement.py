@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from abut.core.move import Move
-from abut.core.operations import Convolution, Copy, Operation, Pool, Resample
+from abut.core.operations import Convolution, Copy, Operation, Pool, Resample, Sample
 from abut.core.view import Buffer, View, merge_axes
 
 
@@ -160,7 +160,7 @@ def _can_write(work: Operation, target: View) -> bool:
     """Kernels store whole vectors, so the axis that their lanes follow must stay dense."""
     if isinstance(work, Convolution):
         return target.is_contiguous_along(4 if target.shape[4] > 1 else 3)
-    if isinstance(work, Pool | Resample):
+    if isinstance(work, Pool | Resample | Sample):
         return target.is_contiguous_along(3)
     axes = [axis for axis in work.target.order() if target.shape[axis] > 1]
     return not axes or target.is_contiguous_along(axes[-1])
