@@ -197,6 +197,25 @@ CASES = {
     "volume, mean pool": single(
         "AveragePool", {"a": VOLUME}, kernel_shape=[3, 1, 2], pads=[1, 0, 1, 1, 0, 0]
     ),
+    "affine grid": single("AffineGrid", {"a": (2, 2, 3)}, {"b": [2, 3, 5, 19]}),
+    "deformable": single(
+        "DeformConv",
+        {"a": (2, 6, 5, 7), "c": (2, 24, 5, 3), "e": (2, 12, 5, 3)},
+        {"b": weights(9, 2, 3, 2), "d": normal(9)},
+        group=3,
+        offset_group=2,
+        strides=[1, 2],
+        pads=[1, 0, 1, 0],
+    ),
+    "norm pool": single(
+        "LpPool", {"a": IMAGE}, kernel_shape=[2, 3], strides=[2, 3], ceil_mode=1, p=3
+    ),
+    "unit vectors": single("LpNormalization", {"a": IMAGE}, axis=1),
+    "group norm": single(
+        "GroupNormalization", {"a": VOLUME}, {"b": normal(6), "c": normal(6)}, num_groups=2
+    ),
+    "root mean square": single("RMSNormalization", {"a": IMAGE}, {"b": normal(11)}, opset=23),
+    "mean and variance": single("MeanVarianceNormalization", {"a": IMAGE}),
     "position of the largest": single("ArgMax", {"a": IMAGE}, axis=1, keepdims=0),
     "position among few": single("ArgMax", {"a": (2, 37, 3)}, axis=2),
     "position of the smallest": single("ArgMin", {"a": (3, 4101)}, axis=-1, select_last_index=1),

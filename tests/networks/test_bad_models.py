@@ -69,6 +69,31 @@ def test_is_refused_at_load(name):
         abut.load(source)
 
 
+IMAGE, GRID = (1, 4, 6, 6), (1, 3, 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "attributes", "message"),
+    [
+        ("GridSample", [IMAGE, (2, 3, 3, 2)], {}, r"grid has shape \(2, 3, 3, 2\)"),
+        ("GridSample", [(1, 4, 0, 6), GRID], {}, "nothing to sample"),
+        ("GridSample", [IMAGE, GRID], {"mode": "area"}, "mode is 'area'"),
+        ("GridSample", [IMAGE, GRID], {"padding_mode": "wrap"}, "padding_mode is 'wrap'"),
+        ("Einsum", [(2, 3), (4, 5)], {"equation": "ij,jk"}, "do not broadcast"),
+        ("Einsum", [(2, 3)], {"equation": "ij->ii"}, "distinct labels"),
+        ("Conv", [(1, 1, 2, 6, 6), (1, 1, 3, 3, 3)], {}, "too small"),
+        ("ArgMax", [(0, 3)], {}, "expected elements along axis 0"),
+        ("DeformConv", [IMAGE, (2, 4, 3, 3), (1, 9, 4, 4)], {}, "the offset has shape"),
+        ("GroupNormalization", [IMAGE, (4,), (4,)], {"num_groups": 3}, "for 3 groups"),
+        ("LpNormalization", [IMAGE], {"p": 0}, "p is 0"),
+    ],
+)
+def test_bad_shapes_and_attributes_are_named(op, shapes, attributes, message):
+    model, inputs = single(op, dict(zip("abc", shapes, strict=False)), **attributes)
+    with pytest.raises(abut.Error, match=f"node 'y' .*{message}"):
+        abut.load(model).run(inputs)
+
+
 def test_what_the_reference_lacks_is_refused_at_load():
     with pytest.raises(abut.UnsupportedError, match=r"'y'.*FusedConv"):
         abut.load(model_of([node("FusedConv", "x w", "y", domain="com.microsoft")], X, "y", W))

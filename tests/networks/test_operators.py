@@ -327,10 +327,10 @@ def test_a_constant_takes_the_same_rule_as_data(op, inputs):
 
 
 @pytest.mark.filterwarnings("ignore::abut.FallbackWarning")
-def test_fallbacks_keep_their_old_meanings():
+def test_operators_keep_their_old_meanings():
     check(*single("Hardmax", {"a": (2, 3, 4)}, opset=11), fallback=True)
     boxes = {"b": floats(1, 1, 5, 6).reshape(1, 4), "c": [0]}
-    check(*single("RoiAlign", {"a": (1, 2, 8, 8)}, boxes, opset=11, output_width=2), fallback=True)
+    check(*single("RoiAlign", {"a": (1, 2, 8, 8)}, boxes, opset=11, output_width=2))
 
 
 def test_cast_like_a_computed_half_rounds():
@@ -515,6 +515,31 @@ def test_extreme_positions_with_ties_and_nan(op, last, device):
     model, _ = single(op, {"a": x}, axis=1, keepdims=0, select_last_index=last)
     wanted = 8 - find(x[:, ::-1], 1) if last else find(x, 1)
     assert_same(abut.load(model, device=device)(x), wanted)
+
+
+@pytest.mark.parametrize("ratio", [0, 2])
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_regions_inside_and_past_the_image(mode, ratio):
+    regions = {"b": floats([1, 2, 9, 6], [-7, -3, 30, 4], [3, 3, 3, 3]), "c": [1, 0, 1]}
+    options = {"mode": mode, "sampling_ratio": ratio, "output_height": 3, "output_width": 2}
+    check(*single("RoiAlign", {"a": (2, 5, 9, 11)}, regions, **options))
+
+
+def test_integer_convolutions_are_exact():
+    x, w, zero = random_array((2, 6, 9, 11), "u1"), random_array((4, 3, 3, 2), "u1"), np.uint8(121)
+    options = {"group": 2, "strides": [2, 1], "dilations": [1, 3], "pads": [1, 0, 2, 1]}
+    check(*single("ConvInteger", {"a": x}, {"b": w, "c": zero}, **options))
+    values = [
+        np.float32(0.5),
+        zero,
+        w,
+        floats(1, 2, 4, 1),
+        zero,
+        np.float32(512),
+        zero,
+        np.int32([5, -900, 0, 7]),
+    ]
+    check(*single("QLinearConv", {"a": x}, dict(zip("bcdefghi", values, strict=True)), **options))
 
 
 def test_a_position_that_float32_cannot_count_to():

@@ -70,10 +70,7 @@ def _modernise(node: onnx.NodeProto, opset: int) -> int | None:
 
     Gives the axis at which the input must be flattened to a matrix, if it must.
     """
-    if node.op_type == "RoiAlign" and opset < 16:
-        mode = onnx.helper.make_attribute("coordinate_transformation_mode", "output_half_pixel")
-        node.attribute.append(mode)
-    elif node.op_type in ("Hardmax", "Softmax", "LogSoftmax") and opset < 13:
+    if node.op_type in ("Hardmax", "Softmax", "LogSoftmax") and opset < 13:
         axis = node.attribute.pop().i if node.attribute else 1
         node.attribute.append(onnx.helper.make_attribute("axis", -1))
         return int(axis)

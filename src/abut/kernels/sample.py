@@ -9,7 +9,7 @@ from abut.lang import F32, INDEX, Builder, Value, fma, kernel, maximum, minimum,
 
 
 class _Cell(NamedTuple):
-    index: Value  # always inside the image, so that it is safe to read
+    place: Value  # always inside the image, so that it is safe to read
     is_inside: Value  # or else what is read there counts as zero
     share: Value
 
@@ -17,7 +17,7 @@ class _Cell(NamedTuple):
 def _cells(position: Value, extent: Value) -> list[_Cell]:
     """The two cells that a position lies between."""
     # NaN fails the comparison, so only numbers that an index can hold are converted.
-    position = select(position > -1.0, minimum(position, extent.cast(F32)), -1.0)
+    position = select(position > -2.0, minimum(position, extent.cast(F32)), -2.0)
     floor = position.apply("floor")
     first, share = floor.cast(INDEX), position - floor
     cells = []
@@ -40,7 +40,7 @@ def sample(k: Builder, lanes: int, is_ragged: bool, is_linear: bool) -> None:
             columns = _cells(xs.at(image, y, x)[0], source.extent(2))[:sides]
             corners = [
                 (
-                    source.at(image, row.index, column.index),
+                    source.at(image, row.place, column.place),
                     row.is_inside & column.is_inside,
                     row.share * column.share,
                 )

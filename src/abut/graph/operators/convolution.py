@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from abut.core.errors import ShapeError
 from abut.core.formula import Formula, Symbol
 from abut.core.operations import Chain, Convolution, Sweep, Window
+from abut.core.spec import Shape
 from abut.core.view import View
 from abut.graph.limits import check_pieces
 from abut.graph.network import Node
@@ -66,10 +67,14 @@ def _record(
 def _check(x: View, weights: View, groups: int, channels: int) -> None:
     expect_rank("the weight", weights, 3, 4, 5)
     expect_rank("the input", x, len(weights.shape))
-    if groups < 1 or weights.shape[0] % groups or x.shape[1] != channels:
+    check_channels(x.shape, weights.shape, groups, channels)
+
+
+def check_channels(image: Shape, weights: Shape, groups: int, channels: int) -> None:
+    if groups < 1 or weights[0] % groups or image[1] != channels:
         raise ShapeError(
-            f"the input has {x.shape[1]} channels; expected {channels} "
-            f"for a weight of shape {weights.shape} in {groups} groups"
+            f"the input has {image[1]} channels; expected {channels} "
+            f"for a weight of shape {weights} in {groups} groups"
         )
 
 

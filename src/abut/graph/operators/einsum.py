@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from abut.core.errors import ModelError, ShapeError
 from abut.core.formula import Formula, Symbol
+from abut.core.spec import Array, Shape
 from abut.core.view import View
+from abut.graph.limits import check_shape
 from abut.graph.network import Node
 from abut.graph.operators.matrix import multiply
 from abut.graph.operators.registry import rule
@@ -40,18 +45,32 @@ def _labels(term: str, unnamed: int) -> list[_Label]:
     return [*parts[1], *range(-unnamed if parts[2] else 0, 0), *parts[3]]
 
 
-def _aligned(node: Node, operands: Sequence[View]) -> tuple[list[View], int]:
-    """Each operand with an axis for every label, the result's first, and how many those are."""
+def _labelled(node: Node, shapes: Sequence[Shape]) -> tuple[list[list[_Label]], list[_Label]]:
+    """The labels of each operand's axes, and of the result's."""
     terms, result = _terms(node)
-    unnamed = [len(x.shape) - len(_labels(t, 0)) for t, x in zip(terms, operands, strict=False)]
+    ranks = list(map(len, shapes))
+    unnamed = [rank - len(_labels(term, 0)) for term, rank in zip(terms, ranks, strict=False)]
     named = list(map(_labels, terms, unnamed))
-    if len(terms) != len(operands) or list(map(len, named)) != [len(x.shape) for x in operands]:
-        shapes = [x.shape for x in operands]
+    if len(terms) != len(shapes) or list(map(len, named)) != ranks:
         raise ShapeError(f"the inputs have shapes {shapes}; expected the axes of {terms}")
-    kept, known = _labels(result, max(unnamed)), [label for own in named for label in own]
+    kept, known = _labels(result, max(unnamed)), itertools.chain(*named)
     if len(set(kept).intersection(known)) < len(kept):
         raise ModelError(f"the result is {result!r}; expected distinct labels from {terms}")
-    order, views = list(dict.fromkeys(kept + known)), []
+    return named, kept
+
+
+def in_numpy(node: Node, *operands: Array) -> Array:
+    """For what the rule does not take."""
+    named, kept = _labelled(node, shapes := [x.shape for x in operands])
+    axes = list(zip(itertools.chain(*named), itertools.chain(*shapes), strict=True))
+    check_shape([max(extent for label, extent in axes if label == one) for one in kept], 8)
+    return np.asarray(np.einsum(node.attributes["equation"], *operands, optimize=True))
+
+
+def _aligned(node: Node, operands: Sequence[View]) -> tuple[list[View], int]:
+    """Each operand with an axis for every label, the result's first, and how many those are."""
+    named, kept = _labelled(node, [x.shape for x in operands])
+    order, views = list(dict.fromkeys(itertools.chain(kept, *named))), []
     for x, own in zip(operands, named, strict=True):
         ordered = x.transpose([own.index(label) for label in order if label in own])
         views.append(with_unit_axes(ordered, [n for n, one in enumerate(order) if one not in own]))

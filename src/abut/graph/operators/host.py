@@ -16,8 +16,11 @@ from abut.core.errors import Error, ShapeError
 from abut.core.spec import Array
 from abut.graph.limits import check_shape
 from abut.graph.network import Node
+from abut.graph.operators import einsum
+from abut.graph.operators.host_convolution import integer_convolution, quantised_convolution
 from abut.graph.operators.host_pooling import max_pool
 from abut.graph.operators.host_ranking import top_k
+from abut.graph.operators.host_regions import roi_align
 from abut.graph.operators.joining import check_indices
 from abut.graph.operators.registry import distinct_axes
 from abut.graph.operators.suppression import non_max_suppression
@@ -158,10 +161,6 @@ def _product(node: Node, left: Array, right: Array) -> Any:
     return left @ right
 
 
-def _einsum(node: Node, *operands: Array) -> Any:
-    return np.einsum(node.attributes["equation"], *operands, optimize=len(operands) > 1)
-
-
 def _range(node: Node, start: Array, stop: Array, step: Array) -> Array:
     count = max(math.ceil((stop.item() - start.item()) / step.item()), 0)
     check_shape((count,), 8)
@@ -227,9 +226,10 @@ FUNCTIONS: dict[str, _Function] = {
     "ArgMax": _extreme_position(np.argmax),
     "ArgMin": _extreme_position(np.argmin),
     "Cast": lambda node, x: x,
+    "ConvInteger": integer_convolution,
     "CumSum": _running_sum,
     "DequantizeLinear": _dequantise,
-    "Einsum": _einsum,
+    "Einsum": einsum.in_numpy,
     "Gather": _gather,
     "GatherElements": lambda node, x, indices: x[_element_positions(node, x, indices)],
     "GatherND": lambda node, x, indices: x[_tuple_positions(node, x, indices)],
@@ -242,6 +242,7 @@ FUNCTIONS: dict[str, _Function] = {
     ),
     "NonMaxSuppression": non_max_suppression,
     "NonZero": lambda node, x: np.argwhere(x).T,
+    "QLinearConv": quantised_convolution,
     "QuantizeLinear": _quantise,
     "Range": _range,
     "ReduceMax": _reducing(_bounded(np.max, 0)),
@@ -249,6 +250,7 @@ FUNCTIONS: dict[str, _Function] = {
     "ReduceMin": _reducing(_bounded(np.min, 1)),
     "ReduceProd": _reducing(np.prod),
     "ReduceSum": _reducing(np.sum),
+    "RoiAlign": roi_align,
     "ScatterElements": _scattering(_element_positions),
     "ScatterND": _scattering(_tuple_positions),
     "Sum": _variadic(np.add),

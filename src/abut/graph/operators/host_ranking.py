@@ -32,7 +32,7 @@ def _ranking(rows: Array, wants_largest: bool) -> Array:
     """Of equals the earliest comes first. NaN counts as the largest, as in PyTorch."""
     if not wants_largest:
         return rows.argsort(stable=True)
-    return rows.shape[-1] - 1 - rows[..., ::-1].argsort(stable=True)[..., ::-1]
+    return np.asarray(rows.shape[-1] - 1 - rows[..., ::-1].argsort(stable=True)[..., ::-1])
 
 
 def _few_best(rows: Array, count: int, wants_largest: bool) -> Array:

@@ -102,9 +102,9 @@ def _inverse_deviation(node: Node) -> Chain:
     return chain(lambda variance: apply("divide", 1, apply("sqrt", variance + epsilon)))
 
 
-def _moments(scope: Scope, node: Node, x: View, axes: Sequence[int]) -> tuple[View, View]:
+def _moments(scope: Scope, x: View, axes: Sequence[int], inverse: Chain) -> tuple[View, View]:
     """The mean and one over the deviation. Two passes, since one would cancel digits away."""
-    average, inverse = _averaging(x, axes), _inverse_deviation(node)
+    average = _averaging(x, axes)
     mean = scope.reduce("add", x, axes, after=average)
     squares = followed_by(chain(Symbol.__sub__, mean), _SQUARE)
     return mean, scope.reduce("add", x, axes, squares, followed_by(average, inverse))
@@ -123,7 +123,7 @@ def layer_norm(
     scope: Scope, node: Node, x: View, scale: View, bias: View | None = None
 ) -> list[View]:
     axes = range(normalize_axis(node.attributes.get("axis", -1), len(x.shape)), len(x.shape))
-    moments = _moments(scope, node, x, axes)
+    moments = _moments(scope, x, axes, _inverse_deviation(node))
     last = chain(_standardised, *moments, scale, scalar(0) if bias is None else bias)
     if not fits(last, x.shape):
         raise ShapeError(f"the scale has shape {scale.shape}; it and the bias must fit {x.shape}")
@@ -133,7 +133,7 @@ def layer_norm(
 @rule("InstanceNormalization", fuses=("after",))
 def instance_norm(scope: Scope, node: Node, x: View, scale: View, bias: View) -> View:
     affine = map(_per_channel(x), ("the scale", "the bias"), (scale, bias))
-    moments = _moments(scope, node, x, range(2, len(x.shape)))
+    moments = _moments(scope, x, range(2, len(x.shape)), _inverse_deviation(node))
     return scope.finish(x, chain(_standardised, *moments, *affine))
 
 
@@ -165,3 +165,61 @@ def local_response_norm(scope: Scope, node: Node, x: View) -> View:
     damping = chain(lambda total: apply("power", total * (alpha / size) + bias, -beta))
     factor = scope.reduce("add", neighbours, [0], _SQUARE, damping)
     return scope.finish(x, chain(Symbol.__mul__, factor.transpose(range(1, rank + 1))))
+
+
+@rule(
+    "GroupNormalization",
+    fuses=("after",),
+    accepts=lambda node: node.opset >= 21,
+    limits="opset 21 and later",
+)
+def group_norm(scope: Scope, node: Node, x: View, scale: View, bias: View) -> View:
+    groups, rank = node.attributes["num_groups"], len(x.shape)
+    if rank < 2 or groups < 1 or x.shape[1] % groups:
+        raise ShapeError(f"the input has shape {x.shape}; expected channels for {groups} groups")
+    split = x.regroup((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    units = (1,) * (rank - 2)
+    mean, inverse = (
+        scope.reshape(moment.broadcast(split.shape[:3] + units), x.shape[:2] + units)
+        for moment in _moments(scope, split, range(2, rank + 1), _inverse_deviation(node))
+    )
+    affine = map(_per_channel(x), ("the scale", "the bias"), (scale, bias))
+    return scope.finish(x, chain(_standardised, mean, inverse, *affine))
+
+
+@rule("RMSNormalization", fuses=("after",))
+def root_mean_square_norm(scope: Scope, node: Node, x: View, scale: View) -> View:
+    axes = range(normalize_axis(node.attributes.get("axis", -1), len(x.shape)), len(x.shape))
+    inverse = followed_by(_averaging(x, axes), _inverse_deviation(node))
+    factor = scope.reduce("add", x, axes, _SQUARE, inverse)
+    last = chain(lambda x, factor, scale: x * factor * scale, factor, scale)
+    if not fits(last, x.shape):
+        raise ShapeError(f"the scale has shape {scale.shape}; it must fit {x.shape}")
+    return scope.finish(x, last)
+
+
+@rule("MeanVarianceNormalization", fuses=("after",))
+def mean_variance_norm(scope: Scope, node: Node, x: View) -> View:
+    axes = distinct_axes(node.attributes.get("axes", [0, 2, 3]), len(x.shape))
+    inverse = chain(lambda variance: apply("divide", 1, apply("sqrt", variance) + 1e-9))
+    moments = _moments(scope, x, axes or range(len(x.shape)), inverse)
+    return scope.finish(x, chain(lambda x, mean, inverse: (x - mean) * inverse, *moments))
+
+
+def norm_parts(node: Node) -> tuple[Chain, Chain]:
+    """Of the node's p-norm: what is done to each element, and what to their sum."""
+    power = node.attributes.get("p", 2)
+    if power < 1:
+        raise ModelError(f"p is {power}; expected 1 or more")
+    if power <= 2:
+        each, _, total = _REDUCTIONS[f"ReduceL{power}"]
+        return each, total
+    each = chain(lambda x: apply("power", apply("abs", x), power))
+    return each, chain(lambda total: apply("power", total, 1 / power))
+
+
+@rule("LpNormalization", fuses=("after",))
+def lp_norm(scope: Scope, node: Node, x: View) -> View:
+    axis = normalize_axis(node.attributes.get("axis", -1), len(x.shape))
+    norm = scope.reduce("add", x, [axis], *norm_parts(node))
+    return scope.finish(x, chain(lambda x, norm: apply("if_equal", norm, 0, 0, x / norm), norm))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 from abut.core.errors import ShapeError
+from abut.core.formula import Symbol
 from abut.core.operations import Pool
 from abut.core.view import View
 from abut.graph.network import Node
-from abut.graph.operators.normalisation import reduced
+from abut.graph.operators.normalisation import norm_parts, reduced
 from abut.graph.operators.registry import expect_rank, rule
 from abut.graph.operators.volumes import record_volume_pool
 from abut.graph.operators.windows import (
@@ -16,12 +19,13 @@ from abut.graph.operators.windows import (
     slide,
     window_sizes,
 )
-from abut.graph.scope import Scope
+from abut.graph.scope import Scope, chain, followed_by, scalar
 
 
 @rule(
     "MaxPool",
     "AveragePool",
+    "LpPool",
     fuses=("before", "after"),
     accepts=lambda node: (
         len(node.attributes["kernel_shape"]) in (1, 2, 3) and len(node.writes()) == 1
@@ -36,12 +40,20 @@ def pool(scope: Scope, node: Node, x: View) -> View:
         raise ShapeError(
             f"pads is {node.attributes.get('pads')}; expected less than the window, {sizes}"
         )
+    if node.op == "LpPool":
+        # A sum of powers is their padded mean, times the number of cells.
+        each, root = norm_parts(node)
+        total = followed_by(chain(Symbol.__mul__, scalar(math.prod(sizes))), root)
+        scope.before, scope.after = followed_by(scope.before, each), followed_by(total, scope.after)
     if tuple(sizes) == x.shape[2:] and all(
         w.before == w.after == 0 and w.dilation == 1 for w in windows
     ):
         op = "ReduceMax" if node.op == "MaxPool" else "ReduceMean"
         return reduced(scope, op, x, range(2, len(x.shape)), keep=True)
     mean = "padded mean" if node.attributes.get("count_include_pad") else "mean"
+    if node.op == "LpPool":
+        # Every window counts in full, even one that hangs over the end.
+        mean, windows = "padded mean", [w._replace(after=w.reach - 1) for w in windows]
     kind = "maximum" if node.op == "MaxPool" else mean
     target = scope.new_image((*x.shape[:2], *extents))
     if len(windows) == 3:
