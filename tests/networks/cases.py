@@ -86,6 +86,20 @@ CASES = {
     "depthwise, strided": convolution(
         IMAGE, 19, (5, 5), before=NORM, group=19, strides=[2, 2], pads=[2, 2, 2, 2]
     ),
+    "depthwise, very long": convolution((1, 5, 3, 40), 5, (2, 33), group=5, pads=[0, 9, 1, 3]),
+    "large maximum": single("MaxPool", {"a": IMAGE}, kernel_shape=[7, 9], pads=[3, 4, 2, 4]),
+    "large mean": single(
+        "AveragePool",
+        {"a": (2, 5, 21, 24)},
+        kernel_shape=[9, 8],
+        pads=[4, 1, 3, 2],
+        strides=[2, 1],
+        ceil_mode=1,
+    ),
+    "large padded mean": single(
+        "AveragePool", {"a": IMAGE}, kernel_shape=[7, 7], pads=[3, 1, 3, 2], count_include_pad=1
+    ),
+    "resized planes": single("Resize", {"a": (2, 3, 5, 70)}, {"d": [2, 3, 8, 141]}, mode="linear"),
     "depthwise, long": convolution(
         (1, 16, 3, 30), 16, (1, 11), group=16, dilations=[1, 2], pads=[0, 9, 0, 3]
     ),

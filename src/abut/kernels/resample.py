@@ -2,40 +2,39 @@
 
 from __future__ import annotations
 
-from abut.kernels.strips import strips
-from abut.lang import I32, INDEX, Builder, Value, fma, kernel, minimum, select
+from collections.abc import Callable
+
+from abut.kernels.strips import Strip, strips
+from abut.lang import I32, INDEX, Builder, Value, fma, kernel, minimum
 
 
 @kernel
 def resample(k: Builder, lanes: int, is_ragged: bool, is_linear: bool) -> None:
-    """Per target y and x, `cells` holds the two source cells, and `shares` the second's weight."""
+    """A task is a `run` of pixels in a row, and a `span` of their channels.
+
+    For each target y and x, `cells` holds the two source cells, and `shares` the second's weight.
+    One lane is for images of one channel.
+    """
     source, target = k.reads("source"), k.writes("target")
-    cells = [k.reads(f"{axis}_cells", I32) for axis in "yx"]
-    shares = [k.reads(f"{axis}_shares") for axis in "yx"]
 
-    def blend(first: Value, second: Value, share: Value) -> Value:
-        return fma(second, share, first * (1.0 - share))
+    def neighbours(axis: str, position: Value) -> list[Value]:
+        cells = k.reads(f"{axis}_cells", I32).at(position)
+        return [cells[side].cast(INDEX) for side in range(2 if is_linear else 1)]
 
-    for image, y, x, part in k.tasks(4):
-        sides = range(2 if is_linear else 1)
-        ys = [cells[0].at(y)[side].cast(INDEX) for side in sides]
-        xs = [cells[1].at(x)[side].cast(INDEX) for side in sides]
-        corners = [source.at(image, row, column) for row in ys for column in xs]
-        if is_linear:
-            # With a share of 0 both cells are the same one. Half of each keeps an infinity, which
-            # a product with 0 would turn into NaN.
-            down, across = (
-                select(share.equals(0.0), 0.5, share)
-                for share in (shares[0].pointer[y], shares[1].pointer[x])
-            )
-        start = part * k.size("span")
+    def blender(axis: str, position: Value) -> Callable[..., Value]:
+        if not is_linear:
+            return lambda only: only
+        share = k.reads(f"{axis}_shares").pointer[position]
+        rest = 1.0 - share
+        return lambda first, second: fma(second, share, first * rest)
+
+    for image, y, piece, part in k.tasks(4):
+        rows, down = [source.at(image, row) for row in neighbours("y", y)], blender("y", y)
+        start, left = part * k.size("span"), piece * k.size("run")
         stop = minimum(start + k.size("span"), target.extent(3))
-        for strip in strips(k, start, stop, lanes, is_ragged):
-            values = [strip.load(corner) for corner in corners]
-            if is_linear:
-                upper, lower = (
-                    blend(values[0], values[1], across),
-                    blend(values[2], values[3], across),
-                )
-                values = [blend(upper, lower, down)]
-            strip.store(target.at(image, y, x), values[0])
+        for x in k.range(left, minimum(left + k.size("run"), target.extent(2))):
+            offsets = [column * source.stride(2) for column in neighbours("x", x)]
+            across, lone = blender("x", x), Strip(k, k.constant(0, INDEX), 1)
+            for strip in strips(k, start, stop, lanes, is_ragged) if lanes > 1 else [lone]:
+                values = [across(*(strip.load(row + one) for one in offsets)) for row in rows]
+                strip.store(target.at(image, y, x), down(*values))

@@ -11,8 +11,9 @@ from abut.core.view import View
 from abut.lowering.context import Context
 from abut.lowering.convolution import lower_convolution
 from abut.lowering.gpu.limits import Refusal, check_step
+from abut.lowering.resample import lower_resample
 from abut.lowering.sweep import lower_sweep
-from abut.lowering.window import lower_pool, lower_resample
+from abut.lowering.window import lower_pool
 
 
 def lower(

@@ -1,23 +1,37 @@
-"""Lowers pooling, depthwise convolution and resampling, which all keep channels apart."""
+"""Lowers pooling and depthwise convolution, which both keep channels apart."""
 
 from __future__ import annotations
 
-import numpy as np
+from dataclasses import replace
 
-from abut.core.operations import Compute, Convolution, Pool, Resample, Window
-from abut.core.spec import ceil_divide, round_up
+from abut.core.operations import Chain, Compute, Convolution, Pool, Window
+from abut.core.spec import FLOAT32, ceil_divide, round_up
 from abut.core.step import Argument, Step
 from abut.core.target import Target
 from abut.core.view import View
-from abut.kernels.resample import resample
 from abut.kernels.window import Slide, slide_window
 from abut.lowering.context import Context, fuse, traffic
 
-_MOST_UNROLLED_TAPS = 9
+_MOST_UNROLLED_TAPS = 31
+_PASS_TAPS = 16  # take as long as another pass over a map
 _FILLING_ELEMENTS = 4096  # that keep one of a GPU's multiprocessors busy
 
 
 def lower_pool(context: Context, pool: Pool) -> None:
+    """A large window that overlaps its neighbours goes along the rows, and then down."""
+    (down, across), (images, height, _, channels) = pool.windows, pool.source.shape
+    rows = View.dense((images, height, pool.target.shape[2], channels), FLOAT32)
+    apart = rows.size * (across.size + _PASS_TAPS) + pool.target.size * down.size
+    if apart >= pool.target.size * down.size * across.size:
+        _lower_whole_pool(context, pool)
+        return
+    _lower_whole_pool(
+        context, replace(pool, target=rows, windows=(Window(), across), after=Chain())
+    )
+    _lower_whole_pool(context, replace(pool, source=rows, windows=(down, Window()), before=Chain()))
+
+
+def _lower_whole_pool(context: Context, pool: Pool) -> None:
     (down, across), (_, height, width, _) = pool.windows, pool.source.shape
     counted = (0, height, 0, width)
     if pool.kind == "padded mean":
@@ -78,19 +92,3 @@ def _outputs_in_a_task(target: View, across: Window, device: Target) -> int:
         return 4 if overlap > 2 or (overlap == 2 and is_large) else 1
     # Maps are often 7, 14 or 28 wide, where tiles of 8 would waste an eighth.
     return 7 if 8 * round_up(width, 7) <= 7 * round_up(width, 8) else 8
-
-
-def lower_resample(context: Context, work: Resample) -> None:
-    source, target, lanes = context.contiguous(work.source), work.target, context.device.lanes
-    parts, span = context.spans(target.shape[3])
-    arguments: dict[str, Argument] = {"source": source, "target": target, "span": span}
-    is_linear = False
-    for axis, positions in zip("yx", work.positions, strict=True):
-        cells = np.stack([np.floor(positions), np.ceil(positions)], 1)
-        shares = (positions - cells[:, 0]).astype(np.float32)
-        is_linear |= bool(shares.any())
-        arguments[f"{axis}_cells"] = View.of_constant(cells.astype(np.int32))
-        arguments[f"{axis}_shares"] = View.of_constant(shares)
-    kernel = resample(lanes, target.shape[3] % lanes > 0, is_linear)
-    grid = (*target.shape[:3], parts)
-    context.steps.append(Step(kernel, grid, arguments, traffic(source, target, work.after)))

@@ -149,7 +149,10 @@ class Runner:
         outputs, idle = [values[x] for x in stretch.outputs], self.idle_arenas[stretch.choice]
         arena = _take_arena(idle, backend, plan.memory_bytes)
         if backend.target.is_cpu:
-            inputs = [np.require(array, requirements=["C", "A"]) for array in inputs]
+            inputs = [
+                x if x.flags.c_contiguous and x.flags.aligned else np.array(x, order="C")
+                for x in inputs
+            ]
             arguments: tuple[Any, ...] = ([arena.memory, *inputs, *outputs],)
         else:
             transfers = [

@@ -9,7 +9,7 @@ import numpy as np
 
 from abut.core.errors import ModelError, ShapeError
 from abut.core.operations import Resample
-from abut.core.spec import FLOAT32, Array
+from abut.core.spec import FLOAT32, Array, Shape
 from abut.core.view import View
 from abut.graph.limits import check_shape
 from abut.graph.network import Node
@@ -18,6 +18,7 @@ from abut.graph.operators.views import repeated
 from abut.graph.operators.windows import pixels_first
 from abut.graph.scope import Scope
 
+_FEW_CHANNELS = 4
 # From target cells, the scale, and the source's and target's extents, to source positions.
 _COORDINATES: dict[str, Callable[[Array, np.float32, int, int], Array]] = {
     "asymmetric": lambda x, scale, old, new: x / scale,
@@ -90,11 +91,7 @@ def resize(scope: Scope, node: Node, x: View, *inputs: View | None) -> View:
         return repeated(scope, x, counts, interleaved=True)
     changed = [axis for axis, count in enumerate(counts) if count != 1 or not plain[axis]]
     if len(shape) == 4 and changed[0] >= 2:
-        target, spatial = scope.new_image(shape), (positions[2], positions[3])
-        scope.record(
-            Resample(target=pixels_first(target), source=pixels_first(x), positions=spatial)
-        )
-        return target
+        return _resize_image(scope, x, shape, (positions[2], positions[3]))
     for axis in changed:
         outer, inner = x.shape[:axis], x.shape[axis + 1 :]
         source = scope.reshape(x, (math.prod(outer), 1, x.shape[axis], math.prod(inner)))
@@ -104,6 +101,19 @@ def resize(scope: Scope, node: Node, x: View, *inputs: View | None) -> View:
             Resample(target=target, source=source, positions=(np.zeros(1), positions[axis]))
         )
     return x
+
+
+def _resize_image(scope: Scope, x: View, shape: Shape, positions: tuple[Array, Array]) -> View:
+    """A few channels that lie in planes stay so, as images of one channel each."""
+    planes = x.reshape((x.shape[0] * x.shape[1], *x.shape[2:], 1))
+    if planes is not None and x.shape[1] <= _FEW_CHANNELS and x.is_contiguous_along(3):
+        result = scope.new(shape)
+        source, target = planes, result.regroup((planes.shape[0], *shape[2:], 1))
+    else:
+        result = scope.new_image(shape)
+        source, target = pixels_first(x), pixels_first(result)
+    scope.record(Resample(target=target, source=source, positions=positions))
+    return result
 
 
 def _extents(
