@@ -1,6 +1,6 @@
 """The Vulkan runtime, on wgpu.
 
-wgpu's Python layer costs more for each dispatch than a small kernel takes, sleeps while it waits,
+wgpu's Python layer costs more for each command than a small kernel takes, sleeps while it waits,
 and cannot compile a shader without bounds checks. So those three go to its C interface.
 """
 

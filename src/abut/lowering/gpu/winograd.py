@@ -19,7 +19,7 @@ from abut.lowering.patches import patches_per_image, possible_patches, transform
 from abut.lowering.reshaping import is_dilated
 
 # The cost model, in cycles of a multiprocessor.
-_STEP_CYCLES = 2500  # for a transform to start and end
+_STEP_CYCLES, _REPLAYED_STEP_CYCLES = 6500, 2500  # for a transform to start and end
 _BYTES_PER_CYCLE = 10
 
 
@@ -55,7 +55,8 @@ def _cycles(work: Convolution, patch: Patch | None, device: Target) -> float:
         4 * patch.points * n for n in (count * (channels + outputs), terms * outputs)
     )
     products = least_cycles(Product(patch.points, count, outputs, terms, False), device)
-    transforms = 2 * _STEP_CYCLES + (points + work.source.nbytes + work.target.nbytes) / rate
+    step = _REPLAYED_STEP_CYCLES if "graphs" in device.features else _STEP_CYCLES
+    transforms = 2 * step + (points + work.source.nbytes + work.target.nbytes) / rate
     return transforms + max(products, (points + weights) / rate)
 
 
