@@ -53,12 +53,6 @@ float16 and bfloat16 tensors are moved as they are but computed in float32. So i
 a DequantizeLinear and a QuantizeLinear. `explain` says when either happens. QLinearConv and
 ConvInteger add up exactly, in NumPy. Products of quantised matrices fall back, as do float64
 convolutions and means over windows.
-
-## Special values
-
-- GridSample and DeformConv give 0 at a position that is NaN, and so does GridSample's reflection
-  at an infinite one.
-- ArgMax and ArgMin choose NaN over any number. TopK takes it for the largest.
 """
 
 

@@ -85,6 +85,7 @@ IMAGE, GRID = (1, 4, 6, 6), (1, 3, 3, 2)
         ("ArgMax", [(0, 3)], {}, "expected elements along axis 0"),
         ("DeformConv", [IMAGE, (2, 4, 3, 3), (1, 9, 4, 4)], {}, "the offset has shape"),
         ("GroupNormalization", [IMAGE, (4,), (4,)], {"num_groups": 3}, "for 3 groups"),
+        ("MeanVarianceNormalization", [IMAGE, IMAGE], {}, "input size 2"),
         ("LpNormalization", [IMAGE], {"p": 0}, "p is 0"),
     ],
 )

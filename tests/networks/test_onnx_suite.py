@@ -22,8 +22,8 @@ UNTESTED = {"ConcatFromSequence", "QLinearConcat"}
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 # Cases past the limits in docs/operators.md. They may fall back, and must still be right.
 PAST_LIMITS = re.compile(
-    "volumetric|antialias|blocked|cubic|tf_crop|e2m|e3m|e4m|e5m|e8m|int2|int4"
-    "|string|mask|training|identity_(opt|seq)|float64|tied_maxima|log_sum_exp|scatter.*_mean",
+    "volumetric|antialias|blocked|cubic|tf_crop|tied_maxima|e2m|e3m|e4m|e5m|e8m|int2|int4"
+    "|string|mask|training|identity_(opt|seq)|float64|mvn_epsilon|log_sum_exp|scatter.*_mean",
     re.IGNORECASE,
 )
 # It counts cells beyond the padding, which ONNX Runtime does not.

@@ -143,6 +143,11 @@ def output_types(
             return onnx.shape_inference.infer_node_outputs(
                 schema, node, dict(types), data, None, imports
             )
+        if not schema.has_type_and_shape_inference_function and not schema.deprecated:
+            # Inference through a function's body checks neither inputs nor attributes.
+            context = onnx.checker.C.CheckerContext()
+            context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(opsets)
+            onnx.checker.check_node(node, context)
         model = helper.make_model(graph_of(node, types), opset_imports=imports)
         return {
             value.name: value.type

@@ -201,7 +201,8 @@ def root_mean_square_norm(scope: Scope, node: Node, x: View, scale: View) -> Vie
 @rule("MeanVarianceNormalization", fuses=("after",))
 def mean_variance_norm(scope: Scope, node: Node, x: View) -> View:
     axes = distinct_axes(node.attributes.get("axes", [0, 2, 3]), len(x.shape))
-    inverse = chain(lambda variance: apply("divide", 1, apply("sqrt", variance) + 1e-9))
+    epsilon = node.attributes.get("epsilon", 1e-9)
+    inverse = chain(lambda variance: apply("divide", 1, apply("sqrt", variance) + epsilon))
     moments = _moments(scope, x, axes or range(len(x.shape)), inverse)
     return scope.finish(x, chain(lambda x, mean, inverse: (x - mean) * inverse, *moments))
 
