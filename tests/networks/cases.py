@@ -233,4 +233,7 @@ CASES = {
     "position of the largest": single("ArgMax", {"a": IMAGE}, axis=1, keepdims=0),
     "position among few": single("ArgMax", {"a": (2, 37, 3)}, axis=2),
     "position of the smallest": single("ArgMin", {"a": (3, 4101)}, axis=-1, select_last_index=1),
+    "attention": single(
+        "Attention", {"a": (2, 6, 7, 9), "b": (2, 3, 19, 9), "c": (2, 3, 19, 5)}, opset=23
+    ),
 }

@@ -23,7 +23,8 @@ LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 # Cases past the limits in docs/operators.md. They may fall back, and must still be right.
 PAST_LIMITS = re.compile(
     "volumetric|antialias|blocked|cubic|tf_crop|tied_maxima|e2m|e3m|e4m|e5m|e8m|int2|int4"
-    "|string|mask|training|identity_(opt|seq)|float64|mvn_epsilon|log_sum_exp|scatter.*_mean",
+    "|string|mask|training|identity_(opt|seq)|float64|mvn_epsilon|log_sum_exp|scatter.*_mean"
+    "|attention_(?!4d(_gqa|_diff_heads_sizes)?(_scaled)?$)",
     re.IGNORECASE,
 )
 # It counts cells beyond the padding, which ONNX Runtime does not.

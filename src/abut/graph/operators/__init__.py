@@ -1,6 +1,7 @@
 """What abut knows of each ONNX operator. Importing the modules fills the tables."""
 
 from abut.graph.operators import (  # noqa: F401
+    attention,
     convolution,
     einsum,
     elementwise,
