@@ -219,6 +219,7 @@ FEATURES = {
     "assemble 10000 uint8 (16,16,3) tiles": mosaic_calls,
     "10000 x (1..3,8), axis 0": lambda: many_inputs_calls(10_000),
     "100000 x (1..3,8), axis 0": lambda: many_inputs_calls(100_000),
+    "1000000 x (1..3,8), axis 0": lambda: many_inputs_calls(1_000_000),
 }
 
 
