@@ -21,3 +21,22 @@ OTHERS = {
     "cspdarknet53": 256,
     "resnet18": 224,
 }
+
+# From timm too: families without joins, most of whose work is in 1x1 convolutions.
+JOINLESS = {
+    "resnet50": 224,
+    "regnetx_008": 224,
+    "repvgg_a0": 224,
+    "mobilenetv3_large_100": 224,
+    "efficientnet_b2": 256,
+    "convnext_nano": 224,
+    "vit_small_patch16_224": 224,
+}
+
+SIZES = SUITE | OTHERS | JOINLESS
+
+
+def chosen(names):
+    """Networks by their own names, or by those of their sets. No name means the suite."""
+    sets = {"suite": SUITE, "others": OTHERS, "joinless": JOINLESS}
+    return [one for name in names or ["suite"] for one in sets.get(name, [name])]

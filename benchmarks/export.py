@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
-from catalogue import OTHERS, SUITE
+from catalogue import SIZES, SUITE, chosen
 from torch import nn
 
 
@@ -92,7 +92,6 @@ def export(name, size, folder):
 
 
 if __name__ == "__main__":
-    destination, sizes = Path(sys.argv[1]), SUITE | OTHERS
-    destination.mkdir(parents=True, exist_ok=True)
-    for chosen in sys.argv[2:] or sizes:
-        export(chosen, sizes[chosen], destination)
+    (destination := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
+    for network in chosen(sys.argv[2:] or SIZES):
+        export(network, SIZES[network], destination)

@@ -1,7 +1,7 @@
 """Times networks on a GPU beside the peers, in float32, and checks every result.
 
-python benchmarks/gpu_networks.py FOLDER host [NAME ... | others]   # host array to host array
-python benchmarks/gpu_networks.py FOLDER cuda [NAME ... | others]   # device tensor to device tensor
+python benchmarks/gpu_networks.py FOLDER host [NAME ...]   # host array to host array
+python benchmarks/gpu_networks.py FOLDER cuda [NAME ...]   # device tensor to device tensor
 
 `--batch N` sets the batch, and `--without ENGINE ...` leaves engines out.
 """
@@ -17,9 +17,8 @@ from pathlib import Path
 
 import engines
 import numpy as np
-from catalogue import OTHERS, SUITE
+from catalogue import SIZES, chosen
 
-SIZES = SUITE | OTHERS
 _SECONDS, _LEAST_RUNS = 0.5, 20
 
 
@@ -151,7 +150,7 @@ def main():
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--without", nargs="+", default=[])
     options = parser.parse_args()
-    names = list(OTHERS) if options.names == ["others"] else options.names or list(SUITE)
+    names = chosen(options.names)
     suffix = ".onnx" if options.batch == 1 else ".dynamic.onnx"
     paths = [options.folder / f"{name}{suffix}" for name in names]
     ours, peers, shown = (

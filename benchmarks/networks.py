@@ -1,6 +1,6 @@
 """Times networks on the CPU beside the peers, in one process, and checks every result.
 
-python benchmarks/networks.py FOLDER [NAME ... | others] [--batch N] [--size N] [--threads N]
+python benchmarks/networks.py FOLDER [NAME ...] [--batch N] [--size N] [--threads N]
 """
 
 import argparse
@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from catalogue import OTHERS, SUITE
+from catalogue import SIZES, chosen
 from engines import ENGINES
 
 OURS, BASELINE = ("abut", "elide=False"), "ONNX Runtime"
@@ -39,7 +39,7 @@ def median_times(calls, x, turns):
 
 
 def measure(name, options):
-    size = options.size or (SUITE | OTHERS)[name]
+    size = options.size or SIZES[name]
     is_fixed = options.batch == 1 and not options.size
     path = options.folder / f"{name}{'' if is_fixed else '.dynamic'}.onnx"
     x = np.random.default_rng(0).standard_normal((options.batch, 3, size, size), np.float32)
@@ -90,13 +90,13 @@ def draw_chart(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where export.py wrote the models")
-    parser.add_argument("names", nargs="*", default=list(SUITE))
+    parser.add_argument("names", nargs="*")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--chart", type=Path)
     for name, default in (("batch", 1), ("size", 0), ("threads", 2), ("turns", 5)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options, results = parser.parse_args(), {}
-    for name in OTHERS if options.names == ["others"] else options.names:
+    for name in chosen(options.names):
         times, facts = measure(name, options)
         row = {one: f"{times[one]:.2f}" if one in times else "wrong" for one in options.engines}
         for peer, ratio in zip((BASELINE, "best peer"), speed_ups(times), strict=True):

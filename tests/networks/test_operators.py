@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 from cases import floats, single, wild_grid
 from onnx import TensorProto, helper
 from oracle import (
@@ -404,7 +405,11 @@ def test_linear_resizing_keeps_infinity(coordinates, device):
 @pytest.mark.parametrize("count", [1, 3, 6])
 def test_top_k_takes_nan_for_the_largest(count, largest):
     x = np.float32([[1, np.nan, np.inf, -np.inf, 2, 0], [np.nan, 3, 3, 1, np.nan, 4]])
-    check_specials(*single("TopK", {"a": x}, {"b": [count]}, outputs="y z", largest=largest))
+    # Against PyTorch, since where ONNX Runtime puts a NaN depends on its version.
+    model, _ = single("TopK", {"a": x}, {"b": [count]}, outputs="y z", largest=largest)
+    wanted = torch.tensor(x).sort(descending=bool(largest), stable=True)
+    for result, whole in zip(abut.load(model)(x), wanted, strict=True):
+        np.testing.assert_array_equal(result, whole[:, :count])
 
 
 @pytest.mark.parametrize("stored", [np.uint8, np.int8, np.int16])
