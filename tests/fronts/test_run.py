@@ -27,10 +27,10 @@ def assert_pixels(actual, pixels):
     np.testing.assert_allclose(actual, pixels.transpose(2, 0, 1)[None] / 255, atol=1e-6)
 
 
-def turned():
+def turned(pixels=COLOUR):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    return Image.fromarray(np.rot90(COLOUR)), {"exif": exif}
+    return Image.fromarray(np.rot90(pixels)), {"exif": exif}
 
 
 def paletted(**options):
@@ -64,12 +64,17 @@ IMAGES = {
     "cmyk.tif": ((Image.fromarray(COLOUR).convert("CMYK"), {}), COLOUR),
     "turned.png": (turned(), COLOUR),
     "turned.tif": (turned(), COLOUR),
+    "turned grey.tif": (turned(GREY), GREY_AS_COLOUR),
     "palette.gif": (paletted(), COLOUR),
     "clear palette.png": (paletted(transparency=0), whitened(COLOUR)),
     "alpha.png": (with_alpha(COLOUR), whitened(COLOUR)),
     "grey.png": ((Image.fromarray(GREY), {}), GREY_AS_COLOUR),
     "grey alpha.png": (with_alpha(GREY), whitened(GREY_AS_COLOUR)),
     "16 bits.png": (deep("<u2"), GREY_AS_COLOUR),
+    "clear 16 bits.png": (
+        (deep("<u2")[0], {"transparency": int(GREY[0, 0]) * 257}),
+        np.where(GREY[0, 0] == GREY_AS_COLOUR, 255, GREY_AS_COLOUR),
+    ),
     "16 bits.pgm": (deep("<u2"), GREY_AS_COLOUR),
     "big-endian.tif": (deep(">u2"), GREY_AS_COLOUR),
 }

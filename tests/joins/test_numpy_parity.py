@@ -233,6 +233,11 @@ def test_dlpack_arrays_are_accepted():
     assert_same(abut.concatenate([Alien(array), array], 1), np.hstack([array, array]))
 
 
+def test_a_result_does_not_take_one_inputs_metadata():
+    tagged = np.ones(3, np.dtype("f4", metadata={"unit": "m"}))
+    assert abut.concatenate([tagged, np.ones(3, "f4")]).dtype.metadata is None
+
+
 def test_a_broadcast_out_is_refused():
     out = np.lib.stride_tricks.as_strided(np.zeros(1), (4,), (0,))
     with pytest.raises(abut.ShapeError, match="broadcast"):

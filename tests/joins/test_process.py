@@ -204,7 +204,7 @@ def test_a_loop_of_tiny_joins_leaves_numpy_and_keeps_nothing():
         import sys, tracemalloc, numpy as np, abut
         from abut.joins import effort
 
-        arrays = [np.full((4, 8), value, np.dtype("f4", metadata={})) for value in (1, 2)]
+        arrays = [np.full((4, 8), value, np.dtype("f4").newbyteorder("=")) for value in (1, 2)]
         expected = np.concatenate(arrays, 1)
         for _ in range(effort.WAKING_TINY_JOINS):
             abut.concatenate(arrays, 1)

@@ -79,11 +79,14 @@ def _image_layout(port: Port) -> tuple[int, bool, list[int | None]]:
 def _decode(path: Path, mode: str) -> Image.Image:
     """The picture as a viewer shows it: upright, on white, and from 0 to 255."""
     image: Image.Image
-    with Image.open(path, formats=FORMATS) as image:
+    # Given a name, Pillow maps an uncompressed file, and then misreads a TIFF that is rotated.
+    with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
         ImageOps.exif_transpose(image, in_place=True)
     # Pillow's own conversion would clip deeper pixels rather than scale them.
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        return Image.fromarray(np.asarray(image, np.float32) / 257)
+        pixels = np.asarray(image, np.float32)
+        is_clear = pixels == image.info.get("transparency", -1)
+        return Image.fromarray(np.where(is_clear, 255, pixels / 257))
     if image.mode in ("I", "F"):
         raise DTypeError("its 32-bit pixels have no known range; scale them and save a .npy file")
     if image.has_transparency_data:

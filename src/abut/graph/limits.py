@@ -10,7 +10,7 @@ from abut.core.errors import ShapeError, UnsupportedError
 
 MOST_NODES = 1_000_000
 MOST_AXES = 16
-MOST_PIECES = 100_000  # that one Pad or transposed convolution is made of
+MOST_PIECES = 100_000  # operations or moves that one node is made of
 LARGEST_WINDOW = 1 << 16  # also of its stride, dilation and padding
 _ALWAYS_GRANTED = 64 << 20  # asking the system takes longer than planning a node
 

@@ -54,6 +54,10 @@ class Signature(NamedTuple):
         edges = np.cumsum([0, *(one.nbytes for one in inputs)]) // math.prod(output.shape[:axis])
         return Signature(output.shape, output.dtype, edges.tobytes())
 
+    def admits(self, shape: Shape, dtype: DType) -> bool:
+        """Of the output. The edges are compared as they are measured."""
+        return shape == self.shape and dtype == self.dtype
+
 
 def try_join(
     arrays: Any,
@@ -72,9 +76,10 @@ def try_join(
     gradients, at_once = torch and torch.is_grad_enabled(), _AT_ONCE_BYTES
     edges = signature and signature.edges
     found = readers[kind].measure(parts, axis, stacks, out, fill, edges, at_once, gradients)
-    if type(found) is not tuple:
-        is_amiss = signature and found is not None and (found.shape, found.dtype) != signature[:2]
-        return None if is_amiss else found
+    if found is None:
+        return None
+    if type(found) is ndarray:  # joined already
+        return found if not signature or signature.admits(found.shape, found.dtype) else None
     table, address, shape, nbytes, widest = found
     is_tiny = torch and nbytes < TINY_TENSOR_BYTES and len(parts) <= _TINY_TENSOR_COUNT
     if is_tiny and out is None and fill is None and not signature:
@@ -83,7 +88,7 @@ def try_join(
     if (ready := _programs.get(key) or _prepare(*key)) is None:
         return None
     dtype, program = ready
-    if signature and (shape, dtype) != signature[:2]:
+    if signature and not signature.admits(shape, dtype):
         return None
     if torch:
         if is_torch_recording():

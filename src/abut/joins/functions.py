@@ -121,9 +121,10 @@ def assemble(
 def hstack(tup: Sequence[Any], **options: Any) -> Any:
     """Joins along the second axis, or the first of vectors. Takes `concatenate`'s keywords."""
     inputs = as_inputs(tup)
-    rank = 0 if options else getattr(inputs[0], "ndim", 0)
-    if rank and (result := dense.try_join(inputs, min(rank - 1, 1), False, None)) is not None:
-        return result
+    if not options and (rank := getattr(inputs[0], "ndim", 0)):
+        result = dense.try_join(inputs, 0 if rank == 1 else 1, False, None)
+        if result is not None:
+            return result
     inputs = _with_axes(inputs, {0: (None,)})
     return concatenate(inputs, 0 if len(inputs[0].shape) == 1 else 1, **options)
 
@@ -230,11 +231,12 @@ def _with_axes(inputs: tuple[Any, ...], lifts: dict[int, tuple[Any, ...]]) -> tu
 def _join_lifted(
     arrays: Any, axis: int, lifts: dict[int, tuple[Any, ...]], options: dict[str, Any]
 ) -> Any:
-    inputs = as_inputs(arrays)
-    # If each input lacks only `axis`, stacking spares a view of each.
-    rank, short = 0 if options else getattr(inputs[0], "ndim", 0), max(lifts)
-    if rank >= short and (result := dense.try_join(inputs, axis, rank == short, None)) is not None:
-        return result
+    # Inputs of rank `short` lack only `axis`, so stacking them spares a view of each.
+    inputs, short = as_inputs(arrays), max(lifts)
+    if not options and (rank := getattr(inputs[0], "ndim", 0)) >= short:
+        result = dense.try_join(inputs, axis, rank == short, None)
+        if result is not None:
+            return result
     is_few = type(inputs[0]) is np.ndarray and len(inputs) <= tiny.MOST_INPUTS  # np.stack is slow
     if not is_few and {getattr(one, "ndim", -1) for one in inputs} == {short}:
         return stack(inputs, axis, **options)

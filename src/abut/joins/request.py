@@ -162,7 +162,9 @@ def _promoted(dtypes: Sequence[DType], tensors: bool) -> DType:
             return numpy_dtype(
                 functools.reduce(loaded_torch().promote_types, map(torch_dtype, dtypes))
             )
-        return np.result_type(*dtypes)
+        common = np.result_type(*dtypes)
+        # Equal types are listed once, so any metadata would be that of one input only.
+        return numpy_dtype(common.name) if common.metadata and is_number(common) else common
     except (TypeError, RuntimeError) as error:
         found = " and ".join(map(str, dtypes))
         raise DTypeError(f"the inputs' types {found} have no common type") from error

@@ -62,7 +62,10 @@ def _lower_one(context: Context, operation: Operation) -> None:
 
 
 def _lower_in_words(context: Context, work: Sweep) -> None:
-    """Not every GPU has int64. A sweep makes only positions in it, whose high words are zero."""
+    """Not every GPU has int64. A sweep makes only positions in it, whose high words are zero.
+
+    Every device is little-endian.
+    """
     low = work.target._replace(dtype=np.dtype(np.int32))
     zero = View.over(np.zeros((), FLOAT32)).broadcast(low.shape)
     lower_sweep(context, replace(work, target=low))

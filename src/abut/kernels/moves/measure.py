@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from abut.kernels.moves.reader import Header, Reader, is_number
+from abut.kernels.moves.reader import Header, Reader
 from abut.lang import I32, INDEX, Builder, Host, Pointer, Value, kernel, maximum, select
 
 # Words of the table. The first three are the bases of a program: null, the output and the table.
@@ -92,8 +92,9 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
         is_small = total < host.call("PyLong_AsSsize_t", at_once)
         has_few_rows = rows.value * count < _FEW_ROWS + total // _LONG_ROW_BYTES
         is_new = whole.equals(reader.context["none"]) & ~pads
-        with k.when(is_small & has_few_rows & is_new & is_number(first)):
-            _join_at_once(reader, table, extents, reader.descriptor(parts))
+        descriptor = reader.descriptor(parts)
+        with k.when(is_small & has_few_rows & is_new & reader.is_plain_number(descriptor)):
+            _join_at_once(reader, table, extents, descriptor)
     items = [owner, integer(host.address(table)), extents, integer(total), integer(widest.value)]
     listed = k.local(INDEX, len(items))
     for number, item in enumerate(items):

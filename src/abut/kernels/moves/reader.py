@@ -44,13 +44,6 @@ class Header(NamedTuple):
     stride_unit: Value | int
 
 
-def is_number(array: Header) -> Value:
-    """Whether a NumPy array has one of NumPy's own types of number, in native byte order."""
-    order, number = (array.type >> 16) & 0xFF, array.type >> 32
-    is_native = order.equals(ord("=")) | order.equals(ord("|"))
-    return is_native & (number >= 0) & ((number <= _LAST_COMPLEX) | number.equals(_HALF))
-
-
 class Reader:
     """Starts a routine that has `count` arguments.
 
@@ -88,6 +81,14 @@ class Reader:
         first = self.host.pointer(arrays + self.context["items_offset"])[0]
         return self.host.pointer(first + self.head_bytes)[5]
 
+    def is_plain_number(self, descriptor: Value) -> Value:
+        """Whether it is one of NumPy's own numbers, in native byte order and without metadata."""
+        fields = self.host.pointer(descriptor + self.head_bytes)
+        order, number = (fields[1] >> 16) & 0xFF, fields[1] >> 32
+        is_native = order.equals(ord("=")) | order.equals(ord("|"))
+        is_number = (number >= 0) & ((number <= _LAST_COMPLEX) | number.equals(_HALF))
+        return is_native & is_number & fields[5].equals(0)
+
     def _prefetch_array(self, near: Value, middle: Value) -> None:
         fields = self.host.pointer(middle + self.head_bytes)
         with self.k.when(fields[-1].equals(self.context["array_type"])):
@@ -109,7 +110,8 @@ class Reader:
 
     def _array(self, fields: Pointer) -> Header:
         """From PyArrayObject's fields: data, nd, dimensions, strides, base, descr."""
-        # PyArray_Descr's are typeobj; kind, type, byteorder and type_num in a word; flags; elsize.
+        # PyArray_Descr's are typeobj; kind, type, byteorder and type_num in a word; flags; elsize;
+        # alignment; metadata.
         descriptor = self.host.pointer(fields[5] + self.head_bytes)
         rank = (fields + 1).reinterpret(I32)[0].cast(INDEX)
         shape, strides = self.host.pointer(fields[2]), self.host.pointer(fields[3])
