@@ -3,7 +3,7 @@
 python benchmarks/gpu_networks.py FOLDER host [NAME ...]   # host array to host array
 python benchmarks/gpu_networks.py FOLDER cuda [NAME ...]   # device tensor to device tensor
 
-`--batch N` sets the batch, and `--without ENGINE ...` leaves engines out.
+`--batch N` sets the batch, and `--no-tf32` leaves out the peer that is only shown.
 """
 
 import argparse
@@ -148,7 +148,7 @@ def main():
     parser.add_argument("comparison", choices=COMPARISONS)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--without", nargs="+", default=[])
+    parser.add_argument("--no-tf32", action="store_true")
     options = parser.parse_args()
     names = chosen(options.names)
     suffix = ".onnx" if options.batch == 1 else ".dynamic.onnx"
@@ -157,7 +157,7 @@ def main():
         {
             name: column(name, engine, paths, options.batch, tolerance)
             for name, engine in group.items()
-            if name not in options.without
+            if not (options.no_tf32 and "TF32" in name)
         }
         for group, tolerance in zip(COMPARISONS[options.comparison], (1e-4, 1e-2, 0.2), strict=True)
     )
