@@ -70,9 +70,8 @@ class DeviceArray:
     @functools.cached_property
     def site(self) -> tuple[str, Span, int]:
         """For joins: its shape, strides and type as one key, its bank, and its address there."""
-        return _header(self.shape, self.strides, self.dtype), *self.library.backend.bank(
-            self.block, self.offset
-        )
+        bank, address = self.library.backend.bank(self.block, self.offset)
+        return _header(self.shape, self.strides, self.dtype), bank, address
 
     def span(self) -> Span:
         """From the lowest byte to the highest."""
@@ -185,13 +184,10 @@ class Library:
         """Copies of host arrays, each with its axes in the same order in memory."""
         results, transfers = [], []
         for array in arrays:
-            results.append(Library.empty_like(self, array))
-            transfers.append(
-                (
-                    array.transpose(_order(array.shape, array.strides)),
-                    self.adopt(results[-1]).span(),
-                )
-            )
+            order = _order(array.shape, array.strides)
+            strides = dense_strides(array.shape, array.itemsize, order)
+            results.append(self.empty(array.shape, array.dtype, strides))
+            transfers.append((array.transpose(order), self.adopt(results[-1]).span()))
         sizes = list(map(operator.attrgetter("nbytes"), arrays))
         for batch in in_batches(sizes, KEPT_STAGING_BYTES):
             self.backend.submit(None, transfers[batch], (), self.stream())

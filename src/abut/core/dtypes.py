@@ -51,6 +51,11 @@ def numpy_dtype(dtype: Any) -> DType:
     return found
 
 
+def without_metadata(dtype: DType) -> DType:
+    """Of a number. Types that differ only in their metadata are equal, and so share any key."""
+    return numpy_dtype(dtype.name)
+
+
 @functools.lru_cache
 def torch_dtype(dtype: DType) -> Any:
     if not dtype.isnative or dtype.name not in tensor_types().values():

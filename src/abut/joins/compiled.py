@@ -17,7 +17,7 @@ from abut.arrays.headers import Headers, overlaps
 from abut.arrays.host import as_tensor, byte_strides, is_plain_tensor, is_torch_recording
 from abut.arrays.walks import Measure, Walk, load_measure, load_walk
 from abut.backends.interface import Place
-from abut.core.dtypes import DType, ForeignTypeError, loaded_torch, numpy_dtype
+from abut.core.dtypes import DType, ForeignTypeError, loaded_torch, without_metadata
 from abut.core.spec import Array, Quant, Shape
 from abut.core.step import Step
 from abut.core.view import Buffer, View
@@ -143,8 +143,7 @@ def _plan(key: _Key, headers: Headers, whole: Any, spent: int) -> _Ready | None:
     if not has_kernels(join, backend.target):
         return None
     strides = join.strides
-    # By its name, since the program also serves equal types that have other metadata.
-    allocation = (output.shape, numpy_dtype(output.dtype.name), strides, output.nbytes)
+    allocation = (output.shape, without_metadata(output.dtype), strides, output.nbytes)
     if whole is None:
         pool.allocate(*allocation)  # a result that cannot exist fails now, not after planning
     else:

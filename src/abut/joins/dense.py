@@ -17,7 +17,7 @@ from numpy import empty, ndarray
 
 from abut.arrays.host import as_tensor, is_torch_recording, mark_written
 from abut.arrays.pool import LEAST_BYTES, allocate
-from abut.core.dtypes import DType, ForeignTypeError, loaded_torch, numpy_dtype
+from abut.core.dtypes import DType, ForeignTypeError, loaded_torch, numpy_dtype, without_metadata
 from abut.core.errors import ArgumentError
 from abut.core.spec import Shape, Spec
 from abut.joins import compiled, effort
@@ -159,5 +159,4 @@ def _kernel_type(given: Any) -> DType | None:
         dtype = numpy_dtype(given)
     except ForeignTypeError:
         return None
-    # By its name, since equal types may differ in their metadata, which no result is to inherit.
-    return numpy_dtype(dtype.name) if is_kernel_type(dtype) else None
+    return without_metadata(dtype) if is_kernel_type(dtype) else None

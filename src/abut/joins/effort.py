@@ -14,7 +14,7 @@ from typing import Any
 from abut.arrays import pool
 from abut.joins.request import Request
 
-TINY = 192 << 10  # up to here a join is left to the library, and counts for nothing
+TINY = 192 << 10  # up to here a join is left to the library, and its effort is not counted
 WAKING = 16 << 20  # spent in all, before LLVM is loaded
 WAKING_TINY_JOINS = 1 << 15  # these save a microsecond each, and loading LLVM takes as long
 COMPILING = 64 << 20  # spent on joins seen once, before a kernel is compiled for them

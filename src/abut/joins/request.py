@@ -12,7 +12,15 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from abut.arrays.headers import Headers
-from abut.core.dtypes import DType, is_number, is_real, loaded_torch, numpy_dtype, torch_dtype
+from abut.core.dtypes import (
+    DType,
+    is_number,
+    is_real,
+    loaded_torch,
+    numpy_dtype,
+    torch_dtype,
+    without_metadata,
+)
 from abut.core.errors import ArgumentError, DTypeError, Error, ShapeError
 from abut.core.spec import Array, Quant, Shape, Spec
 from abut.core.view import dense_strides
@@ -164,7 +172,7 @@ def _promoted(dtypes: Sequence[DType], tensors: bool) -> DType:
             )
         common = np.result_type(*dtypes)
         # Equal types are listed once, so any metadata would be that of one input only.
-        return numpy_dtype(common.name) if common.metadata and is_number(common) else common
+        return without_metadata(common) if common.metadata and is_number(common) else common
     except (TypeError, RuntimeError) as error:
         found = " and ".join(map(str, dtypes))
         raise DTypeError(f"the inputs' types {found} have no common type") from error

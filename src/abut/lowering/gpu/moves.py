@@ -102,9 +102,10 @@ def _check_conversion(conversion: Conversion, device: Target) -> None:
     if not can_cast(source, target, device):
         raise Refusal(f"a {device.kind} device cannot cast {source} to {target}")
     if not conversion.is_copy:
-        is_through_int64 = target == np.uint32 and source.kind not in "biu"
-        for dtype in (source, target, _ADDRESS if is_through_int64 else target):
-            check_type(dtype, device)
+        check_type(source, device)
+        check_type(target, device)
+        if target == np.uint32 and source.kind not in "biu":  # such a cast goes through int64
+            check_type(_ADDRESS, device)
 
 
 def _reach(batch: Batch, side: int) -> tuple[Column, Column]:
