@@ -12,8 +12,8 @@ import numpy as np
 import abut
 from abut.backends.cpu.backend import CpuBackend
 from abut.backends.interface import Place
-from abut.core.step import Step
-from abut.core.view import View, aligned_bytes
+from abut.ir.step import Step
+from abut.ir.view import View, aligned_bytes
 from abut.lang import U8, Builder, Host, kernel, minimum
 
 BACKEND = CpuBackend()

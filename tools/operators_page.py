@@ -6,8 +6,8 @@ python tools/operators_page.py > docs/operators.md
 import textwrap
 from collections import defaultdict
 
-from abut.graph.importer import OLDEST_OPSET
-from abut.graph.operators import FORMULAS, RULES, host
+from abut.frontends.onnx.importer import OLDEST_OPSET
+from abut.operators import FORMULAS, RULES, host
 
 PAGE = """\
 # Operators

@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from abut.arrays.device import DeviceArray
-from abut.arrays.pool import release_memory
 from abut.backends.registry import Device, devices
-from abut.core.errors import (
+from abut.interop.device import DeviceArray
+from abut.interop.pool import release_memory
+from abut.ir.errors import (
     ArgumentError,
     DeviceError,
     DTypeError,
@@ -15,7 +15,7 @@ from abut.core.errors import (
     ShapeError,
     UnsupportedError,
 )
-from abut.core.spec import Quant, Spec
+from abut.ir.spec import Quant, Spec
 from abut.joins.collation import collate
 from abut.joins.devices import to_device
 from abut.joins.functions import assemble, column_stack, concatenate, dstack, hstack, stack, vstack
@@ -24,7 +24,7 @@ from abut.joins.quantized import Quantized
 from abut.joins.splits import split, unstack
 
 if TYPE_CHECKING:
-    from abut.graph.builder import Graph
+    from abut.frontends.builder.graph import Graph
     from abut.model.model import FallbackWarning, Model, load
 
 __version__ = "0.1.0"
@@ -69,7 +69,7 @@ concat = concatenate
 # These need ONNX and LLVM, which take far longer to import than a join takes to run.
 _LAZY = {
     "FallbackWarning": "abut.model.model",
-    "Graph": "abut.graph.builder",
+    "Graph": "abut.frontends.builder.graph",
     "Model": "abut.model.model",
     "load": "abut.model.model",
 }

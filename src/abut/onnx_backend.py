@@ -11,8 +11,8 @@ from onnx import helper
 from onnx.backend import base
 
 from abut.backends import registry
-from abut.core.errors import ArgumentError, DeviceError
-from abut.graph.schemas import graph_of, tensor_type
+from abut.frontends.onnx.schemas import graph_of, tensor_type
+from abut.ir.errors import ArgumentError, DeviceError
 from abut.model.model import Model, load
 
 _LOAD_OPTIONS = [name for name in load.__kwdefaults__ or () if name != "device"]

@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 
 from abut.backends import registry
-from abut.core.errors import ArgumentError, DeviceError
-from abut.graph.network import Port
-from abut.graph.reading import read_model
+from abut.frontends.onnx.reading import read_model
+from abut.ir.errors import ArgumentError, DeviceError
+from abut.ir.network import Port
 from abut.model.model import Model
 
 __version__ = "1.32.0"  # of the interface that this follows, since clients test it for features

@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from abut.arrays.device import Library
 from abut.backends import registry
 from abut.backends.gpu.backend import GpuBackend
+from abut.interop.device import Library
 
 
 @pytest.fixture

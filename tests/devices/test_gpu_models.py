@@ -13,9 +13,10 @@ from support import run_python
 import abut
 from abut.backends.gpu import process
 from abut.backends.gpu.memory import Block
-from abut.lowering.gpu import convolution, winograd
-from abut.lowering.gpu.tiles import tiles
-from abut.lowering.patches import possible_patches
+from abut.compute.product import gpu_lowering as convolution
+from abut.compute.product.gpu_tiles import tiles
+from abut.compute.winograd import gpu_lowering as winograd
+from abut.compute.winograd.patches import possible_patches
 
 X = normal(2, 4, 9, 7)
 CONSTANTS = {"w": weights(8, 4, 3, 3), "b": normal(8)}

@@ -12,7 +12,7 @@ from abut.backends import registry
 from abut.backends.gpu.backend import GpuBackend
 from abut.backends.gpu.memory import ALL_MEMORY, Block
 from abut.backends.gpu.process import Holder
-from abut.lowering.peaks import measure_peaks
+from abut.compute.peaks import measure_peaks
 
 if not os.environ.get("CI"):
     pytest.importorskip("cuda.core")

@@ -5,10 +5,10 @@ import collections
 import numpy as np
 import pytest
 
-from abut.arrays.host import is_plain_tensor, is_tensor
 from abut.backends.cpu.backend import CpuProgram
+from abut.compute.move import lowering as moves
+from abut.interop.host import is_plain_tensor, is_tensor
 from abut.joins import compiled, dense, devices, effort
-from abut.lowering import moves
 
 PRICES = ("WAKING", "PLANNING", "COMPILING")
 

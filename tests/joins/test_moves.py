@@ -11,11 +11,11 @@ from support import against_guard_page, assert_same, random_array
 
 from abut.backends.cpu.backend import CpuBackend
 from abut.backends.interface import Place
-from abut.core.errors import UnsupportedError
-from abut.core.move import Move
-from abut.core.spec import Quant
-from abut.core.view import Buffer, View
-from abut.lowering.moves import can_cast, lower_moves
+from abut.compute.move.lowering import can_cast, lower_moves
+from abut.ir.errors import UnsupportedError
+from abut.ir.move import Move
+from abut.ir.spec import Quant
+from abut.ir.view import Buffer, View
 
 BACKEND = CpuBackend()
 

@@ -10,8 +10,8 @@ import pytest
 from support import assert_same, random_array, run_python
 
 import abut
-from abut.arrays import pool
 from abut.backends.cpu import compiler
+from abut.interop import pool
 
 BYTE = np.dtype("u1")
 MEBIBYTE = 1 << 20

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from abut import ArgumentError, Quant, ShapeError
-from abut.joins import rules
+from abut.ir import joining
 
 
 def coverage(shape, boxes):
@@ -23,7 +23,7 @@ def lists_of_shapes(rank, largest):
 @given(st.data(), st.integers(1, 4), st.sampled_from(["center", "end"]))
 def test_padded_inputs_and_gaps_cover_each_cell_once(data, rank, pad):
     shapes = data.draw(lists_of_shapes(rank, 4))
-    layout = rules.concatenation(shapes, data.draw(st.integers(-rank, rank - 1)), pad)
+    layout = joining.concatenation(shapes, data.draw(st.integers(-rank, rank - 1)), pad)
     boxes = [*zip(layout.origins, shapes, strict=True), *layout.gaps()]
     assert (coverage(layout.shape, boxes) == 1).all()
 
@@ -35,14 +35,14 @@ def test_assembly_finds_every_overlap_and_gap(data, rank):
     boxes, shape = list(zip(origins, shapes, strict=True)), (7,) * rank
     if coverage(shape, boxes).max() > 1:
         with pytest.raises(ShapeError, match=r"input \d .* overlaps input \d"):
-            rules.assembly(shapes, origins, shape, allow_gaps=True)
+            joining.assembly(shapes, origins, shape, allow_gaps=True)
     else:
-        gaps = rules.assembly(shapes, origins, shape, allow_gaps=True).gaps()
+        gaps = joining.assembly(shapes, origins, shape, allow_gaps=True).gaps()
         assert (coverage(shape, boxes + gaps) == 1).all()
 
 
 def test_centring_leaves_the_odd_cell_at_the_end():
-    layout = rules.concatenation([(1, 2), (2, 5)], 0, "center")
+    layout = joining.concatenation([(1, 2), (2, 5)], 0, "center")
     assert (layout.shape, layout.origins) == ((3, 5), [(0, 1), (1, 0)])
 
 
@@ -62,21 +62,21 @@ def test_centring_leaves_the_odd_cell_at_the_end():
 )
 def test_bad_assemblies_name_the_input(shapes, origins, shape, message):
     with pytest.raises(ShapeError, match=message):
-        rules.assembly(shapes, origins, shape, allow_gaps=False)
+        joining.assembly(shapes, origins, shape, allow_gaps=False)
 
 
 def test_bad_concatenations_name_the_input():
     with pytest.raises(ShapeError, match=r"input 1 has shape \(1, 2, 5\), with 5 along axis 2"):
-        rules.concatenation([(1, 2, 3), (1, 2, 5)], 1)
+        joining.concatenation([(1, 2, 3), (1, 2, 5)], 1)
     with pytest.raises(ShapeError, match=r"input 2 .* of rank 1; expected rank 2"):
-        rules.concatenation([(1, 2), (1, 2), (2,)], 0)
+        joining.concatenation([(1, 2), (1, 2), (2,)], 0)
     with pytest.raises(ArgumentError, match="pad is 'left'"):
-        rules.concatenation([(1, 2)], 0, "left")
+        joining.concatenation([(1, 2)], 0, "left")
 
 
 def test_a_bad_axis_is_both_kinds_of_error():
     with pytest.raises(np.exceptions.AxisError, match="axis -3 is out of bounds") as caught:
-        rules.normalize_axis(-3, 2)
+        joining.normalize_axis(-3, 2)
     assert isinstance(caught.value, ShapeError)
 
 
@@ -85,7 +85,7 @@ QUANTS = st.builds(Quant, st.floats(0.01, 10), st.integers(-300, 300))
 
 @given(st.lists(QUANTS, min_size=1, max_size=4), st.sampled_from(["u1", "i1", "i2"]))
 def test_the_covering_range_holds_every_input(quants, dtype):
-    limits, cover = np.iinfo(dtype), rules.covering_quant(quants, np.dtype(dtype))
+    limits, cover = np.iinfo(dtype), joining.covering_quant(quants, np.dtype(dtype))
     ends = [(end - q.zero_point) * q.scale for q in quants for end in (limits.min, limits.max)]
     stored = np.array(ends) / cover.scale + cover.zero_point
     assert limits.min - 1e-6 <= stored.min() <= limits.min + 1.1

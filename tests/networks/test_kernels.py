@@ -19,12 +19,12 @@ from abut.backends.cpu.backend import CpuBackend
 from abut.backends.cpu.render import render
 from abut.backends.cpu.scheduler import launch, work
 from abut.backends.interface import Place
-from abut.core.step import Step
-from abut.core.target import Target
-from abut.core.view import Buffer, View
-from abut.kernels.suppression import suppress
+from abut.compute.lowering import lower
+from abut.compute.suppression.kernel import suppress
+from abut.ir.step import Step
+from abut.ir.target import Target
+from abut.ir.view import Buffer, View
 from abut.lang import trace
-from abut.lowering.operations import lower
 
 
 def plan_of(model):
@@ -153,7 +153,7 @@ def test_functions_are_accurate_and_keep_nan(op):
     ("shape", "stride"), [((5, 3, 9, 12), 1), ((2, 3, 67, 40), 2), ((1, 3, 90, 31), 1)]
 )
 def test_lines_of_layers_in_bands(shape, stride, monkeypatch):
-    monkeypatch.setattr("abut.lowering.bands._CACHE_SHARE", 8000 / CpuBackend(1).target.core_cache)
+    monkeypatch.setattr("abut.passes.bands._CACHE_SHARE", 8000 / CpuBackend(1).target.core_cache)
     g = abut.Graph()
     x = g.conv(g.input("x", shape), weights(8, 3, 3, 3), padding=1)
     wide = g.clip(g.conv(x, weights(48, 8, 1, 1), name="widen"), 0, 6)

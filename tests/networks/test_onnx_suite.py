@@ -14,7 +14,7 @@ from oracle import assert_close, check, expected, normal
 
 import abut
 import abut.onnx_backend
-from abut.graph.operators import FORMULAS, RULES, host
+from abut.operators import FORMULAS, RULES, host
 
 NATIVE = {*RULES, *FORMULAS, *host.FUNCTIONS, "CastLike", "Dropout", "Identity"}
 # ONNX has no node tests for these. test_operators.py has.

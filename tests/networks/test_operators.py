@@ -20,9 +20,9 @@ from oracle import (
 from support import assert_same, random_array
 
 import abut
-from abut.graph.importer import import_model
-from abut.graph.passes.linear import simplify_convolutions
-from abut.graph.reading import read_model
+from abut.frontends.onnx.importer import import_model
+from abut.frontends.onnx.reading import read_model
+from abut.passes.linear import simplify_convolutions
 
 TYPES = ["bool", "int8", "uint16", "int32", "int64", "float16", "float64", "complex64"]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from abut.core.step import Step
-from abut.core.target import Target
-from abut.core.view import Buffer
+from abut.ir.step import Step
+from abut.ir.target import Target
+from abut.ir.view import Buffer
 
 Memory: TypeAlias = Any  # a device's own handle; a NumPy array on the CPU, a `Span` on a GPU
 

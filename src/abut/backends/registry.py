@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from abut.backends.gpu import process
-from abut.core.errors import ArgumentError, DeviceError
+from abut.ir.errors import ArgumentError, DeviceError
 
 if TYPE_CHECKING:
     from abut.backends.gpu.backend import Adapter, GpuBackend

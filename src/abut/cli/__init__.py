@@ -11,7 +11,7 @@ import typer
 
 from abut.cli import terminal
 from abut.cli.commands import app
-from abut.core.errors import Error
+from abut.ir.errors import Error
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

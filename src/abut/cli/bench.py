@@ -15,7 +15,7 @@ from abut.backends.cpu.machine import thread_count
 from abut.cli import terminal, wording
 from abut.cli.inputs import choose_shapes, random_inputs
 from abut.cli.timing import median_seconds
-from abut.core.spec import Array, Shape
+from abut.ir.spec import Array, Shape
 from abut.model.model import Model
 
 Call: TypeAlias = Callable[[], Sequence[Array]]  # runs once, and gives the outputs in order

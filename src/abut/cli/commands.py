@@ -12,8 +12,8 @@ from typer import Argument, Option
 import abut
 from abut.cli import terminal
 from abut.cli.images import Fit, Preparation
-from abut.core.errors import ArgumentError
-from abut.core.spec import Shape
+from abut.ir.errors import ArgumentError
+from abut.ir.spec import Shape
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

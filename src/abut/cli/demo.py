@@ -13,9 +13,9 @@ import abut
 from abut.backends.cpu.machine import thread_count
 from abut.cli import terminal
 from abut.cli.timing import median_seconds
-from abut.core.errors import Error
-from abut.core.spec import Array, Shape
-from abut.graph.draft import Tensor
+from abut.frontends.builder.draft import Tensor
+from abut.ir.errors import Error
+from abut.ir.spec import Array, Shape
 
 _IMAGE = (1, 3, 224, 224)
 _BLOCKS, _GROWTH = (4, 6, 8), 16

@@ -10,7 +10,7 @@ from abut.cli import page, terminal, wording
 from abut.cli.files import replacing
 from abut.cli.images import Preparation
 from abut.cli.inputs import choose_shapes, named_sample, random_inputs, read_samples
-from abut.core.spec import Shape
+from abut.ir.spec import Shape
 from abut.model.model import Model
 from abut.model.wording import findings
 

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from abut.core.errors import ArgumentError
+from abut.ir.errors import ArgumentError
 
 
 @contextlib.contextmanager

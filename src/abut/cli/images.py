@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image, ImageOps
 
-from abut.core.errors import ArgumentError, DTypeError, ShapeError
-from abut.core.spec import Array, Shape
+from abut.ir.errors import ArgumentError, DTypeError, ShapeError
+from abut.ir.spec import Array, Shape
 
 if TYPE_CHECKING:
-    from abut.graph.network import Port
+    from abut.ir.network import Port
 
 FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 

@@ -13,10 +13,10 @@ from PIL import UnidentifiedImageError
 
 from abut.backends.cpu.machine import thread_count
 from abut.cli import images, terminal
-from abut.core.errors import ArgumentError, ShapeError
-from abut.core.spec import Array, Shape
-from abut.graph.limits import check_shape
-from abut.graph.network import Port
+from abut.ir.errors import ArgumentError, ShapeError
+from abut.ir.network import Port
+from abut.ir.spec import Array, Shape
+from abut.operators.limits import check_shape
 
 # The files of one run, by the input that each is for. The empty name leaves that to the file.
 Sample = dict[str, Path]

@@ -14,8 +14,8 @@ from abut.cli import terminal
 from abut.cli.files import replacing
 from abut.cli.images import Preparation
 from abut.cli.inputs import find_samples, read_samples, reading
-from abut.core.errors import ArgumentError, Error, UnsupportedError
-from abut.core.spec import Array
+from abut.ir.errors import ArgumentError, Error, UnsupportedError
+from abut.ir.spec import Array
 from abut.model.model import Model
 
 

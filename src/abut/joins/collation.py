@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays.host import as_numpy, as_tensor, is_plain_tensor, is_tensor
-from abut.core.dtypes import loaded_torch, numpy_dtype, torch_dtype
-from abut.core.errors import DTypeError, ShapeError
-from abut.core.spec import Spec
+from abut.interop.host import as_numpy, as_tensor, is_plain_tensor, is_tensor
+from abut.ir.dtypes import loaded_torch, numpy_dtype, torch_dtype
+from abut.ir.errors import DTypeError, ShapeError
+from abut.ir.spec import Spec
 from abut.joins import direct, functions, tiny
 from abut.joins.dispatch import as_inputs, join
 from abut.joins.request import Request

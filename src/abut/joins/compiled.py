@@ -12,21 +12,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from abut.arrays import pool
-from abut.arrays.headers import Headers, overlaps
-from abut.arrays.host import as_tensor, byte_strides, is_plain_tensor, is_torch_recording
-from abut.arrays.walks import Measure, Walk, load_measure, load_walk
 from abut.backends.interface import Place
-from abut.core.dtypes import DType, ForeignTypeError, loaded_torch, without_metadata
-from abut.core.spec import Array, Quant, Shape
-from abut.core.step import Step
-from abut.core.view import Buffer, View
+from abut.compute.move.lowering import dense_step
+from abut.interop import pool, walk
+from abut.interop.headers import Headers, overlaps
+from abut.interop.host import as_tensor, byte_strides, is_plain_tensor, is_torch_recording
+from abut.interop.walks import Measure, Walk, load_measure, load_walk
+from abut.ir.dtypes import DType, ForeignTypeError, loaded_torch, without_metadata
+from abut.ir.spec import Array, Quant, Shape
+from abut.ir.step import Step
+from abut.ir.view import Buffer, View
 from abut.joins import direct, effort
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, resolve
 from abut.joins.steps import Operands, Slots, has_kernels, is_kernel_type, lower_join
-from abut.kernels.moves import walk
-from abut.lowering.moves import dense_step
 
 if TYPE_CHECKING:
     from abut.backends.cpu.backend import CpuBackend, CpuProgram

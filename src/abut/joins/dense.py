@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy import empty, ndarray
 
-from abut.arrays.host import as_tensor, is_torch_recording, mark_written
-from abut.arrays.pool import LEAST_BYTES, allocate
-from abut.core.dtypes import DType, ForeignTypeError, loaded_torch, numpy_dtype, without_metadata
-from abut.core.errors import ArgumentError
-from abut.core.spec import Shape, Spec
+from abut.compute.move.choice import WOVEN_ROW_BYTES, are_shuffled
+from abut.compute.move.lowering import dense_step
+from abut.interop.host import as_tensor, is_torch_recording, mark_written
+from abut.interop.pool import LEAST_BYTES, allocate
+from abut.ir.dtypes import DType, ForeignTypeError, loaded_torch, numpy_dtype, without_metadata
+from abut.ir.errors import ArgumentError
+from abut.ir.spec import Shape, Spec
 from abut.joins import compiled, effort
 from abut.joins.compiled import readers
 from abut.joins.request import Request, plain_request, stored_fill
 from abut.joins.steps import is_kernel_type
-from abut.lowering.move_choice import WOVEN_ROW_BYTES, are_shuffled
-from abut.lowering.moves import dense_step
 
 if TYPE_CHECKING:
     from abut.backends.cpu.backend import CpuProgram

@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from abut.arrays.device import DeviceArray, Library, own_library
-from abut.arrays.host import as_numpy, is_plain_tensor, is_tensor, like
-from abut.arrays.libraries import is_on_device, is_pyopencl, library_of
 from abut.backends import registry
-from abut.core.errors import DeviceError, UnsupportedError
-from abut.core.spec import Array
+from abut.interop.device import DeviceArray, Library, own_library
+from abut.interop.host import as_numpy, is_plain_tensor, is_tensor, like
+from abut.interop.libraries import is_on_device, is_pyopencl, library_of
+from abut.ir.errors import DeviceError, UnsupportedError
+from abut.ir.spec import Array
 from abut.joins import direct, resident
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays import pool
-from abut.arrays.headers import Headers
-from abut.arrays.host import as_numpy, byte_strides, is_plain_tensor, is_tensor, like
-from abut.core.dtypes import loaded_torch, numpy_dtype, torch_dtype
-from abut.core.errors import Error
-from abut.core.spec import Array, Spec
-from abut.joins import rules
+from abut.interop import pool
+from abut.interop.headers import Headers
+from abut.interop.host import as_numpy, byte_strides, is_plain_tensor, is_tensor, like
+from abut.ir import joining
+from abut.ir.dtypes import loaded_torch, numpy_dtype, torch_dtype
+from abut.ir.errors import Error
+from abut.ir.spec import Array, Spec
 from abut.joins.quantized import Quantized, requantise
 from abut.joins.request import Join, Request, resolve
 
@@ -43,8 +43,8 @@ def join(request: Request, arrays: Sequence[Any], out: Any) -> Any:
 def resolve_arrays(request: Request, arrays: Sequence[Any], out: Any) -> Join:
     tensors = is_tensor(arrays[0])
     arrays = arrays if tensors else list(map(np.asarray, arrays))
-    shapes = rules.shape_table([array.shape for array in arrays])
-    strides = rules.shape_table([byte_strides(array) for array in arrays])
+    shapes = joining.shape_table([array.shape for array in arrays])
+    strides = joining.shape_table([byte_strides(array) for array in arrays])
     headers = Headers.of(shapes, strides, [array.dtype for array in arrays])
     return resolve(request, headers, spec_of(out), tensors)
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays.host import as_numpy, is_tensor, mark_written
-from abut.arrays.libraries import check_writable, is_on_device
-from abut.core.dtypes import loaded_torch
-from abut.core.errors import DTypeError, ShapeError
+from abut.interop.host import as_numpy, is_tensor, mark_written
+from abut.interop.libraries import check_writable, is_on_device
+from abut.ir.dtypes import loaded_torch
+from abut.ir.errors import DTypeError, ShapeError
+from abut.ir.joining import normalize_axis
 from abut.joins import compiled, dense, devices, direct
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request
-from abut.joins.rules import normalize_axis
 
 
 def as_inputs(arrays: Any) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from abut.arrays import pool
+from abut.interop import pool
 from abut.joins.request import Request
 
 TINY = 192 << 10  # up to here a join is left to the library, and its effort is not counted

@@ -8,12 +8,12 @@ from typing import Any, get_args
 
 import numpy as np
 
-from abut.arrays.device import DeviceArray
-from abut.arrays.libraries import as_array
 from abut.backends import registry
-from abut.core.dtypes import numpy_dtype
-from abut.core.errors import ArgumentError, DTypeError, ShapeError
-from abut.core.spec import Quant
+from abut.interop.device import DeviceArray
+from abut.interop.libraries import as_array
+from abut.ir.dtypes import numpy_dtype
+from abut.ir.errors import ArgumentError, DTypeError, ShapeError
+from abut.ir.spec import Quant
 from abut.joins import dense, tiny
 from abut.joins.compiled import readers
 from abut.joins.dispatch import as_inputs, join

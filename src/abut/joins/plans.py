@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays import pool
-from abut.arrays.headers import Headers
-from abut.core.errors import ArgumentError, DTypeError, ShapeError
-from abut.core.spec import Spec
-from abut.joins import dense, direct, functions, rules, tiny
+from abut.interop import pool
+from abut.interop.headers import Headers
+from abut.ir import joining
+from abut.ir.errors import ArgumentError, DTypeError, ShapeError
+from abut.ir.spec import Spec
+from abut.joins import dense, direct, functions, tiny
 from abut.joins.dispatch import as_inputs, join
 from abut.joins.quantized import Quantized
 from abut.joins.request import Expected, Request, resolve
@@ -28,7 +29,7 @@ class Plan:
     ) -> None:
         self.inputs, self._flattens = tuple(inputs), flattens
         shapes = [(math.prod(one.shape),) if flattens else one.shape for one in inputs]
-        table = rules.shape_table(shapes)
+        table = joining.shape_table(shapes)
         headers = Headers.of(table, np.zeros_like(table), [one.dtype for one in inputs])
         quants = tuple(one.quant for one in inputs) if any(one.quant for one in inputs) else ()
         if out is not None and out.quant is not None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays.libraries import as_array
-from abut.core.dtypes import DType, is_real, numpy_dtype
-from abut.core.errors import DTypeError
-from abut.core.spec import Array, Quant, Shape
-from abut.joins.rules import covering_quant
+from abut.interop.libraries import as_array
+from abut.ir.dtypes import DType, is_real, numpy_dtype
+from abut.ir.errors import DTypeError
+from abut.ir.joining import covering_quant
+from abut.ir.spec import Array, Quant, Shape
 
 _STORAGE_TYPES = tuple(map(np.dtype, ("uint8", "int8", "uint16", "int16")))
 

@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from abut.arrays.headers import Headers
-from abut.core.dtypes import (
+from abut.interop.headers import Headers
+from abut.ir import joining
+from abut.ir.dtypes import (
     DType,
     is_number,
     is_real,
@@ -21,10 +22,9 @@ from abut.core.dtypes import (
     torch_dtype,
     without_metadata,
 )
-from abut.core.errors import ArgumentError, DTypeError, Error, ShapeError
-from abut.core.spec import Array, Quant, Shape, Spec
-from abut.core.view import dense_strides
-from abut.joins import rules
+from abut.ir.errors import ArgumentError, DTypeError, Error, ShapeError
+from abut.ir.spec import Array, Quant, Shape, Spec
+from abut.ir.view import dense_strides
 from abut.joins.quantized import quantised_output
 
 Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
@@ -98,7 +98,7 @@ plain_request = functools.lru_cache(maxsize=256)(Request)
 
 class Join(NamedTuple):
     output: Spec
-    layout: rules.Layout
+    layout: joining.Layout
     headers: Headers  # of the inputs, with the output's rank
     order: Sequence[int] | None  # of the output's axes in memory, slowest first; None for C
     fill: Array | None  # as the output stores it
@@ -118,7 +118,7 @@ def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool 
 
     layout = _layout(request, headers.shapes)
     if request.kind == "stack":
-        strides = rules.with_column(headers.strides, request.axis % len(layout.shape), 0)
+        strides = joining.with_column(headers.strides, request.axis % len(layout.shape), 0)
         headers = headers._replace(shapes=layout.inputs.shapes, strides=strides)
     if out is not None and out.shape != layout.shape:
         raise ShapeError(f"out has shape {out.shape}; expected {layout.shape}")
@@ -136,11 +136,11 @@ def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool 
     return Join(Spec(layout.shape, dtype, quant), layout, headers, order, fill)
 
 
-def _layout(request: Request, shapes: Array) -> rules.Layout:
+def _layout(request: Request, shapes: Array) -> joining.Layout:
     if request.kind == "assemble":
         gaps = request.fill is not None
-        return rules.assembly(shapes, request.origins, request.shape, allow_gaps=gaps)
-    rule = rules.stacking if request.kind == "stack" else rules.concatenation
+        return joining.assembly(shapes, request.origins, request.shape, allow_gaps=gaps)
+    rule = joining.stacking if request.kind == "stack" else joining.concatenation
     return rule(shapes, request.axis, request.pad)
 
 

@@ -9,24 +9,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from abut.arrays.device import DeviceArray, Library
-from abut.arrays.headers import Headers, overlaps
-from abut.arrays.host import byte_strides, is_plain_tensor, is_torch_recording
-from abut.arrays.libraries import Torch, check_owned
-from abut.arrays.walks import load_walk
 from abut.backends.gpu.memory import ALL_MEMORY, Span
 from abut.backends.interface import Place
-from abut.core.dtypes import loaded_torch
-from abut.core.errors import DTypeError, UnsupportedError
-from abut.core.spec import Array, Shape
-from abut.core.view import Buffer, Table, dense_strides
-from abut.joins import direct, effort, rules
+from abut.compute.move.gpu_lowering import Sites, lower_batch, table_of
+from abut.compute.move.table import SOURCE, TARGET
+from abut.interop import walk
+from abut.interop.device import DeviceArray, Library
+from abut.interop.headers import Headers, overlaps
+from abut.interop.host import byte_strides, is_plain_tensor, is_torch_recording
+from abut.interop.libraries import Torch, check_owned
+from abut.interop.walks import load_walk
+from abut.ir import joining
+from abut.ir.dtypes import loaded_torch
+from abut.ir.errors import DTypeError, UnsupportedError
+from abut.ir.spec import Array, Shape
+from abut.ir.view import Buffer, Table, dense_strides
+from abut.joins import direct, effort
 from abut.joins.quantized import Quantized
 from abut.joins.request import Join, Request, resolve
 from abut.joins.steps import Slots, gap_moves, input_moves, is_kernel_type
-from abut.kernels.moves import walk
-from abut.kernels.moves.table import SOURCE, TARGET
-from abut.lowering.gpu.moves import Sites, lower_batch, table_of
 
 if TYPE_CHECKING:
     from abut.backends.gpu.program import GpuProgram
@@ -139,7 +140,7 @@ def _read(library: Library, parts: Sequence[DeviceArray], whole: Any) -> _Readin
 
     def headers() -> Headers:
         shapes, strides, dtypes = zip(*((x.shape, x.strides, x.dtype) for x in parts), strict=True)
-        return Headers.of(rules.shape_table(shapes), rules.shape_table(strides), dtypes)
+        return Headers.of(joining.shape_table(shapes), joining.shape_table(strides), dtypes)
 
     out = None if whole is None else library.adopt(whole)
     key = (*described, None if out is None else out.site[0])

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays import pool
-from abut.arrays.host import as_numpy, as_tensor, is_plain_tensor, is_tensor
-from abut.arrays.libraries import as_array, is_on_device
-from abut.core.errors import ShapeError
-from abut.core.spec import Array
-from abut.core.view import dense_strides
+from abut.interop import pool
+from abut.interop.host import as_numpy, as_tensor, is_plain_tensor, is_tensor
+from abut.interop.libraries import as_array, is_on_device
+from abut.ir.errors import ShapeError
+from abut.ir.joining import normalize_axis
+from abut.ir.spec import Array
+from abut.ir.view import dense_strides
 from abut.joins import compiled, devices, effort
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, shared_order
-from abut.joins.rules import normalize_axis
 
 
 def split(

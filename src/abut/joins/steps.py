@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abut.core.dtypes import DType, is_number
-from abut.core.spec import Quant, Shape
-from abut.core.step import Step
-from abut.core.target import Target
-from abut.core.view import View
-from abut.joins.boxes import Boxes
+from abut.compute.move.batch import Axis, Batch, Column, Pair, column, columns
+from abut.compute.move.conversions import can_cast, conversion_of, quant_words
+from abut.compute.move.convert import Conversion
+from abut.compute.move.lowering import is_large, lower_batch
+from abut.ir.boxes import Boxes
+from abut.ir.dtypes import DType, is_number
+from abut.ir.spec import Quant, Shape
+from abut.ir.step import Step
+from abut.ir.target import Target
+from abut.ir.view import View
 from abut.joins.request import Join, Request
-from abut.kernels.moves.convert import Conversion
-from abut.lowering.conversions import can_cast, conversion_of, quant_words
-from abut.lowering.move_batch import Axis, Batch, Column, Pair, column, columns
-from abut.lowering.moves import is_large, lower_batch
 
 
 class Slots(NamedTuple):

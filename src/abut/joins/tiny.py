@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from abut.core.dtypes import loaded_torch
+from abut.ir.dtypes import loaded_torch
 from abut.joins import compiled, effort
 
 MOST_INPUTS = 32

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from abut.core.step import Kernel, Step
+from abut.ir.step import Kernel, Step
 from abut.lang.types import BOOL, F32, INDEX, Type
 from abut.lang.values import Instruction, Operand, Pointer, Recorder, Value, Variable
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from abut.core.dtypes import DType
+from abut.ir.dtypes import DType
 
 
 class Type(NamedTuple):

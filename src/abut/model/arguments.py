@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays.host import as_numpy
-from abut.arrays.libraries import is_on_device
-from abut.core.errors import ArgumentError, DTypeError, ShapeError
-from abut.core.spec import Shape, Spec
-from abut.graph.limits import check_shape
-from abut.graph.network import Port, Value
+from abut.interop.host import as_numpy
+from abut.interop.libraries import is_on_device
+from abut.ir.errors import ArgumentError, DTypeError, ShapeError
+from abut.ir.network import Port, Value
+from abut.ir.spec import Shape, Spec
 from abut.model import resident
 from abut.model.runner import Runner
+from abut.operators.limits import check_shape
 
 
 def input_specs(runner: Runner, inputs: Mapping[str, Any]) -> dict[Value, Spec]:

@@ -9,27 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays.device import DeviceArray
-from abut.arrays.host import like
 from abut.backends import registry
 from abut.backends.cpu.backend import CpuBackend
 from abut.backends.interface import Backend
-from abut.core.errors import (
+from abut.compute.peaks import measure_peaks
+from abut.frontends.builder.graph import Graph
+from abut.frontends.onnx.importer import import_model
+from abut.frontends.onnx.reading import Content, ExternalData, Source, read_model
+from abut.interop.device import DeviceArray
+from abut.interop.host import like
+from abut.ir.errors import (
     ArgumentError,
     ModelError,
     ShapeError,
     UnsupportedError,
 )
-from abut.core.spec import Array, Spec
-from abut.graph.builder import Graph
-from abut.graph.importer import import_model
-from abut.graph.network import Network, Port, Value
-from abut.graph.passes.fuse import fuse
-from abut.graph.passes.linear import simplify_convolutions, split_batch_norms
-from abut.graph.passes.stages import Stretch
-from abut.graph.passes.transposes import cancel_transposes
-from abut.graph.reading import Content, ExternalData, Source, read_model
-from abut.lowering.peaks import measure_peaks
+from abut.ir.network import Network, Port, Value
+from abut.ir.spec import Array, Spec
 from abut.model import resident
 from abut.model.arguments import input_arrays, input_specs
 from abut.model.collector import paused_collector
@@ -38,6 +34,10 @@ from abut.model.profile import Profile, profile
 from abut.model.report import JOINS, Report, fallbacks, report
 from abut.model.runner import Log, Runner
 from abut.model.targets import host_targets, named_targets, write_targets
+from abut.passes.fuse import fuse
+from abut.passes.linear import simplify_convolutions, split_batch_norms
+from abut.passes.stages import Stretch
+from abut.passes.transposes import cancel_transposes
 
 
 class FallbackWarning(UserWarning):

@@ -6,22 +6,22 @@ import functools
 from collections.abc import Collection, Hashable, Mapping
 
 from abut.backends.interface import Backend, Place, Program
-from abut.core.move import Move
-from abut.core.operations import Copy
-from abut.core.spec import Array, Spec, round_up
-from abut.core.view import ALIGNMENT, View
-from abut.graph.limits import check_memory
-from abut.graph.network import Value
-from abut.graph.passes.arena import arena_bytes, plan_arena
-from abut.graph.passes.placement import place
-from abut.graph.passes.shuffles import fold_shuffles
-from abut.graph.passes.sizes import apply_rules
-from abut.graph.passes.stages import Stretch
-from abut.graph.scope import Scope
-from abut.lowering.bands import in_bands
-from abut.lowering.gpu.limits import check_arena
-from abut.lowering.operations import lower
+from abut.compute.limits import check_arena
+from abut.compute.lowering import lower
+from abut.ir.move import Move
+from abut.ir.network import Value
+from abut.ir.operations import Copy
+from abut.ir.spec import Array, Spec, round_up
+from abut.ir.view import ALIGNMENT, View
 from abut.model.collector import paused_collector
+from abut.operators.limits import check_memory
+from abut.operators.scope import Scope
+from abut.passes.arena import arena_bytes, plan_arena
+from abut.passes.bands import in_bands
+from abut.passes.placement import place
+from abut.passes.shuffles import fold_shuffles
+from abut.passes.sizes import apply_rules
+from abut.passes.stages import Stretch
 
 EDGE = ""  # the label of the copies that put results in C order; no node has an empty name
 EDGE_NAME = "(outputs)"  # what reports call them

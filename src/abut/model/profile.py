@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from abut.graph.network import Node
-from abut.lowering.peaks import Peaks
+from abut.compute.peaks import Peaks
+from abut.ir.network import Node
 from abut.model.plan import EDGE_NAME
 from abut.model.runner import Log
 

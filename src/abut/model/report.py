@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from abut.core.operations import Copy
-from abut.graph.network import Engine, Network, Node
-from abut.graph.passes.arena import live_bytes
+from abut.ir.network import Engine, Network, Node
+from abut.ir.operations import Copy
 from abut.model import wording
 from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
+from abut.passes.arena import live_bytes
 
 JOINS = ("Concat", "ConcatFromSequence", "QLinearConcat", "Split")
 

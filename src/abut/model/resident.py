@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from abut.arrays.device import DeviceArray, Library
-from abut.arrays.libraries import check_owned, library_of
-from abut.core.errors import DeviceError
-from abut.graph.network import Value
+from abut.interop.device import DeviceArray, Library
+from abut.interop.libraries import check_owned, library_of
+from abut.ir.errors import DeviceError
+from abut.ir.network import Value
 from abut.joins import functions
 from abut.joins.resident import copy
 from abut.model.runner import Runner

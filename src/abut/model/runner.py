@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from abut.arrays import pool
-from abut.arrays.device import DeviceArray, Library
 from abut.backends.interface import Backend, Memory
-from abut.core.errors import DTypeError, ModelError
-from abut.core.spec import Array, Spec
-from abut.core.view import View, dense_strides
-from abut.graph.network import NeedsHost, Network, Node, Value, blamed_on
-from abut.graph.passes.stages import Stretch, hand_on, hand_to_host, stages
-from abut.lowering.gpu.limits import Refusal
+from abut.compute.limits import Refusal
+from abut.interop import pool
+from abut.interop.device import DeviceArray, Library
+from abut.ir.errors import DTypeError, ModelError
+from abut.ir.network import NeedsHost, Network, Node, Value, blamed_on
+from abut.ir.spec import Array, Spec
+from abut.ir.view import View, dense_strides
 from abut.model.plan import StretchPlan
+from abut.passes.stages import Stretch, hand_on, hand_to_host, stages
 
 MOST_PLANS = 64  # for each stretch
 

@@ -7,12 +7,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from abut.arrays.device import DeviceArray
-from abut.arrays.host import as_numpy, as_tensor, is_tensor, mark_written
-from abut.arrays.libraries import check_writable, is_on_device
-from abut.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
-from abut.core.spec import Array, Spec
-from abut.graph.network import Value
+from abut.interop.device import DeviceArray
+from abut.interop.host import as_numpy, as_tensor, is_tensor, mark_written
+from abut.interop.libraries import check_writable, is_on_device
+from abut.ir.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from abut.ir.network import Value
+from abut.ir.spec import Array, Spec
 from abut.model.runner import Runner
 
 

@@ -16,10 +16,10 @@ from abut.backends.cpu import compiler, machine
 from abut.backends.cpu.pool import shared_pool
 from abut.backends.cpu.scheduler import MOST_TASKS, RECORD_WORDS
 from abut.backends.interface import Place
-from abut.core.spec import Array, ceil_divide, round_up
-from abut.core.step import Kernel, Step
-from abut.core.target import Target
-from abut.core.view import Buffer, aligned_bytes
+from abut.ir.spec import Array, ceil_divide, round_up
+from abut.ir.step import Kernel, Step
+from abut.ir.target import Target
+from abut.ir.view import Buffer, aligned_bytes
 
 # Rough rates of one core. They decide only how many threads a step repays and when to look up.
 _FLOPS, _BYTES_PER_SECOND = 100e9, 40e9

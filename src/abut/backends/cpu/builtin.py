@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from abut.backends.cpu import compiler
-from abut.core.step import Kernel
+from abut.ir.step import Kernel
 
 _METH_FASTCALL = 0x80
 

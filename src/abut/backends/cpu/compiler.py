@@ -17,8 +17,8 @@ import llvmlite.binding as llvm
 
 from abut.backends import cache
 from abut.backends.cpu.render import ENTRY, render
-from abut.core.errors import DeviceError
-from abut.core.step import Kernel
+from abut.ir.errors import DeviceError
+from abut.ir.step import Kernel
 from abut.lang import Parameter, Type, trace
 
 _LIMITS = {"avx2": ("haswell", "avx2,fma,f16c"), "sse": ("x86-64", "sse2")}
@@ -157,7 +157,7 @@ def _linker() -> Any:
     return _keep_forever(llvm.create_lljit_compiler(_machine(host_processor()), use_jit_link=True))
 
 
-_PACKAGE, _LAYERS = Path(__file__).parents[2], ("core", "lang", "kernels", "backends/cpu", "arrays")
+_PACKAGE, _LAYERS = Path(__file__).parents[2], ("ir", "lang", "backends/cpu", "interop", "compute")
 _SOURCES = _digest(*sorted(file for layer in _LAYERS for file in (_PACKAGE / layer).rglob("*.py")))
 _loaded: dict[Kernel, Compiled] = {}
 _trackers: list[Any] = []

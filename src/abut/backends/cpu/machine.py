@@ -7,7 +7,7 @@ import math
 import os
 from pathlib import Path
 
-from abut.core.errors import ArgumentError
+from abut.ir.errors import ArgumentError
 
 MOST_THREADS = 256
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")

@@ -25,11 +25,11 @@ from abut.backends.gpu.memory import (
 )
 from abut.backends.gpu.program import Call, GpuProgram
 from abut.backends.interface import Place
-from abut.core.errors import DeviceError
-from abut.core.spec import Array, round_up
-from abut.core.step import Step
-from abut.core.target import Target
-from abut.core.view import Buffer, Table
+from abut.ir.errors import DeviceError
+from abut.ir.spec import Array, round_up
+from abut.ir.step import Step
+from abut.ir.target import Target
+from abut.ir.view import Buffer, Table
 
 # Memory of the caller's, on the host or on the device, and the span that it goes to or comes from.
 Transfer: TypeAlias = tuple[Array | Span, Span]

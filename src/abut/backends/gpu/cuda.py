@@ -19,11 +19,11 @@ from abut.backends.gpu.memory import ALL_MEMORY, Block, Span
 from abut.backends.gpu.process import Holder
 from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
 from abut.backends.gpu.render import ENTRY, WIDEST_BYTES
-from abut.core.errors import DeviceError
-from abut.core.spec import round_up
-from abut.core.step import Kernel
-from abut.core.target import Target
-from abut.core.view import Table
+from abut.ir.errors import DeviceError
+from abut.ir.spec import round_up
+from abut.ir.step import Kernel
+from abut.ir.target import Target
+from abut.ir.view import Table
 
 # Tables travel among a kernel's parameters, which the driver copies at the launch. They need no
 # memory that must outlive it, then, not even while a graph is captured.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from abut.backends.gpu.process import Holder
-from abut.core.spec import round_up, size_class
+from abut.ir.spec import round_up, size_class
 
 GRAIN = 256  # the size of every block, and the start of every array, is a multiple
 KEPT_STAGING_BYTES = 64 << 20

@@ -18,10 +18,10 @@ from abut.backends.gpu.memory import GRAIN, Block
 from abut.backends.gpu.process import Holder
 from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
 from abut.backends.gpu.render import ENTRY
-from abut.core.spec import Array
-from abut.core.step import Kernel
-from abut.core.target import Target
-from abut.core.view import Table
+from abut.ir.spec import Array
+from abut.ir.step import Kernel
+from abut.ir.target import Target
+from abut.ir.view import Table
 
 _GROUP_THREADS = 256
 

@@ -7,7 +7,7 @@ import os
 import weakref
 from typing import Any
 
-from abut.core.errors import DeviceError
+from abut.ir.errors import DeviceError
 
 _holders: weakref.WeakSet[Holder] = weakref.WeakSet()
 _is_claimed = _is_inherited = False

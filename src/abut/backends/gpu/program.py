@@ -16,10 +16,10 @@ from abut.backends.gpu import process
 from abut.backends.gpu.memory import Span
 from abut.backends.gpu.render import GROUP_SIZE, WIDEST_BYTES
 from abut.backends.interface import Place
-from abut.core.errors import DeviceError
-from abut.core.spec import ceil_divide
-from abut.core.step import Kernel, Step
-from abut.core.view import Buffer, Table, View
+from abut.ir.errors import DeviceError
+from abut.ir.spec import ceil_divide
+from abut.ir.step import Kernel, Step
+from abut.ir.view import Buffer, Table, View
 from abut.lang import Parameter, trace
 
 if TYPE_CHECKING:

@@ -28,11 +28,11 @@ from abut.backends.gpu.memory import GRAIN, Block, in_batches
 from abut.backends.gpu.process import Holder
 from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
 from abut.backends.gpu.render import ENTRY
-from abut.core.errors import DeviceError
-from abut.core.spec import Array, ceil_divide, round_up
-from abut.core.step import Kernel
-from abut.core.target import Target
-from abut.core.view import Table
+from abut.ir.errors import DeviceError
+from abut.ir.spec import Array, ceil_divide, round_up
+from abut.ir.step import Kernel
+from abut.ir.target import Target
+from abut.ir.view import Table
 
 # What WebGPU promises of every device.
 BASELINE_LIMITS = {

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from abut.backends.gpu.render import ENTRY, Address, Renderer
-from abut.core.spec import ceil_divide
+from abut.ir.spec import ceil_divide
 from abut.lang import BOOL, I32, U32, Function, Instruction, Type
 
 _ELEMENTS = {4: "u32", 8: "vec2<u32>", 16: "vec4<u32>"}

@@ -1,0 +1,101 @@
+"""What the lowering of every operation shares: the step list, constants, and fused chains."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from abut.compute.move import gpu_lowering as gpu_moves
+from abut.compute.move.lowering import lower_moves
+from abut.compute.strips import Access, Fusion
+from abut.ir.move import Move
+from abut.ir.operations import Chain
+from abut.ir.spec import FLOAT32, Array, ceil_divide, round_up
+from abut.ir.step import Step
+from abut.ir.target import Target
+from abut.ir.view import ALIGNMENT, View, aligned_bytes
+from abut.lang import type_of
+
+_SPAN = 4096  # elements of the last axis in one CPU task
+_SLAB_BYTES = 16 << 20
+
+
+@dataclass
+class Context:
+    device: Target
+    packed: dict[Hashable, View]  # weights in the kernels' layouts, shared by a model's plans
+    steps: list[Step] = field(default_factory=list)
+    slab: Array = field(default_factory=lambda: aligned_bytes(0))  # what is left of it
+
+    def move(self, moves: list[Move]) -> None:
+        lower = lower_moves if self.device.is_cpu else gpu_moves.lower_moves
+        self.steps += lower(moves, self.device)
+
+    def contiguous(self, view: View) -> View:
+        """`view` if its last axis is dense and no stride is negative, or else a copy of it."""
+        if view.is_contiguous_along(-1) and min(view.strides) >= 0:
+            return view
+        if view.buffer.constant is not None:
+            return self.pack(view, "dense", np.ascontiguousarray)
+        copy = View.dense(view.shape, view.dtype)
+        self.move([Move(view, copy)])
+        return copy
+
+    def pack(self, weights: View, layout: Hashable, arrange: Callable[[Array], Array]) -> View:
+        """Constant weights, arranged once for each `layout`."""
+        if not weights.buffer.is_lasting:
+            return View.of_constant(arrange(weights.values()))
+        if (weights, layout) not in self.packed:
+            self.packed[weights, layout] = self._store(arrange(weights.values()))
+        return self.packed[weights, layout]
+
+    def _store(self, values: Array) -> View:
+        """Lays weights end to end, in the order of their use, in slabs that get huge pages."""
+        if values.nbytes > len(self.slab):
+            self.slab = aligned_bytes(max(values.nbytes, _SLAB_BYTES))
+        space, self.slab = (
+            self.slab[: values.nbytes],
+            self.slab[round_up(values.nbytes, ALIGNMENT) :],
+        )
+        stored = space.view(values.dtype).reshape(values.shape)
+        stored[...] = values
+        return View.over(stored, is_lasting=True)
+
+    def spans(self, extent: int) -> tuple[int, int]:
+        """The last axis cut for tasks, as (how many parts, elements in each)."""
+        lanes = self.device.lanes
+        if not self.device.is_cpu:
+            return ceil_divide(extent, lanes), lanes
+        span = round_up(ceil_divide(extent, ceil_divide(extent, _SPAN)), lanes)
+        return ceil_divide(extent, span), span
+
+
+def access(view: View, pixel_axes: int) -> Access:
+    spacing = "dense" if view.is_contiguous_along(-1) else "strided" if view.strides[-1] else "same"
+    pixels = zip(view.shape[:pixel_axes], view.strides, strict=False)
+    is_uniform = all(extent == 1 or stride == 0 for extent, stride in pixels)
+    return Access(type_of(view.dtype), spacing, is_uniform)
+
+
+def fuse(name: str, chain: Chain, pixel_axes: int = 3) -> tuple[Fusion, dict[str, View]]:
+    """A chain's structure and its arguments. The leading `pixel_axes` say which pixel it is."""
+    accesses = tuple(access(operand, pixel_axes) for operand in chain.operands)
+    arguments = {f"{name}{number}": operand for number, operand in enumerate(chain.operands)}
+    return Fusion(chain.formula, accesses), arguments
+
+
+def traffic(source: View, target: View, after: Chain) -> int:
+    return sum(view.distinct_bytes for view in (source, target, *after.operands))
+
+
+def zeros(nbytes: int) -> View:
+    """At least `nbytes` of zeros, for padding to point at. Pages never written take no memory."""
+    return _zeros(max(nbytes, 1 << 20).bit_length())
+
+
+@functools.cache
+def _zeros(bits: int) -> View:
+    return View.over(np.zeros((1 << bits) // 4, FLOAT32))

@@ -1,0 +1,44 @@
+"""What a GPU cannot do, found before anything is compiled for it."""
+
+from __future__ import annotations
+
+from abut.ir.dtypes import DType
+from abut.ir.errors import DeviceError, UnsupportedError
+from abut.ir.step import Step
+from abut.ir.target import Target
+from abut.ir.view import Table, View
+
+BINDING_SLACK = 1024  # a binding may have to start this far before what it is for
+
+
+class Refusal(DeviceError, UnsupportedError):
+    """Work that one device cannot do, though the next in a list may."""
+
+    def __init__(self, message: str, node: str | None = None) -> None:
+        super().__init__(message)
+        self.node = node
+
+
+def check_type(dtype: DType, device: Target) -> None:
+    if dtype.itemsize == 8 and not device.features >= {"int64", dtype.name.removeprefix("u")}:
+        raise Refusal(f"this {device.kind} device cannot compute with {dtype}")
+
+
+def check_step(step: Step, device: Target) -> None:
+    for view in step.arguments.values():
+        if isinstance(view, View) and not isinstance(view.buffer, Table):
+            check_type(view.dtype, device)
+            low, high = view.reach()
+            if high - low > device.binding_bytes - BINDING_SLACK // 2:
+                raise Refusal(
+                    f"a tensor reaches over {high - low:,} bytes; "
+                    f"this {device.kind} device binds {device.binding_bytes:,}"
+                )
+
+
+def check_arena(nbytes: int, device: Target) -> None:
+    if nbytes > device.block_bytes:
+        raise Refusal(
+            f"a run needs {nbytes:,} bytes in one piece; "
+            f"this {device.kind} device allows {device.block_bytes:,}"
+        )

@@ -1,0 +1,261 @@
+"""Convolutions and matrix products on a GPU, as one product of pixels by weights.
+
+A group makes a tile of pixels by outputs. In each round it brings a stretch of the reduction into
+shared memory, and asks for the next stretch before it multiplies, so that the two overlap. A small
+map has too few tiles to fill a GPU, so the threads of a group can also split each stretch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from abut.compute.counting import digits, divide
+from abut.compute.map.functions import evaluate
+from abut.compute.strips import Fused, Fusion, Strip, row_at, windows
+from abut.lang import BOOL, F32, Builder, Pointer, Value, Variable, fma, kernel, minimum, select
+
+LANES = 4  # channels and outputs are padded to a multiple
+_VECTOR = F32.vector(LANES)
+_MOST_PARTIAL_SUMS = 16  # that one thread puts into shared memory at a time
+
+
+class Tile(NamedTuple):
+    rows: int  # pixels
+    columns: int  # outputs
+    own_rows: int  # of one thread
+    own_columns: int
+    slices: int  # threads that add up different parts of the same sum
+    depth: int  # terms of the sum in a round
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.own_rows * (self.columns // self.own_columns) * self.slices
+
+    @property
+    def pitch(self) -> int:
+        """Of a pixel in shared memory. The odd vector keeps rows out of each other's banks."""
+        return self.depth + LANES
+
+    @property
+    def rows_at_once(self) -> int:
+        """How many of its own rows a thread hands over at a time, when the sums are done."""
+        return min(self.own_rows, _MOST_PARTIAL_SUMS // self.own_columns)
+
+    @property
+    def shared_floats(self) -> int:
+        operands = self.rows * self.pitch + self.depth * self.columns
+        return max(operands, self.threads * self.rows_at_once * self.own_columns)
+
+
+class Form(NamedTuple):
+    has_window: bool  # if not, each view has all its pixels in one row
+    spacing: str  # of the source's channels, as in `Access`
+    has_ragged_channels: bool
+    has_ragged_outputs: bool
+
+
+@kernel
+def convolve(k: Builder, tile: Tile, form: Form, before: Fusion, after: Fusion) -> None:
+    """Views are (image, y, x, group, channel); weights are (group, tap and channel, output).
+
+    A sum has `terms`, which count the padding of each tap's channels. The weights may lack that of
+    the last tap.
+    """
+    target, epilogue = k.writes("target"), Fused(k, "after", after, 4)
+    shared, terms = k.shared(F32, tile.shared_floats), k.size("terms")
+    across, down = tile.columns // tile.own_columns, tile.rows // tile.own_rows
+
+    for (group, row_tile, column_tile), thread in k.groups(3, tile.threads):
+        top, left = row_tile * tile.rows, column_tile * tile.columns
+        feeds = (
+            _Pixels(k, tile, form, before, shared, thread, group, top),
+            _Weights(k, tile, shared + tile.rows * tile.pitch, thread, group, left),
+        )
+        for feed in feeds:
+            feed.fetch(0)
+        # Asked for now, a bias has arrived by the time that it is needed.
+        first_row, vector = divide(thread, tile.columns // LANES)
+        column = left + vector * LANES
+        last = (target.extent(4) - 1) & -LANES
+        strip = _strip(k, minimum(column, last), target.extent(4), form.has_ragged_outputs)
+        leave = epilogue.on(strip, row_at(0, 0, 0, group))
+
+        own_slice, own_row, own_vector = digits(thread, [down, across])
+        vectors = range(tile.own_columns // LANES)
+        sums = [[k.variable(0.0, _VECTOR) for _ in vectors] for _ in range(tile.own_rows)]
+        pixels = feeds[0].staged + (own_row * tile.pitch + own_slice * LANES)
+        weights = feeds[1].staged + (own_slice * tile.columns + own_vector) * LANES
+        for start in k.range(0, terms, tile.depth):
+            for feed in feeds:
+                feed.stage()
+            k.barrier()
+            with k.when(start + tile.depth < terms):
+                for feed in feeds:
+                    feed.fetch(start + tile.depth)
+            _multiply(tile, sums, pixels, weights)
+            k.barrier()
+
+        # The slices' sums meet in shared memory, from where whole rows go to the target.
+        rows = tile.rows_at_once * down
+        partial = shared + ((own_slice * rows + own_row) * tile.columns + own_vector * LANES)
+        for first in range(0, tile.own_rows, tile.rows_at_once):
+            if first:
+                k.barrier()
+            for number, totals in enumerate(sums[first : first + tile.rows_at_once]):
+                for vector_number, total in enumerate(totals):
+                    offset = number * down * tile.columns + vector_number * across * LANES
+                    partial.store(offset, total.value)
+            k.barrier()
+            for row in k.range(first_row, rows, tile.threads // (tile.columns // LANES)):
+                pixel = top + first * down + row
+                with k.when((pixel < k.size("pixels")) & (column <= last)):
+                    found = shared + (row * tile.columns + vector * LANES)
+                    parts = [found.load(n * rows * tile.columns, LANES) for n in range(tile.slices)]
+                    place = (*_position(k, form, pixel), group)
+                    strip.store(target.at(*place), leave(_sum(parts), row_at(*place)))
+
+
+def _multiply(tile: Tile, sums: list[list[Variable]], pixels: Pointer, weights: Pointer) -> None:
+    """A thread's rows and vectors are spread out, so that its neighbours' lie next to them."""
+    row_step = tile.rows // tile.own_rows * tile.pitch
+    vector_step = tile.columns // tile.own_columns * LANES
+    totals = [[total.value for total in row] for row in sums]
+    for first in range(0, tile.depth, tile.slices * LANES):
+        values = [pixels.load(row * row_step + first, LANES) for row in range(tile.own_rows)]
+        for lane in range(LANES):
+            start = (first + lane) * tile.columns
+            factors = [weights.load(start + n * vector_step, LANES) for n in range(len(totals[0]))]
+            for row, value in zip(totals, values, strict=True):
+                term = value.shuffle([lane])
+                row[:] = [fma(term, *pair) for pair in zip(factors, row, strict=True)]
+    for variables, row in zip(sums, totals, strict=True):
+        for variable, total in zip(variables, row, strict=True):
+            variable.value = total
+
+
+class _Feed:
+    """Brings an operand's tile into shared memory. Each thread takes one vector of some rows."""
+
+    def __init__(
+        self, k: Builder, tile: Tile, staged: Pointer, thread: Value, shape: tuple[int, int]
+    ) -> None:
+        self.k, self.staged = k, staged
+        self._count, vectors = shape[0], shape[1] // LANES
+        self.first_row, vector = divide(thread, vectors)
+        self.column, self._step = vector * LANES, tile.threads // vectors
+        self.rows = range(0, self._count, self._step)  # each from `first_row`
+        self.values = [k.variable(0.0, _VECTOR) for _ in self.rows]
+
+    def slots(self, pitch: int) -> Iterator[tuple[int, Pointer]]:
+        """Where each of `values` goes."""
+        start = self.staged + (self.first_row * pitch + self.column)
+        is_exact = self._count % self._step == 0
+        with nullcontext() if is_exact else self.k.when(self.first_row < self._count):
+            yield from enumerate(start + row * pitch for row in self.rows)
+
+
+class _Weights(_Feed):
+    """Beyond its edges the operand repeats. What that makes is dropped, or multiplied by zero."""
+
+    def __init__(
+        self, k: Builder, tile: Tile, staged: Pointer, thread: Value, group: Value, left: Value
+    ) -> None:
+        super().__init__(k, tile, staged, thread, (tile.depth, tile.columns))
+        self._weights, self._pitch = k.reads("weights"), tile.columns
+        last = self._weights.extent(2) - LANES
+        self._start = self._weights.at(group) + minimum(left + self.column, last)
+
+    def fetch(self, start: Value | int) -> None:
+        for row, value in zip(self.rows, self.values, strict=True):
+            term = minimum(self.first_row + (start + row), self._weights.extent(1) - 1)
+            value.value = self._start.load(term * self._weights.stride(1), LANES)
+
+    def stage(self) -> None:
+        for number, slot in self.slots(self._pitch):
+            slot.store(0, self.values[number].value)
+
+
+class _Pixels(_Feed):
+    """Padding and the tile's overhang load any pixel, and become zero on their way to the tile."""
+
+    def __init__(
+        self,
+        k: Builder,
+        tile: Tile,
+        form: Form,
+        before: Fusion,
+        staged: Pointer,
+        thread: Value,
+        group: Value,
+        top: Value,
+    ) -> None:
+        super().__init__(k, tile, staged, thread, (tile.rows, tile.depth))
+        self._form, self._group, self._pitch = form, group, tile.pitch
+        self._source, self._prologue = k.reads("source"), Fused(k, "before", before, 4)
+        self._operands = [k.variable(0.0, _VECTOR) for _ in self._prologue.operands]
+        self._is_inside = [k.variable(0, BOOL) for _ in self.rows]
+        self._is_channel = k.variable(1, BOOL.vector(LANES))
+        self._corners = []
+        for row in self.rows:
+            pixel = minimum(top + self.first_row + row, k.size("pixels") - 1)
+            image, y, x = _position(k, form, pixel)
+            if form.has_window:
+                down, across = windows(k)
+                y, x = y * down.stride - down.before, x * across.stride - across.before
+            self._corners.append((self._offset(image, y, x), y, x))
+
+    def _offset(self, *position: Value | int) -> Value:
+        first, *others = (self._source.stride(axis) * n for axis, n in enumerate(position))
+        return sum(others, first)
+
+    def fetch(self, start: Value | int) -> None:
+        k, source, form = self.k, self._source, self._form
+        term, terms = self.column + start, k.size("terms")
+        channel = minimum(term, terms - LANES)
+        if form.has_window:
+            y_window, x_window = windows(k)
+            row, column, channel = digits(channel, [x_window.size, k.size("padded_channels")])
+            down, across = row * y_window.dilation, column * x_window.dilation
+            tap = self._offset(0, down, across)
+        strip = _strip(k, channel, source.extent(4), form.has_ragged_channels)
+        if strip.mask is not None:
+            self._is_channel.value = strip.mask
+        for (offset, y, x), value, is_inside in zip(
+            self._corners, self.values, self._is_inside, strict=True
+        ):
+            is_inside.value = term < terms
+            if form.has_window:
+                for axis, cell in ((1, down + y), (2, across + x)):
+                    is_inside.value &= (cell >= 0) & (cell < source.extent(axis))
+                offset = select(is_inside.value, offset + tap, 0)
+            cells = source.at(0, 0, 0, self._group) + offset
+            value.value = strip.load_spaced(cells, form.spacing, lambda: source.stride(4))
+        operands = self._prologue.operands.items()
+        for (tensor, access), value in zip(operands, self._operands, strict=True):
+            cells = tensor.at(0, 0, 0, self._group)
+            value.value = strip.load_spaced(cells, access.spacing, lambda: tensor.stride(4))
+
+    def stage(self) -> None:
+        operands = [operand.value for operand in self._operands]
+        for number, slot in self.slots(self._pitch):
+            value = evaluate(self._prologue.formula, [self.values[number].value, *operands])
+            slot.store(0, select(self._is_channel.value & self._is_inside[number].value, value, 0))
+
+
+def _strip(k: Builder, start: Value, stop: Value, is_ragged: bool) -> Strip:
+    return Strip.until(k, start, stop, LANES) if is_ragged else Strip(k, start, LANES)
+
+
+def _position(k: Builder, form: Form, pixel: Value) -> tuple[Value | int, ...]:
+    """A pixel's image, y and x in the target."""
+    target = k.writes("target")
+    return tuple(
+        digits(pixel, [target.extent(1), target.extent(2)]) if form.has_window else [0, 0, pixel]
+    )
+
+
+def _sum(values: list[Value]) -> Value:
+    half = len(values) // 2
+    return _sum(values[:half]) + _sum(values[half:]) if half else values[0]

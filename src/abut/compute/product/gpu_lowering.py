@@ -1,0 +1,74 @@
+"""Lowers convolutions and matrix products for a GPU."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from abut.compute.context import Context, access, fuse, traffic
+from abut.compute.product.gpu_kernel import LANES, Form, convolve
+from abut.compute.product.gpu_tiles import Product, choose_tile
+from abut.ir.move import Move
+from abut.ir.operations import Convolution
+from abut.ir.spec import FLOAT32, Array, ceil_divide, round_up
+from abut.ir.step import Step
+from abut.ir.view import View
+
+
+def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
+    """The operands of `work.before` are the same for every pixel."""
+    source, target = work.source, work.target
+    groups, height, width, channels, outputs = work.weights.shape
+    pixels, weights = math.prod(target.shape[:3]), _as_matrices(context, work.weights)
+    terms = round_up(weights.shape[1], LANES)
+    tile = choose_tile(Product(groups, pixels, outputs, terms, has_window), context.device)
+    form = Form(has_window, access(source, 0).spacing, channels % LANES > 0, outputs % LANES > 0)
+    (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
+    context.steps.append(
+        Step(
+            convolve(tile, form, before, after),
+            (groups, ceil_divide(pixels, tile.rows), ceil_divide(outputs, tile.columns)),
+            {
+                "source": source,
+                "target": target,
+                "weights": weights,
+                "y_window": work.windows[0],
+                "x_window": work.windows[1],
+                "pixels": pixels,
+                "terms": terms,
+                "padded_channels": round_up(channels, LANES),
+                **inputs,
+                **others,
+            },
+            traffic=traffic(source, target, work.after) + weights.nbytes,
+            flops=2 * target.size * height * width * channels,
+        )
+    )
+
+
+def _as_matrices(context: Context, weights: View) -> View:
+    """(group, tap and channel, output), with the outputs and each tap's channels padded."""
+    groups, height, width, channels, outputs = weights.shape
+    is_constant = weights.buffer.constant is not None
+    pitch = channels if height * width == 1 else round_up(channels, LANES)
+    shape = (groups, height, width, pitch, round_up(outputs, LANES))
+    matrices = (groups, height * width * pitch, shape[4])
+
+    def padded(values: Array) -> Array:
+        result = np.zeros(shape, FLOAT32)
+        result[..., :channels, :outputs] = values
+        return result.reshape(matrices)
+
+    is_ready = shape == weights.shape and weights.is_contiguous_along(-1)
+    # A constant goes to the device whole, so a part of one is packed apart.
+    is_part = is_constant and weights.nbytes != weights.buffer.nbytes
+    if is_ready and not is_part and (reshaped := weights.reshape(matrices)):
+        return reshaped
+    if is_constant:
+        return context.pack(weights, "matrices", padded)
+    copy = View.dense(shape, FLOAT32)
+    if pitch > channels:  # what the padding of the outputs holds does not matter
+        context.move([Move(View.of_constant(np.zeros((), FLOAT32)).broadcast(shape), copy)])
+    context.move([Move(weights, copy._replace(shape=weights.shape))])
+    return copy.restride(matrices, (copy.strides[0], *copy.strides[3:]))

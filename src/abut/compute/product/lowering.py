@@ -1,0 +1,118 @@
+"""Lowers convolutions and matrix products: picks the method, and shares out a CPU's work."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from abut.compute.context import Context, access, fuse, traffic, zeros
+from abut.compute.map.lowering import lower_sweep
+from abut.compute.product.gpu_lowering import lower_tiled
+from abut.compute.product.kernel import TABLE_SLACK, TILE_HEIGHTS, Depth, convolve
+from abut.compute.product.panels import pack_weights
+from abut.compute.product.reshaping import (
+    is_dilated,
+    is_pointwise,
+    with_long_rows,
+    with_phases_as_channels,
+    with_wide_groups,
+)
+from abut.compute.product.sharing import Product, odd_lines, share
+from abut.compute.window.lowering import lower_depthwise
+from abut.compute.winograd import gpu_lowering as gpu_winograd
+from abut.compute.winograd.lowering import choose_method, lower_winograd
+from abut.ir.operations import Chain, Convolution, Sweep
+from abut.ir.spec import FLOAT32, round_up
+from abut.ir.step import Step
+from abut.ir.view import View
+
+_FEW_CHANNELS = 4  # an image's own channels, which are read where they lie
+_SMALL_BLOCK = 96
+_PIXEL_CYCLES = 0.1  # to fetch one channel of a pixel that another core may have made
+
+
+def lower_convolution(context: Context, work: Convolution) -> None:
+    groups, _, _, channels, outputs = work.weights.shape
+    if groups > 1 and channels == outputs == 1 and work.target.is_contiguous_along(3):
+        lower_depthwise(context, work)
+        return
+    if context.device.is_cpu:
+        work = with_wide_groups(context, work)
+        groups, channels = work.source.shape[3:]
+    can_stage = not context.device.is_cpu or (groups == 1 and channels > _FEW_CHANNELS)
+    is_uniform = all(access(operand, 3).is_uniform for operand in work.before.operands)
+    if work.before.formula.terms and not (can_stage and is_uniform):
+        source = View.dense(work.source.shape, FLOAT32)
+        lower_sweep(context, Sweep(source=work.source, target=source, before=work.before))
+        work = replace(work, source=source, before=Chain())
+    if channels > _FEW_CHANNELS or min(work.source.strides) < 0:
+        work = replace(work, source=context.contiguous(work.source))
+    elif context.device.is_cpu and channels > 1:
+        work = with_phases_as_channels(context, work)
+    if not context.device.is_cpu:
+        _lower_for_gpu(context, work)
+    elif method := choose_method(work, context.device):
+        lower_winograd(context, work, method)
+    else:
+        _lower_direct(context, with_long_rows(work))
+
+
+def _lower_for_gpu(context: Context, work: Convolution) -> None:
+    if patch := gpu_winograd.choose_patch(work, context.device):
+        gpu_winograd.lower_winograd(context, work, patch)
+        return
+    work = with_long_rows(work)
+    lower_tiled(context, work, not is_pointwise(work) or work.target.shape[:2] != (1, 1))
+
+
+def _lower_direct(context: Context, work: Convolution) -> None:
+    device, source, target = context.device, work.source, work.target
+    groups, height, width, channels, outputs = work.weights.shape
+    pixels, taps = math.prod(target.shape[:3]), height * width
+
+    # Weights that stay in a core's cache cost nothing to read again, so blocks can be small.
+    # Larger ones are read once for each block, so blocks are as large as that cache allows.
+    is_staged = bool(work.before.formula.terms)
+    most = (
+        device.core_cache // 3 // (4 * channels * (taps if is_staged else min(taps, 4)) + 8 * taps)
+    )
+    if work.weights.nbytes < device.core_cache // 3 and pixels > 4 * _SMALL_BLOCK:
+        most = min(most, _SMALL_BLOCK)
+    product = Product(pixels, groups, outputs, most, _PIXEL_CYCLES * (1 + is_staged), TILE_HEIGHTS)
+    panels, block, grid = share(product, device)
+    weights = pack_weights(context, work.weights, panels)
+
+    (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
+    table_bytes = round_up((taps + 1 + len(others)) * (block + TABLE_SLACK) * 8, 64)
+    staged_pitch = odd_lines(channels)
+    depth = Depth(channels, True) if channels <= _FEW_CHANNELS else Depth(2 - channels % 2, False)
+    context.steps.append(
+        Step(
+            convolve(panels, depth, is_dilated(work), before, after),
+            grid,
+            {
+                "source": source,
+                "target": target,
+                "weights": weights,
+                "zeros": zeros(_padding_bytes(work)),
+                "y_window": work.windows[0],
+                "x_window": work.windows[1],
+                "block": block,
+                "staged_start": table_bytes // 4,
+                "staged_pitch": staged_pitch,
+                **inputs,
+                **others,
+            },
+            traffic=traffic(source, target, work.after) + weights.nbytes,
+            flops=2 * target.size * taps * channels,
+            scratch=table_bytes + is_staged * taps * block * staged_pitch * 4,
+        )
+    )
+
+
+def _padding_bytes(work: Convolution) -> int:
+    """How far the groups and channels of one pixel reach, which a padding pixel's must too."""
+    if is_pointwise(work):
+        return 0
+    shape, strides = work.source.shape, work.source.strides
+    return (shape[3] - 1) * strides[3] + (shape[4] - 1) * strides[4] + 4

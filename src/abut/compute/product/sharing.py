@@ -1,0 +1,103 @@
+"""Cuts a matrix product into tasks for the CPU: blocks of rows, by panels of output channels."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from abut.compute.product.tile import LINE, Panels
+from abut.ir.spec import ceil_divide, round_up
+from abut.ir.target import Target
+
+# The cost model, in cycles of one core.
+PRODUCTS_PER_CYCLE = 2  # vector multiply-adds
+_LOAD_CYCLES = 0.1  # what a load adds to a register tile, beside the products that hide it
+_FETCH_CYCLES_PER_BYTE = 0.03  # what prefetching leaves of the wait for another cache
+_CHANGE_COST = 1.06
+
+
+class Product(NamedTuple):
+    """All costs are for one input channel, since their number multiplies everything alike."""
+
+    rows: int
+    groups: int
+    outputs: int
+    most_rows: int  # in one block
+    row_cycles: float  # to make one row ready, which every thread does that has a part in its block
+    heights: int  # how many heights of register tile the kernel has
+
+
+class Sharing(NamedTuple):
+    panels: Panels
+    block: int
+    grid: tuple[int, int, int]  # blocks, groups, panels
+
+
+def odd_lines(floats: int) -> int:
+    """Rows that lie an odd number of cache lines apart stay out of each other's cache sets."""
+    return (ceil_divide(floats, LINE) | 1) * LINE
+
+
+@functools.lru_cache(4096)
+def share(product: Product, device: Target) -> Sharing:
+    """The cut with which the slowest thread is done soonest."""
+    total = ceil_divide(product.outputs, device.lanes)
+    widths = (4, 3, 2) if device.registers >= 32 else (2, 3)
+    # Threads form a grid: so many ways through the rows, the rest through the outputs.
+    ways = [count for count in range(1, device.threads + 1) if device.threads % count == 0]
+    choices = [
+        _cut(product, device, vectors, count)
+        for vectors in dict.fromkeys(min(vectors, total) for vectors in widths)
+        for count in reversed(ways)
+    ]
+    # A near tie is not worth another kernel and another copy of the weights.
+    usual = choices[0].panels
+    return min(
+        choices,
+        key=lambda c: _cycles(product, device, c) * (1 if c.panels == usual else _CHANGE_COST),
+    )
+
+
+def _cut(product: Product, device: Target, vectors: int, ways: int) -> Sharing:
+    total, is_ragged = (
+        ceil_divide(product.outputs, device.lanes),
+        product.outputs % device.lanes > 0,
+    )
+    panels = Panels(device.lanes, device.registers, vectors, total % vectors or vectors, is_ragged)
+    tallest, *_, lowest = panels.heights(vectors, product.heights)
+    blocks = round_up(
+        ceil_divide(product.rows, max(product.most_rows // tallest, 1) * tallest), ways
+    )
+    block = round_up(ceil_divide(product.rows, blocks), lowest if blocks <= 4 * ways else tallest)
+    return Sharing(
+        panels,
+        block,
+        (ceil_divide(product.rows, block), product.groups, ceil_divide(total, vectors)),
+    )
+
+
+def _cycles(product: Product, device: Target, sharing: Sharing) -> float:
+    panels, block, (blocks, groups, count) = sharing
+
+    def panel_cycles(vectors: int) -> float:
+        heights = panels.heights(vectors, product.heights)
+        whole, rest = divmod(block, heights[0])
+        tiles = [(whole, heights[0]), (rest > 0, min(h for h in heights if h >= rest))]
+        # A tile takes no less than its loads do, nor than the latency of one product.
+        return (
+            sum(
+                number
+                * (
+                    max(height * vectors, height + vectors, 8) / PRODUCTS_PER_CYCLE
+                    + (height + vectors) * _LOAD_CYCLES
+                )
+                for number, height in tiles
+            )
+            + vectors * device.vector_bytes * _FETCH_CYCLES_PER_BYTE
+        )
+
+    usual, last = panel_cycles(panels.vectors), panel_cycles(panels.last_vectors)
+    tasks = ceil_divide(blocks * groups * count, device.threads)
+    rounds, extra = divmod(tasks, count)
+    preparing = ceil_divide(tasks, groups * count) * block * product.row_cycles
+    return rounds * ((count - 1) * usual + last) + extra * usual + preparing

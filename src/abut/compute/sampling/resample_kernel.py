@@ -1,0 +1,40 @@
+"""Nearest and linear resizing of channels-last images."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from abut.compute.strips import Strip, strips
+from abut.lang import I32, INDEX, Builder, Value, fma, kernel, minimum
+
+
+@kernel
+def resample(k: Builder, lanes: int, is_ragged: bool, is_linear: bool) -> None:
+    """A task is a `run` of pixels in a row, and a `span` of their channels.
+
+    For each target y and x, `cells` holds the two source cells, and `shares` the second's weight.
+    One lane is for images of one channel.
+    """
+    source, target = k.reads("source"), k.writes("target")
+
+    def neighbours(axis: str, position: Value) -> list[Value]:
+        cells = k.reads(f"{axis}_cells", I32).at(position)
+        return [cells[side].cast(INDEX) for side in range(2 if is_linear else 1)]
+
+    def blender(axis: str, position: Value) -> Callable[..., Value]:
+        if not is_linear:
+            return lambda only: only
+        share = k.reads(f"{axis}_shares").pointer[position]
+        rest = 1.0 - share
+        return lambda first, second: fma(second, share, first * rest)
+
+    for image, y, piece, part in k.tasks(4):
+        rows, down = [source.at(image, row) for row in neighbours("y", y)], blender("y", y)
+        start, left = part * k.size("span"), piece * k.size("run")
+        stop = minimum(start + k.size("span"), target.extent(3))
+        for x in k.range(left, minimum(left + k.size("run"), target.extent(2))):
+            offsets = [column * source.stride(2) for column in neighbours("x", x)]
+            across, lone = blender("x", x), Strip(k, k.constant(0, INDEX), 1)
+            for strip in strips(k, start, stop, lanes, is_ragged) if lanes > 1 else [lone]:
+                values = [across(*(strip.load(row + one) for one in offsets)) for row in rows]
+                strip.store(target.at(image, y, x), down(*values))

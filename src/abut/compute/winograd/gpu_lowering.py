@@ -1,0 +1,103 @@
+"""Winograd convolution for a GPU: a transform, a matrix product for each point, a transform."""
+
+from __future__ import annotations
+
+import math
+
+from abut.compute.context import Context, fuse, traffic
+from abut.compute.product.gpu_kernel import LANES
+from abut.compute.product.gpu_lowering import lower_tiled
+from abut.compute.product.gpu_tiles import Product, least_cycles
+from abut.compute.product.reshaping import is_dilated
+from abut.compute.winograd.gpu_kernel import collect, spread
+from abut.compute.winograd.patches import (
+    patches_per_image,
+    possible_patches,
+    transformed,
+    without_group,
+)
+from abut.compute.winograd.toom_cook import Patch
+from abut.ir.operations import Convolution
+from abut.ir.spec import FLOAT32, round_up
+from abut.ir.step import Argument, Step
+from abut.ir.target import Target
+from abut.ir.view import View
+
+# The cost model, in cycles of a multiprocessor.
+_STEP_CYCLES, _REPLAYED_STEP_CYCLES = 6500, 2500  # for a transform to start and end
+_BYTES_PER_CYCLE = 10
+
+
+def choose_patch(work: Convolution, device: Target) -> Patch | None:
+    """The patch that costs least, or None if direct convolution does."""
+    if work.weights.shape[0] > 1 or is_dilated(work):
+        return None
+    patches = [patch for patch in possible_patches(work) if _fits(work, patch, device)]
+    if not patches:
+        return None
+    return min([None, *patches], key=lambda patch: _cycles(work, patch, device))
+
+
+def _count(work: Convolution, patch: Patch) -> int:
+    return work.target.shape[0] * math.prod(patches_per_image(work, patch))
+
+
+def _fits(work: Convolution, patch: Patch, device: Target) -> bool:
+    """The points and the weights are a few times their usual size, which must not bar a model."""
+    channels, outputs = work.weights.shape[3:]
+    floats = _count(work, patch) * (channels + outputs) + channels * outputs
+    return 4 * patch.points * floats <= min(device.binding_bytes, device.block_bytes) // 4
+
+
+def _cycles(work: Convolution, patch: Patch | None, device: Target) -> float:
+    _, height, width, channels, outputs = work.weights.shape
+    terms, rate = round_up(channels, LANES), _BYTES_PER_CYCLE * device.threads
+    if patch is None:
+        pixels = math.prod(work.target.shape[:3])
+        return least_cycles(Product(1, pixels, outputs, height * width * terms, True), device)
+    count = _count(work, patch)
+    points, weights = (
+        4 * patch.points * n for n in (count * (channels + outputs), terms * outputs)
+    )
+    products = least_cycles(Product(patch.points, count, outputs, terms, False), device)
+    step = _REPLAYED_STEP_CYCLES if "graphs" in device.features else _STEP_CYCLES
+    transforms = 2 * step + (points + work.source.nbytes + work.target.nbytes) / rate
+    return transforms + max(products, (points + weights) / rate)
+
+
+def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:
+    source, target = without_group(work.source), without_group(work.target)
+    patches = (target.shape[0], *patches_per_image(work, patch))
+    inputs, products = (_points(patch, patches, view.shape[3]) for view in (source, target))
+    weights = context.pack(
+        work.weights, patch, lambda values: transformed(values, patch)[0, :, None, None]
+    )
+    before, operands = fuse("before", work.before.map(without_group))
+    padding = (work.windows[0].before, work.windows[1].before)
+    arguments: dict[str, Argument] = {
+        "source": source,
+        "points": inputs,
+        "padding": padding,
+        **operands,
+    }
+    grid = (*patches, source.shape[3])
+    context.steps.append(
+        Step(spread(patch, before), grid, arguments, source.nbytes + inputs.nbytes)
+    )
+
+    rows, results = (
+        x.regroup((1, 1, math.prod(patches), *x.shape[3:])) for x in (inputs, products)
+    )
+    lower_tiled(context, Convolution(source=rows, target=results, weights=weights), False)
+    context.steps[-1].flops = 2 * target.size * patch.taps * source.shape[3]  # as if direct
+
+    after, operands = fuse("after", work.after.map(without_group))
+    arguments = {"points": products, "target": target, **operands}
+    grid, moved = (*patches, target.shape[3]), traffic(products, target, work.after)
+    context.steps.append(Step(collect(patch, after), grid, arguments, moved))
+
+
+def _points(patch: Patch, patches: tuple[int, ...], channels: int) -> View:
+    """Each point's matrix is dense, and its rows start on vectors."""
+    planes = View.dense((patch.points, *patches, round_up(channels, LANES)), FLOAT32)
+    return planes.transpose((1, 2, 3, 0, 4))._replace(shape=(*patches, patch.points, channels))

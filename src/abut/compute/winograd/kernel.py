@@ -1,0 +1,147 @@
+"""Winograd convolution on the CPU.
+
+The image is cut into patches, and a task takes a block of them against one panel of weights: the
+input transform (once for each block), a small matrix product for each point, then the output
+transform with the epilogue. What lies between the three stays in the thread's scratch.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from abut.compute.product.tile import LINE, Lookahead, Panels, Sums, row_tiles
+from abut.compute.strips import Fusion, strips
+from abut.compute.winograd.toom_cook import Patch
+from abut.compute.winograd.transforms import (
+    Foresight,
+    Task,
+    collect_outputs,
+    corners,
+    spread_inputs,
+    spread_weights,
+)
+from abut.lang import F32, Builder, Host, Pointer, Value, kernel, minimum
+
+TILE_HEIGHTS = 3
+UNROLL = 2  # input channels are padded to a multiple of this
+CHUNK = 64  # input channels whose weights are transformed at a time
+
+
+class Method(NamedTuple):
+    patch: Patch
+    # Transformed weights are up to four times the size. Where few patches share them, transforming
+    # them again in every run takes less time than fetching them.
+    transforms_weights: bool
+
+
+@kernel
+def winograd(
+    k: Builder, method: Method, panels: Panels, is_ragged: bool, before: Fusion, after: Fusion
+) -> None:
+    """Views are (image, y, x, channel).
+
+    A group's weights are (panel, point, channel, lane), or if raw (panel, channel, tap, lane).
+    In scratch, `spread` is (point, vector of channels, patch, lane) and `products` is
+    (point, patch, panel's lane).
+    """
+    host, patch, lanes, block = Host(k), method.patch, panels.lanes, k.size("block")
+    spread_pitch, _, product_pitch = k.sizes("pitches", 3)
+    spread = host.scratch(F32)
+    products = spread + spread_pitch * patch.points
+    scratch = _Scratch(spread, products, products + product_pitch * patch.points)
+    channels, outputs = k.sizes("group_channels", 2)
+
+    for index, group, panel in k.tasks(3):
+        first, before_panel = index * block, panel * panels.width
+        first_output = group * outputs + before_panel
+        task = Task(
+            first,
+            minimum(block, k.size("patches") - first),
+            (group * channels, (group + 1) * channels),
+            (first_output, first_output + minimum(panels.width, outputs - before_panel)),
+        )
+        with k.when(host.memo()[0].differs(index * k.grid(1) + group)):
+            host.memo()[0] = index * k.grid(1) + group
+            for number, corner in corners(k, patch, first, task.size):
+                spread_inputs(
+                    k, patch, lanes, is_ragged, before, corner, task.inputs, spread + number * lanes
+                )
+
+        foresight = Foresight(k, patch, panels.width, task, (panel + 1).equals(k.grid(2)))
+        planes = patch.taps if method.transforms_weights else patch.points
+        weights = k.reads("weights").at(group) + before_panel * k.size("depth") * planes
+        # A last vector that is partly used counts as a whole one here.
+        for vectors, _ in panels._replace(is_ragged=False).shapes(
+            k, outputs - before_panel + (lanes - 1)
+        ):
+            _multiply(k, method, panels, vectors, weights, task.size, scratch, foresight)
+
+        for number, corner in corners(k, patch, first, task.size):
+            results = products + (number * panels.width - first_output)
+            for strip in strips(k, *task.outputs, lanes, panels.is_ragged):
+                collect_outputs(k, patch, after, corner, strip, results)
+
+
+class _Scratch(NamedTuple):
+    spread: Pointer
+    products: Pointer
+    weights: Pointer  # a chunk of them, transformed
+
+
+def _multiply(
+    k: Builder,
+    method: Method,
+    panels: Panels,
+    vectors: int,
+    weights: Pointer,
+    count: Value,
+    scratch: _Scratch,
+    foresight: Foresight,
+) -> None:
+    """For each point, `count` rows of spread inputs times a panel that is `vectors` wide."""
+    patch, depth, lanes, width = method.patch, k.size("depth"), panels.lanes, vectors * panels.lanes
+    spread_pitch, vector_pitch, product_pitch = k.sizes("pitches", 3)
+    heights = panels.heights(vectors, TILE_HEIGHTS)
+    tiles = (count + (heights[0] - 1)) // heights[0]
+    chunk = k.constant(CHUNK, depth.type) if method.transforms_weights else depth
+
+    for first in k.range(0, depth, chunk):
+        channels = minimum(depth - first, chunk)
+        if method.transforms_weights:
+            planes, pitch = scratch.weights, k.size("weight_pitch")
+            size = patch.taps * width
+            for channel in k.range(channels):
+                for lane in k.range(0, width, lanes):
+                    taps = weights + ((first + channel) * size + lane)
+                    spread_weights(
+                        patch, taps, lanes, width, planes + (channel * width + lane), pitch
+                    )
+            following = weights + (first + channels) * size
+            lookahead = Lookahead(k, following, chunk * size, tiles * channels * patch.points)
+        else:
+            planes, pitch = weights, depth * width
+            lookahead = Lookahead(k, planes + pitch, pitch, tiles * depth)
+
+        for point in k.range(patch.points):
+            for first_row, height in row_tiles(k, count, heights):
+                sums = Sums(k, height, vectors, lanes)
+                results = scratch.products + (point * product_pitch + first_row * panels.width)
+                with k.when(first + channels >= depth):
+                    foresight.prefetch(point, first_row, height)
+                if method.transforms_weights:
+                    with k.when(first > 0):
+                        sums.load(results, panels.width)
+                cells = k.variable(
+                    point * spread_pitch + first // lanes * vector_pitch + first_row * lanes
+                )
+                for start in k.range(0, channels, lanes):
+                    rows = [scratch.spread + cells.value + row * lanes for row in range(height)]
+                    vector_weights = planes + (point * pitch + start * width)
+                    for pair in k.range(0, minimum(channels - start, lanes), UNROLL):
+                        for lane in (pair + extra for extra in range(UNROLL)):
+                            sums.add(rows, lane, vector_weights + lane * width)
+                            lookahead.advance(
+                                1 if method.transforms_weights else -(-width // (2 * LINE))
+                            )
+                    cells.value += vector_pitch
+                sums.store(results, panels.width)

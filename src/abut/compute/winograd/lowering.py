@@ -1,0 +1,129 @@
+"""Decides where Winograd convolution pays, and lowers it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from abut.compute.context import Context, fuse, traffic, zeros
+from abut.compute.product.panels import packed
+from abut.compute.product.reshaping import is_dilated
+from abut.compute.product.sharing import PRODUCTS_PER_CYCLE, Product, odd_lines, share
+from abut.compute.product.tile import MOST_ROWS, Panels
+from abut.compute.winograd.kernel import CHUNK, TILE_HEIGHTS, UNROLL, Method, winograd
+from abut.compute.winograd.patches import (
+    patches_per_image,
+    possible_patches,
+    transformed,
+    without_group,
+)
+from abut.ir.operations import Convolution
+from abut.ir.spec import Array, ceil_divide, round_up
+from abut.ir.step import Step
+from abut.ir.target import Target
+
+# The cost model, in cycles of one core.
+_TRANSFORM_CYCLES = 4  # for one vector at one point, in or out
+_WEIGHT_CYCLES = 4  # to transform one vector of weights for one point
+_MEMORY_BYTES_PER_CYCLE = 12  # for all threads together; weights seldom stay in any cache
+_LEAST_BYTES_PER_CYCLE = 4  # for one of many threads
+_LARGEST_BLOCK = 36
+
+
+def choose_method(work: Convolution, device: Target) -> Method | None:
+    """The method that costs least, or None if that is direct convolution."""
+    methods = [
+        Method(patch, transforms_weights)
+        for patch in possible_patches(work)
+        for transforms_weights in (False, True)
+    ]
+    return (
+        min([None, *methods], key=lambda method: _cycles(work, method, device)) if methods else None
+    )
+
+
+def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
+    """For one group, summed over the threads."""
+    groups, height, width, channels, outputs = work.weights.shape
+    inputs, results = ceil_divide(channels, device.lanes), ceil_divide(outputs, device.lanes)
+    rows, points = math.prod(work.target.shape[:3]), height * width
+    if method is None and is_dilated(work):  # it skips most of the taps that fall on padding
+        for window, extent in zip(work.windows, work.source.shape[1:3], strict=True):
+            rows -= int(rows * min(window.before / 2 / extent, 1 - 1 / window.size))
+    if method is not None:
+        rows = work.target.shape[0] * math.prod(patches_per_image(work, method.patch))
+        points = method.patch.points
+    # Threads that cannot have outputs of their own share the rows, and each reads every weight.
+    sharers = ceil_divide(device.threads, groups * ceil_divide(results, 2))
+    vectors = channels * results  # of weights, for one point
+    working = round_up(rows, 2 * sharers) * points * vectors / PRODUCTS_PER_CYCLE
+    transforms = 0.0 if method is None else rows * points * (inputs + results) * _TRANSFORM_CYCLES
+    if method is not None and method.transforms_weights:
+        blocks = max(ceil_divide(rows, _LARGEST_BLOCK), sharers)
+        transforms += blocks * points * vectors * _WEIGHT_CYCLES
+        points = height * width
+    rate = max(_MEMORY_BYTES_PER_CYCLE / device.threads, _LEAST_BYTES_PER_CYCLE)
+    rate = min(rate, _MEMORY_BYTES_PER_CYCLE / sharers)
+    fetching = points * vectors * device.vector_bytes / rate
+    return max(working, fetching) + min(working, fetching) / 4 + transforms
+
+
+def _arranged(weights: Array, method: Method, panels: Panels) -> Array:
+    groups, _, _, channels, outputs = weights.shape
+    if spare := -channels % UNROLL:
+        weights = np.pad(weights, [(0, 0), (0, 0), (0, 0), (0, spare), (0, 0)])
+    if method.transforms_weights:
+        return packed(weights.reshape(groups, -1, channels + spare, outputs).swapaxes(1, 2), panels)
+    return packed(transformed(weights, method.patch), panels)
+
+
+def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
+    device, lanes, patch = context.device, context.device.lanes, method.patch
+    source, target = without_group(work.source), without_group(work.target)
+    groups, height, width, channels, outputs = work.weights.shape
+    per_image = patches_per_image(work, patch)
+    patches = target.shape[0] * math.prod(per_image)
+
+    # A block shares a core's cache with the weights if they fit. If they do not, it has to be
+    # large enough for the products to hide the time that the weights take to arrive.
+    patch_bytes = patch.points * (round_up(channels, lanes) + min(outputs, 4 * lanes)) * 4
+    room = device.core_cache * 3 // 4 - patch.points * groups * channels * outputs * 4
+    most = min(room // patch_bytes, 24) if room >= 12 * patch_bytes else _LARGEST_BLOCK
+    product = Product(patches, groups, outputs, most, _TRANSFORM_CYCLES / lanes, TILE_HEIGHTS)
+    panels, block, grid = share(product, device)
+    weights = context.pack(work.weights, (method, panels), lambda w: _arranged(w, method, panels))
+
+    rows = block + MOST_ROWS
+    planes = (rows * round_up(channels, lanes), rows * panels.width, CHUNK * panels.width)
+    spread_pitch, product_pitch, weight_pitch = map(odd_lines, planes)
+    before, inputs = fuse("before", work.before.map(without_group))
+    after, others = fuse("after", work.after.map(without_group))
+    context.steps.append(
+        Step(
+            winograd(method, panels, channels % lanes > 0, before, after),
+            grid,
+            {
+                "source": source,
+                "target": target,
+                "weights": weights,
+                "zeros": zeros(groups * channels * 4),
+                "padding": (work.windows[0].before, work.windows[1].before),
+                "patches": patches,
+                "patches_per_image": per_image,
+                "block": block,
+                "weight_pitch": weight_pitch,
+                "depth": round_up(channels, UNROLL),
+                "group_channels": (channels, outputs),
+                "dilations": (work.windows[0].dilation, work.windows[1].dilation),
+                "pitches": (spread_pitch, block * lanes, product_pitch),
+                **inputs,
+                **others,
+            },
+            traffic=traffic(source, target, work.after) + weights.nbytes,
+            flops=2 * target.size * height * width * channels,
+            scratch=patch.points
+            * (spread_pitch + product_pitch + weight_pitch * method.transforms_weights)
+            * 4,
+        )
+    )

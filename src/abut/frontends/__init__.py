@@ -1,0 +1,1 @@
+"""The ways into the IR: ONNX files, and the builder."""

@@ -1,0 +1,1 @@
+"""`abut.Graph`, which writes ONNX."""

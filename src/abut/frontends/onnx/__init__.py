@@ -1,0 +1,1 @@
+"""Reads ONNX, and settles its opsets, functions and domains."""

@@ -1,1 +1,0 @@
-"""Networks: import, operator rules, and one module per pass."""

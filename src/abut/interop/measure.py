@@ -1,0 +1,156 @@
+"""Recognises the joins that need no plan: plain copies of dense inputs of one type.
+
+Planning would cost most of them more than the copy does. In what passes here, the rules of a join
+find no fault; anything else is left to them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from abut.interop.reader import Header, Reader
+from abut.lang import I32, INDEX, Builder, Host, Pointer, Value, kernel, maximum, select
+
+# Words of the table. The first three are the bases of a program: null, the output and the table.
+# Each part's address follows, and then the edges: where each part starts in a row of the output.
+NULL, WHOLE, OWN_ADDRESS, PARTS, ROWS, WIDEST, FILL, FIRST_PART = range(8)
+_MOST_AXES = 64
+_FEW_ROWS, _LONG_ROW_BYTES = 256, 512  # with more rows that are shorter, a kernel is faster
+
+
+@kernel
+def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
+    """measure(parts, axis, stacks, whole, fill, edges, at_once, gradients) gives a tuple, or None.
+
+    The tuple has the table as bytes, its address, the output's shape and bytes, and the bytes in
+    the widest row of a part. `whole` is the output, or None. A `fill` that is not None is the bits
+    of the element that pads the parts of a stack along their first axis. `edges` is None, or the
+    bytes that the table's edges must equal.
+
+    NumPy arrays of fewer than `at_once` bytes in all may be joined here, and the result given
+    instead, since the way back through Python would take longer than the copy.
+    """
+    reader, host = Reader(k, 8, head_bytes, tensors), Host(k)
+    parts, axis_object, stacks_object, whole, fill, planned_edges, at_once = reader.arguments
+    stacks = stacks_object.equals(reader.context["true"])
+    pads = fill.differs(reader.context["none"])
+    count = host.call("PyTuple_Size", parts)
+    first = reader.read_item(parts, 0, count)
+    rank, axis = first.rank + stacks.cast(INDEX), host.call("PyNumber_AsSsize_t", axis_object, 0)
+    reader.refuse_if((axis < -rank) | (axis >= rank) | (rank > _MOST_AXES))
+    axis += select(axis < 0, rank, 0)
+    reader.refuse_if(pads & ((axis > 0) | (rank < 2)))
+    free_axis = select(stacks & ~pads, -1, axis)
+
+    nbytes = (FIRST_PART + 2 * count + 1) * 8
+    reader.owned.value = owner = _new(k, "PyBytes_FromStringAndSize", 0, nbytes)
+    table = host.pointer(host.call("PyBytes_AsString", owner))
+    addresses, edges = table + FIRST_PART, table + (FIRST_PART + count)
+    edge, widest, length, longest = (k.variable(0) for _ in range(4))
+    for index in k.range(count):
+        part = reader.read_item(parts, index, count)
+        reader.refuse_if(part.type.differs(first.type) | part.rank.differs(first.rank))
+        width = _row_bytes(reader, part, first.shape, axis, free_axis)
+        addresses[index], edges[index] = part.address, edge.value
+        edge.value, widest.value = edge.value + width, maximum(widest.value, width)
+        with k.when(free_axis >= 0):
+            length.value += part.shape[axis]
+            longest.value = maximum(longest.value, part.shape[axis])
+    edges[count] = edge.value
+    with k.when(planned_edges.differs(reader.context["none"])):
+        length_bytes = (count + 1) * 8
+        reader.refuse_if(host.call("PyBytes_Size", planned_edges).differs(length_bytes))
+        both = (host.call("PyBytes_AsString", planned_edges), host.address(edges))
+        reader.refuse_if(host.call("memcmp", *both, length_bytes, result=I32).differs(0))
+
+    shape, rows = k.local(INDEX, _MOST_AXES), k.variable(1)
+    for position in k.range(first.rank):
+        shape[position + (stacks & (position >= axis)).cast(INDEX)] = first.shape[position]
+        rows.value *= select(position < axis, first.shape[position], 1)
+    shape[axis] = select(stacks, count, length.value)
+    with k.when(pads):
+        shape[1], table[FILL] = longest.value, host.call("PyLong_AsLongLong", fill)
+    total = rows.value * select(pads, count * widest.value, edge.value)
+    reader.refuse_if(total.equals(0))
+    table[NULL], table[OWN_ADDRESS] = 0, host.address(table)
+    table[PARTS], table[ROWS], table[WIDEST] = count, rows.value, widest.value
+
+    with k.when(whole.differs(reader.context["none"])):
+        output = reader.read(whole)
+        reader.refuse_if(output.type.differs(first.type) | output.rank.differs(rank))
+        _row_bytes(reader, output, shape, axis, -1)
+        table[WHOLE] = output.address
+        for index in k.range(count):
+            end = addresses[index] + (edges[index + 1] - edges[index]) * rows.value
+            reader.refuse_if((addresses[index] < output.address + total) & (output.address < end))
+
+    def integer(value: Value) -> Value:
+        return _new(k, "PyLong_FromSsize_t", value)
+
+    extents = _tuple(k, rank, lambda position: integer(shape[position]))
+    if not tensors:
+        is_small = total < host.call("PyLong_AsSsize_t", at_once)
+        has_few_rows = rows.value * count < _FEW_ROWS + total // _LONG_ROW_BYTES
+        is_new = whole.equals(reader.context["none"]) & ~pads
+        descriptor = reader.descriptor(parts)
+        with k.when(is_small & has_few_rows & is_new & reader.is_plain_number(descriptor)):
+            _join_at_once(reader, table, extents, descriptor)
+    items = [owner, integer(host.address(table)), extents, integer(total), integer(widest.value)]
+    listed = k.local(INDEX, len(items))
+    for number, item in enumerate(items):
+        listed[number] = item
+    host.finish(_tuple(k, len(items), listed.__getitem__))
+
+
+def _join_at_once(reader: Reader, table: Pointer, shape: Value, descriptor: Value) -> None:
+    """Ends the routine with a new array that holds the join."""
+    k, host, count = reader.k, reader.host, table[PARTS]
+    arguments = k.local(INDEX, 2)
+    arguments[0], arguments[1] = shape, descriptor
+    result = host.call(
+        "PyObject_Vectorcall", reader.context["empty"], host.address(arguments), 2, 0
+    )
+    with k.when(result.differs(0)):
+        cursor, edges = k.variable(reader.read(result).address), table + (FIRST_PART + count)
+        for row in k.range(table[ROWS]):
+            for index in k.range(count):
+                width = edges[index + 1] - edges[index]
+                host.call("memcpy", cursor.value, table[FIRST_PART + index] + row * width, width)
+                cursor.value += width
+    for owned in (shape, reader.owned.value):
+        host.call("Py_DecRef", owned)
+    host.finish(result)
+
+
+def _row_bytes(
+    reader: Reader, header: Header, shape: Pointer, axis: Value, free_axis: Value | int
+) -> Value:
+    """Those from `axis` on. Refuses an array unless it is dense, with `shape` but for one axis."""
+    k = reader.k
+    nbytes, width = k.variable(header.itemsize), k.variable(header.itemsize)
+    wrong_extent, wrong_stride = k.variable(0), k.variable(0)
+    for inward in k.range(header.rank):
+        position = header.rank - 1 - inward
+        extent, stride = header.shape[position], header.strides[position] * header.stride_unit
+        wrong_extent.value |= select(position.equals(free_axis), 0, extent ^ shape[position])
+        wrong_stride.value |= select(extent > 1, stride ^ nbytes.value, 0)
+        nbytes.value *= extent
+        width.value = select(position >= axis, nbytes.value, width.value)
+    is_strided = wrong_stride.value.differs(0) & nbytes.value.differs(0)
+    reader.refuse_if(wrong_extent.value.differs(0) | is_strided)
+    return width.value
+
+
+def _new(k: Builder, function: str, *words: Value | int) -> Value:
+    """An object from Python's C API. If there is no memory for it, the routine raises."""
+    created = Host(k).call(function, *words)
+    with k.when(created.equals(0)):
+        Host(k).finish(0)
+    return created
+
+
+def _tuple(k: Builder, count: Value | int, item: Callable[[Value], Value]) -> Value:
+    created = _new(k, "PyTuple_New", count)
+    for position in k.range(count):
+        Host(k).call("PyTuple_SetItem", created, position, item(position))
+    return created

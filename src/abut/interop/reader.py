@@ -1,0 +1,145 @@
+"""Reads an array's header natively: for many arrays, Python takes longer than the copy does.
+
+NumPy arrays are read through NumPy's public C layout and tensors where `abut.interop.walks` has
+found their fields. A routine that does so is a built-in function to Python, and holds the GIL.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from abut.lang import I32, INDEX, U8, Builder, Host, Pointer, Value, select
+
+# Words of a TensorImpl, counted from its dispatch keys. The type is half a word, with the device.
+RANK, SIZES, STRIDES, TENSOR_TYPE = -14, -13, -8, -1
+INLINE_RANK = 5  # above it, SIZES is the address of the sizes and the strides
+_STORAGE = 2  # counted from the start; only a prefetch relies on it
+_LOOKAHEAD, _CACHED_HEADERS = 6, 2048
+_LAST_COMPLEX, _HALF = 16, 23  # in NumPy's numbering of its types
+
+
+class Context(NamedTuple):
+    """What a routine has to know of this process, as addresses unless said."""
+
+    none: int
+    true: int
+    array_type: int
+    items_offset: int  # of a tuple, in bytes
+    empty: int  # NumPy's function
+    keys_offset: int = 0  # of the dispatch keys, in bytes from the start of a TensorImpl
+    special_keys: int = 0  # those bits of the keys that no plain tensor has
+    # PyTorch's functions: see `abut.interop.walks`.
+    requires_grad: int = 0
+    get_data_ptr: int = 0
+    dtype_element_size: int = 0
+
+
+class Header(NamedTuple):
+    address: Value
+    type: Value
+    itemsize: Value
+    rank: Value
+    shape: Pointer
+    strides: Pointer
+    stride_unit: Value | int
+
+
+class Reader:
+    """Starts a routine that has `count` arguments.
+
+    The routine returns None for an array of another type, and for a special tensor. If its last
+    argument is True, a tensor that requires a gradient is special.
+    """
+
+    def __init__(self, k: Builder, count: int, head_bytes: int, tensors: bool) -> None:
+        self.k, self.host, self.head_bytes, self.tensors = k, Host(k), head_bytes, tensors
+        self.last_type, self.itemsize = k.variable(-1), k.variable(0)
+        context, arguments, _ = self.host.arguments(3)
+        *self.arguments, gradients = (self.host.pointer(arguments)[i] for i in range(count))
+        words = self.host.pointer(self.host.call("PyBytes_AsString", context))
+        self.context = {name: words[i] for i, name in enumerate(Context._fields)}
+        self.gradients = gradients.equals(self.context["true"])
+        self.owned = k.variable(0)  # an object that a refusal has to release
+
+    def refuse_if(self, condition: Value) -> None:
+        with self.k.when(condition):
+            self.host.call("Py_DecRef", self.owned.value)
+            self.host.call("Py_IncRef", self.context["none"])
+            self.host.finish(self.context["none"])
+
+    def read_item(self, arrays: Value, index: Value | int, count: Value) -> Header:
+        """From a tuple of `count` arrays, which are read in order."""
+        items = self.host.pointer(arrays + self.context["items_offset"])
+        with self.k.when((count > _CACHED_HEADERS) & (count > index + 3 * _LOOKAHEAD)):
+            ahead = [items[index + stage * _LOOKAHEAD] for stage in (1, 2, 3)]
+            self.host.prefetch(self.host.pointer(ahead[2]))
+            (self._prefetch_tensor if self.tensors else self._prefetch_array)(*ahead[:2])
+        return self.read(items[index])
+
+    def descriptor(self, arrays: Value) -> Value:
+        """The dtype object of the first in a tuple of NumPy arrays."""
+        first = self.host.pointer(arrays + self.context["items_offset"])[0]
+        return self.host.pointer(first + self.head_bytes)[5]
+
+    def is_plain_number(self, descriptor: Value) -> Value:
+        """Whether it is one of NumPy's own numbers, in native byte order and without metadata."""
+        fields = self.host.pointer(descriptor + self.head_bytes)
+        order, number = (fields[1] >> 16) & 0xFF, fields[1] >> 32
+        is_native = order.equals(ord("=")) | order.equals(ord("|"))
+        is_number = (number >= 0) & ((number <= _LAST_COMPLEX) | number.equals(_HALF))
+        return is_native & is_number & fields[5].equals(0)
+
+    def _prefetch_array(self, near: Value, middle: Value) -> None:
+        fields = self.host.pointer(middle + self.head_bytes)
+        with self.k.when(fields[-1].equals(self.context["array_type"])):
+            self.host.prefetch(self.host.pointer(fields[2]))
+
+    def _prefetch_tensor(self, near: Value, middle: Value) -> None:
+        """A tensor's header is three objects, each reached through the one before."""
+        host, type = self.host, self.context["array_type"]
+        nearer, further = (host.pointer(tensor + self.head_bytes) for tensor in (near, middle))
+        with self.k.when(nearer[-1].equals(type) & further[-1].equals(type)):
+            for line in range(4):
+                host.prefetch(host.pointer(further[0]) + 8 * line)
+            host.prefetch(host.pointer(host.pointer(nearer[0])[_STORAGE]))
+
+    def read(self, array: Value) -> Header:
+        fields = self.host.pointer(array + self.head_bytes)  # the head ends in the object's type
+        self.refuse_if(fields[-1].differs(self.context["array_type"]))
+        return self._tensor(fields) if self.tensors else self._array(fields)
+
+    def _array(self, fields: Pointer) -> Header:
+        """From PyArrayObject's fields: data, nd, dimensions, strides, base, descr."""
+        # PyArray_Descr's are typeobj; kind, type, byteorder and type_num in a word; flags; elsize;
+        # alignment; metadata.
+        descriptor = self.host.pointer(fields[5] + self.head_bytes)
+        rank = (fields + 1).reinterpret(I32)[0].cast(INDEX)
+        shape, strides = self.host.pointer(fields[2]), self.host.pointer(fields[3])
+        return Header(fields[0], descriptor[1], descriptor[3], rank, shape, strides, 1)
+
+    def _tensor(self, fields: Pointer) -> Header:
+        """The first field is an at::Tensor, which is the address of a TensorImpl."""
+        k, host, context = self.k, self.host, self.context
+        words = host.pointer(fields[0] + context["keys_offset"])
+        self.refuse_if((words[0] & context["special_keys"]).differs(0))
+        with k.when(self.gradients):
+            self.refuse_if(host.call(context["requires_grad"], fields[0], result=U8).differs(0))
+        answer = k.local(INDEX, 1)
+        pointers = (host.address(fields), host.address(answer))
+        self.refuse_if(host.call(context["get_data_ptr"], *pointers, result=I32).differs(0))
+
+        address, type, rank = answer[0], words[TENSOR_TYPE] & 0xFFFF_FFFF, words[RANK]
+        is_inline = rank <= INLINE_RANK
+        shape = host.pointer(select(is_inline, host.address(words + SIZES), words[SIZES]))
+        strides = shape + select(is_inline, STRIDES - SIZES, rank)
+        # A tensor whose storage has been freed keeps its shape.
+        with k.when(address.equals(0)):
+            size = k.variable(1)
+            for axis in k.range(rank):
+                size.value *= shape[axis]
+            self.refuse_if(size.value > 0)
+        with k.when(type.differs(self.last_type.value)):
+            self.itemsize.value = host.call(context["dtype_element_size"], type & 0xFFFF)
+            self.last_type.value = type
+        itemsize = self.itemsize.value
+        return Header(address, type, itemsize, rank, shape, strides, itemsize)

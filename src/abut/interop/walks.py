@@ -1,0 +1,100 @@
+"""Makes the routines that read arrays natively into functions that Python can call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from abut.interop import reader
+from abut.interop.measure import measure
+from abut.interop.walk import walk
+from abut.ir.dtypes import loaded_torch
+from abut.ir.spec import Array
+from abut.ir.step import Kernel
+
+Walk: TypeAlias = Callable[[tuple[Any, ...], Any, Array, int, bool], bytes | None]
+Measure: TypeAlias = Callable[..., Any]
+
+_HEAD_BYTES = object.__basicsize__  # of every Python object
+_EMPTY = np.empty  # held here, since a routine has only its address
+_TENSOR_IMPL_WORDS = 23  # TensorImpl has at least as many
+# In the order of a `Context`: c10::TensorImpl::requires_grad, and then the stable C interface.
+_TORCH_FUNCTIONS = (
+    "_ZNK3c1010TensorImpl13requires_gradEv",
+    "aoti_torch_get_data_ptr",
+    "aoti_torch_dtype_element_size",
+)
+
+
+@functools.cache
+def load_walk(array_type: type, device: str = "cpu") -> Walk | None:
+    """Compiles the walk for arrays or for tensors. None for a PyTorch that it cannot read."""
+    return _load(walk(_HEAD_BYTES, array_type is not np.ndarray), array_type, device)
+
+
+def load_measure(array_type: type) -> Measure | None:
+    return _load(measure(_HEAD_BYTES, array_type is not np.ndarray), array_type, "cpu")
+
+
+def _load(routine: Kernel, array_type: type, device: str) -> Callable[..., Any] | None:
+    from abut.backends.cpu.builtin import builtin
+
+    functions = map(_torch_function, _TORCH_FUNCTIONS)
+    particulars = () if array_type is np.ndarray else (*_dispatch_keys(device), *functions)
+    if not all(particulars):
+        return None
+    basics = (id(None), id(True), id(array_type), tuple.__basicsize__, id(_EMPTY))
+    return builtin(routine, reader.Context(*basics, *particulars))
+
+
+def _torch_function(name: str) -> int:
+    """Its address, or 0."""
+    function = getattr(ctypes.CDLL(loaded_torch()._C.__file__), name, 0)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _dispatch_keys(device: str) -> tuple[int, int]:
+    """Where a TensorImpl has its dispatch keys, and those that no plain tensor has; or zeros.
+
+    They tell at once whether a tensor is sparse, on another device, or lazily negated or
+    conjugated, where one such question through Python costs half of what `torch.stack` spends on a
+    tensor. Their place is not public, so it is found here, from tensors whose keys are known.
+    """
+    torch = loaded_torch()
+    with torch.inference_mode(False):
+        plain = torch.zeros(1, dtype=torch.complex64, device="cpu")
+        samples = [plain, plain.conj(), plain.conj().imag]
+        usual = torch._C._dispatch_keys(torch.empty(0, device=device)).raw_repr()
+    keys = [torch._C._dispatch_keys(sample).raw_repr() for sample in samples]
+    pointers = [ctypes.c_int64.from_address(id(one) + _HEAD_BYTES).value for one in samples]
+    if pointers == [sample._cdata for sample in samples] and len(set(keys)) == len(keys):
+        contents = [(ctypes.c_int64 * _TENSOR_IMPL_WORDS).from_address(one) for one in pointers]
+        for word in range(_TENSOR_IMPL_WORDS):
+            if [content[word] for content in contents] == keys and _has_usual_fields(word):
+                return word * 8, ~usual
+    return 0, 0
+
+
+def _has_usual_fields(keys_word: int) -> bool:
+    """Whether the fields that the walk reads lie where it expects them, before the keys."""
+    torch = loaded_torch()
+    low = torch.empty_strided((2, 3, 5), (1, 70, 11), dtype=torch.float64, device="cpu")
+    high = torch.empty_strided((2,) * 6, (3, 4, 5, 6, 7, 8), dtype=torch.int16, device="cpu")
+
+    def words(address: int, first: int, count: int) -> list[int]:
+        return list((ctypes.c_int64 * count).from_address(address + 8 * first))
+
+    low_keys, high_keys = (tensor._cdata + 8 * keys_word for tensor in (low, high))
+    # The types are 7 and 2 in PyTorch's stable numbering. The device is the CPU, index -1.
+    types = [words(keys, reader.TENSOR_TYPE, 1)[0] & 0xFFFF_FFFF for keys in (low_keys, high_keys)]
+    return (
+        types == [0xFF00_0007, 0xFF00_0002]
+        and words(low_keys, reader.RANK, 4) == [3, 2, 3, 5]
+        and words(low_keys, reader.STRIDES, 3) == [1, 70, 11]
+        and words(high_keys, reader.RANK, 1) == [reader.INLINE_RANK + 1]
+        and words(words(high_keys, reader.SIZES, 1)[0], 0, 12) == [*high.shape, *high.stride()]
+    )

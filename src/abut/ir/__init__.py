@@ -1,0 +1,1 @@
+"""The IR: plain data that every other layer shares."""

@@ -1,0 +1,178 @@
+"""A network as a flat list of nodes, which is all that the passes ever see of a model."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from abut.ir.dtypes import DType
+from abut.ir.errors import Error, UnsupportedError
+from abut.ir.formula import Formula
+from abut.ir.spec import Array
+from abut.ir.view import View
+
+
+class Engine(enum.Enum):
+    """What runs a node."""
+
+    KERNEL = "kernel"
+    SHAPES = "shapes"  # it depends only on shapes, so it is folded for each plan
+    NUMPY = "numpy"
+    REFERENCE = "onnx.reference"
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    dtype: DType | None  # None for a sequence, or where nothing says
+    rank: int | None = None
+    constant: Any = None
+    is_static: bool = False  # known once the shapes are
+
+    @staticmethod
+    def of(name: str, constant: Array) -> Value:
+        return Value(name, constant.dtype, constant.ndim, constant, is_static=True)
+
+    def is_kind(self, kinds: str) -> bool:
+        """Whether it has one of NumPy's own types, of these kinds."""
+        dtype = self.dtype
+        return dtype is not None and dtype.type.__module__ == "numpy" and dtype.kind in kinds
+
+    @functools.cached_property
+    def view(self) -> View:
+        """A constant's view. There is only one, so that plans share what is packed from it."""
+        # Kernels read a bias or a scale in place, and a vector that straddles two lines is slow.
+        is_small = self.constant.nbytes <= 1 << 16
+        values = View.of_constant(self.constant).values() if is_small else self.constant
+        return View.over(values, is_lasting=True)
+
+
+class Attachment(NamedTuple):
+    """Arithmetic fused onto a node. The formula takes the passing value, then the operands."""
+
+    formula: Formula
+    operands: tuple[Value, ...]
+
+
+@dataclass(eq=False)
+class Node:
+    op: str
+    name: str  # unique in its network
+    inputs: list[Value | None]
+    outputs: list[Value | None]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    opset: int = 0
+    engine: Engine = Engine.KERNEL
+    formula: Formula | None = None  # all that an elementwise node does
+    before: Attachment | None = None
+    after: Attachment | None = None
+    function: Callable[..., Sequence[Any]] | None = None  # does the work on host arrays
+
+    @property
+    def data(self) -> Value:
+        """The first input, which the schema of every operator with a kernel demands."""
+        assert self.inputs[0] is not None
+        return self.inputs[0]
+
+    @property
+    def result(self) -> Value:
+        assert self.outputs[0] is not None
+        return self.outputs[0]
+
+    def input(self, position: int) -> Value | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def constant(self, position: int) -> Any:
+        """An input's values, or None if it is absent or not a constant."""
+        value = self.input(position)
+        return None if value is None else value.constant
+
+    def reads(self) -> list[Value]:
+        fused = [x for chain in (self.before, self.after) if chain for x in chain.operands]
+        return [value for value in self.inputs if value is not None] + fused
+
+    def writes(self) -> list[Value]:
+        return [value for value in self.outputs if value is not None]
+
+
+class NeedsHost(Exception):
+    """Raised by a rule that finds, only once shapes are known, that NumPy must run its node."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.name)
+        self.node = node
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a model. A size is a number, a symbolic name, or None if unnamed."""
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | str | None, ...] | None
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        return self.shape is None or (
+            len(shape) == len(self.shape)
+            and all(n == m for n, m in zip(self.shape, shape, strict=True) if isinstance(n, int))
+        )
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...] | None:
+        sizes = tuple(size for size in self.shape or () if isinstance(size, int))
+        return sizes if sizes == self.shape else None
+
+
+@dataclass
+class Network:
+    inputs: dict[Port, Value]
+    outputs: dict[Port, Value]
+    nodes: list[Node]  # each after those that it reads from
+    notes: list[str] = field(default_factory=list)
+
+    def readers(self) -> dict[Value, list[Node | None]]:
+        """Who reads each value. None stands for the caller."""
+        found: dict[Value, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for value in node.reads():
+                found[value].append(node)
+        for value in self.outputs.values():
+            found[value].append(None)
+        return found
+
+    def sole_readers(self) -> dict[Value, Node]:
+        """The reader of each value that is read exactly once, by a node that has a kernel."""
+        return {
+            value: reader
+            for value, (reader, *others) in self.readers().items()
+            if reader is not None and reader.engine is Engine.KERNEL and not others
+        }
+
+    def prune(self) -> None:
+        """Drops the nodes that no output depends on."""
+        needed, kept = set(self.outputs.values()), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.writes()):
+                needed.update(node.reads())
+                kept.append(node)
+        self.nodes = kept[::-1]
+
+
+@contextmanager
+def blamed_on(node: Node) -> Iterator[None]:
+    """Names the node in any of abut's errors that its work raises."""
+    try:
+        yield
+    except Error as error:
+        raise named(error, node) from error.__cause__
+    except MemoryError as error:
+        raise named(UnsupportedError("it needs more memory than there is"), node) from error
+
+
+def named(error: Error, node: Node) -> Error:
+    return type(error)(f"node {node.name!r} ({node.op}): {error}")

@@ -1,0 +1,194 @@
+"""Buffers, and the strided views through which every kernel reads and writes them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from abut.ir.dtypes import DType
+from abut.ir.spec import Array, Shape, ceil_divide
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+HUGE_PAGE = 2 << 20
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A run of bytes. It gets an address when a program runs, unless it holds a constant."""
+
+    nbytes: int
+    constant: Array | None = None
+    is_lasting: bool = False  # a constant of the model, not of one plan
+
+    @functools.cached_property
+    def address(self) -> int:
+        """Of a constant, in host memory."""
+        assert self.constant is not None
+        return self.constant.ctypes.data
+
+
+class Table(Buffer):
+    """A small constant that tells a GPU kernel what to do. It may travel with the launch."""
+
+
+class View(NamedTuple):
+    """Part of a buffer. The offset and the strides count bytes, as NumPy's do."""
+
+    buffer: Buffer
+    offset: int
+    shape: Shape
+    strides: Shape
+    dtype: DType
+
+    @staticmethod
+    def dense(shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> View:
+        """All of a new buffer. `order` lists the axes from slowest to fastest; C by default."""
+        buffer = Buffer(math.prod(shape) * dtype.itemsize)
+        return View(buffer, 0, shape, dense_strides(shape, dtype.itemsize, order), dtype)
+
+    @staticmethod
+    def of_constant(values: Array) -> View:
+        """A C-ordered, aligned copy of `values`, in a buffer of its own."""
+        view = View.dense(values.shape, values.dtype)
+        view.allocate_constant()[...] = values
+        return view
+
+    def allocate_constant(self) -> Array:
+        """Makes the buffer of a dense view a constant, and gives its elements to be filled in."""
+        self.buffer.constant = aligned_bytes(self.buffer.nbytes)
+        return np.ndarray(self.shape, self.dtype, self.buffer.constant, 0, self.strides)
+
+    @staticmethod
+    def over(values: Array, *, is_lasting: bool = False) -> View:
+        """A constant view of `values`, which are copied only if they are not C-ordered."""
+        flat = np.require(values, requirements=["C", "A"]).reshape(-1).view(np.uint8)
+        strides = dense_strides(values.shape, values.itemsize)
+        return View(Buffer(flat.size, flat, is_lasting), 0, values.shape, strides, values.dtype)
+
+    def values(self) -> Array:
+        """The elements of a view of a constant."""
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        return np.ndarray(self.shape, self.dtype, self.buffer.constant, self.offset, self.strides)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def distinct_bytes(self) -> int:
+        """`nbytes`, with each element of a broadcast counted once."""
+        extents = (n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return math.prod(extents) * self.dtype.itemsize
+
+    def order(self) -> list[int]:
+        """The axes from slowest to fastest. Broadcast ones come first."""
+        keys = [abs(stride) or math.inf for stride in self.strides]
+        return sorted(range(len(keys)), key=lambda axis: (-keys[axis], self.shape[axis] == 1))
+
+    def is_inside_buffer(self) -> bool:
+        low, high = self.reach()
+        return low >= 0 and high <= self.buffer.nbytes
+
+    def reach(self) -> tuple[int, int]:
+        """The offset of the lowest byte, and of the one after the highest. Zeros if it is empty."""
+        low = high = self.offset
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            if extent == 0:
+                return 0, 0
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
+        return low, high + self.dtype.itemsize
+
+    def is_contiguous_along(self, axis: int) -> bool:
+        return self.shape[axis] == 1 or self.strides[axis] == self.dtype.itemsize
+
+    def restride(self, shape: Sequence[int], strides: Sequence[int]) -> View:
+        return View(self.buffer, self.offset, tuple(shape), tuple(strides), self.dtype)
+
+    def window(self, origin: Sequence[int], shape: Shape, steps: Shape | None = None) -> View:
+        """The box of `shape` that starts at `origin` and takes every `steps`-th element."""
+        offset = self.offset + sum(map(int.__mul__, origin, self.strides))
+        strides = self.strides if steps is None else tuple(map(int.__mul__, steps, self.strides))
+        return View(self.buffer, offset, shape, strides, self.dtype)
+
+    def transpose(self, axes: Sequence[int]) -> View:
+        return self.restride([self.shape[i] for i in axes], [self.strides[i] for i in axes])
+
+    def broadcast(self, shape: Shape) -> View:
+        if shape == self.shape:
+            return self
+        kept = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
+        return self.restride(shape, [0] * (len(shape) - len(kept)) + kept)
+
+    def reshape(self, shape: Shape) -> View | None:
+        """The same elements in another shape, or None where strides cannot express that."""
+        strides = reshaped_strides(self.shape, self.strides, shape)
+        return None if strides is None else self.restride(shape, strides)
+
+    def regroup(self, shape: Sequence[int]) -> View:
+        """A reshape that is sure to be a view, such as one that only splits axes."""
+        result = self.reshape(tuple(shape))
+        assert result is not None
+        return result
+
+
+def dense_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = None) -> Shape:
+    strides = [0] * len(shape)
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = itemsize
+        itemsize *= shape[axis]
+    return tuple(strides)
+
+
+def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
+    """Strides that read a view's elements, in C order, as `new_shape`; None if there are none."""
+    result = [0] * len(new_shape)
+    if 0 in shape:
+        return tuple(result)
+    runs = merge_axes(shape, [strides])
+    remaining = stride = 1
+    for axis in reversed(range(len(new_shape))):
+        extent = new_shape[axis]
+        if extent == 1:
+            continue
+        if remaining == 1:
+            remaining, (stride,) = runs.pop()
+        if remaining % extent:
+            return None
+        result[axis] = stride
+        remaining //= extent
+        stride *= extent
+    return tuple(result)
+
+
+def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
+    """(extent, each view's stride) per axis, less unit axes, with evenly spaced ones made one."""
+    merged: list[tuple[int, Shape]] = []
+    for extent, steps in zip(shape, zip(*strides, strict=True), strict=True):
+        if extent == 1:
+            continue
+        if merged and merged[-1][1] == tuple([step * extent for step in steps]):
+            extent *= merged.pop()[0]
+        merged.append((extent, steps))
+    return merged
+
+
+def aligned_bytes(count: int) -> Array:
+    """Uninitialised host memory that starts on a cache line or, if it is large, on a huge page."""
+    # NumPy asks the system for huge pages for any block of two or more.
+    unit = HUGE_PAGE if count >= HUGE_PAGE else ALIGNMENT
+    block = np.empty((ceil_divide(count, unit) + 1) * unit, np.uint8)
+    start = -block.ctypes.data % unit
+    return block[start : start + count]

@@ -1,1 +1,0 @@
-"""Each algorithm once, in the kernel language."""

@@ -1,1 +1,0 @@
-"""Kernels whose threads work in groups. Vulkan, OpenCL and CUDA share them."""

@@ -1,1 +1,0 @@
-"""Moves and operations become steps: kernels are picked and weights packed for a target."""

@@ -1,1 +1,0 @@
-"""The lowering of convolutions and moves for GPUs, whose loops differ from a CPU's."""

@@ -1,0 +1,113 @@
+"""Fuses elementwise nodes with each other, then into the kernels that make or read their values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from abut.ir.formula import Formula, Symbol
+from abut.ir.network import Attachment, Engine, Network, Node, Value
+from abut.ir.spec import FLOAT32
+from abut.operators import RULES
+
+_MOST_MEMBERS = 24  # of one chain; longer ones would only spill registers and compile slowly
+_MOST_INPUTS = 8
+
+
+def fuse(network: Network) -> None:
+    _merge_chains(network)
+    _attach_epilogues(network)
+    _attach_prologues(network)
+
+
+def _merge_chains(network: Network) -> None:
+    """A node joins a chain if nothing outside the chain reads it."""
+    readers, small = network.readers(), _pooled_values(network.nodes)
+    last_of: dict[Node | None, Node] = {}
+    members: dict[Node, list[Node]] = {}
+    for node in reversed(network.nodes):
+        if node.formula is None:
+            continue
+        last, *others = {last_of.get(reader) for reader in readers[node.result]}
+        if (
+            last is None
+            or others
+            or len(members[last]) >= _MOST_MEMBERS
+            or len(_inputs([*members[last], node])) > _MOST_INPUTS
+            # It would be worked out again for every pixel that it is broadcast to.
+            or (node.result in small) != (last.result in small)
+        ):
+            last = node
+        last_of[node] = last
+        members.setdefault(last, []).insert(0, node)
+    for last, chain in members.items():
+        inputs = _inputs(chain)
+        last.formula, last.inputs = _formula(chain, inputs), list(inputs)
+    network.nodes = [node for node in network.nodes if last_of.get(node, node) is node]
+
+
+def _pooled_values(nodes: Sequence[Node]) -> set[Value]:
+    """The values that come only from reductions, and so are probably small."""
+    pooled: set[Value] = set()
+    for node in nodes:
+        if node.op.startswith(("Reduce", "Global")) or all(
+            x in pooled or x.is_static for x in node.reads()
+        ):
+            pooled.update(node.writes())
+    return pooled
+
+
+def _inputs(chain: Sequence[Node]) -> list[Value]:
+    """What a chain reads from outside, run-time data first."""
+    inner = {node.result for node in chain}
+    outer = dict.fromkeys(value for node in chain for value in node.reads() if value not in inner)
+    return sorted(outer, key=lambda value: value.is_static)
+
+
+def _formula(chain: Sequence[Node], inputs: Sequence[Value]) -> Formula:
+    def write(*given: Symbol) -> Symbol:
+        symbols = dict(zip(inputs, given, strict=True))
+        for node in chain:
+            assert node.formula is not None
+            symbols[node.result] = node.formula(*(symbols[value] for value in node.reads()))
+        return symbols[chain[-1].result]
+
+    return Formula.of(write, len(inputs))
+
+
+def _attachment(node: Node, passing: Value) -> Attachment:
+    operands = [value for value in node.reads() if value is not passing]
+    return Attachment(_formula([node], [passing, *operands]), tuple(operands))
+
+
+def _is_float_chain(node: Node) -> bool:
+    return node.formula is not None and all(
+        x.dtype == FLOAT32 for x in (*node.reads(), node.result)
+    )
+
+
+def _fuses(node: Node, side: str) -> bool:
+    return node.engine is Engine.KERNEL and node.formula is None and side in RULES[node.op].fuses
+
+
+def _attach_epilogues(network: Network) -> None:
+    """A chain goes to the last of its producers that can take it, which then runs in its place."""
+    readers, taken = network.sole_readers(), dict[Node, Node]()
+    for node in reversed(network.nodes):
+        if _fuses(node, "after") and len(node.writes()) == 1:
+            chain = readers.get(node.result)
+            if chain is not None and chain not in taken and _is_float_chain(chain):
+                node.after, node.outputs = _attachment(chain, node.result), chain.outputs
+                taken[chain] = node
+    moved = set(taken.values())
+    network.nodes = [taken.get(node, node) for node in network.nodes if node not in moved]
+
+
+def _attach_prologues(network: Network) -> None:
+    """A chain of one tensor and constants is done by its one reader, as that loads the tensor."""
+    readers = network.sole_readers()
+    for node in network.nodes:
+        if _is_float_chain(node) and all(value.constant is not None for value in node.reads()[1:]):
+            reader = readers.get(node.result)
+            if reader is not None and _fuses(reader, "before") and reader.data is node.result:
+                reader.before, reader.inputs[0] = _attachment(node, node.data), node.data
+    network.prune()

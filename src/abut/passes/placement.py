@@ -1,0 +1,166 @@
+"""Deletes the moves of joins, by giving each input an address inside the join's result.
+
+No operation works in place and each buffer is written once, so moving a buffer can never change a
+result. It only has to be possible: every view of the buffer must have strides in its new home.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from abut.ir.move import Move
+from abut.ir.operations import Convolution, Copy, Operation, Pool, Resample, Sample
+from abut.ir.view import Buffer, View, merge_axes
+
+
+class Obstacle(NamedTuple):
+    """Why a move stays."""
+
+    label: str
+    reason: str
+
+
+def place(
+    operations: Sequence[Operation], given: Collection[Buffer], is_chosen: Callable[[Copy], bool]
+) -> list[Obstacle]:
+    """Rewrites the operations. `given` holds the caller's inputs, which stay where they are."""
+    joins = [work for work in operations if isinstance(work, Copy) and work.placeable]
+    chosen = [join for join in joins if is_chosen(join)]
+    _shorten(chosen)
+    placer = _Placer(operations, given)
+    # Outer joins go first, so that each window is final when a buffer is moved into it.
+    obstacles = [obstacle for join in reversed(chosen) for obstacle in placer.place_inputs(join)]
+    for work in operations:
+        work.relocate(placer.final)
+    skipped = (join for join in joins if not is_chosen(join))
+    return obstacles + [Obstacle(join.label, "elide leaves it out") for join in skipped]
+
+
+def _shorten(joins: Sequence[Copy]) -> None:
+    """Makes one input of several that already lie side by side."""
+    earlier: dict[tuple[int, View], tuple[list[View], View]] = {}  # by axis and first input
+    for join in joins:
+        if join.axis is None or any(move.source_quant for move in join.moves):
+            continue
+        sources, shorter, position = join.sources(), list[Move](), 0
+        while position < len(sources):
+            move = join.moves[position]
+            # A join that lists all of an earlier join's inputs again takes that join instead.
+            parts, whole = earlier.get((join.axis, move.source), ([], move.source))
+            if parts and sources[position : position + len(parts)] == parts:
+                move = Move(whole, move.target._replace(shape=whole.shape))
+                position += len(parts)
+            else:
+                position += 1
+            if shorter and (merged := _merged(shorter[-1], move, join.axis)) is not None:
+                shorter[-1] = merged
+            else:
+                shorter.append(move)
+        if len(sources) > 1:
+            earlier[join.axis, sources[0]] = (sources, join.target)
+        join.moves = shorter
+
+
+def _merged(first: Move, second: Move, axis: int) -> Move | None:
+    """One move for two whose sources are neighbours, as the parts of a split are."""
+    one, other = first.source, second.source
+    is_alike = one.buffer is other.buffer and one.strides == other.strides
+    length = one.shape[axis] * one.strides[axis]
+    if not (is_alike and length and other.offset == one.offset + length):
+        return None
+    shape = (*one.shape[:axis], one.shape[axis] + other.shape[axis], *one.shape[axis + 1 :])
+    return Move(one._replace(shape=shape), first.target._replace(shape=shape))
+
+
+class _Placer:
+    def __init__(self, operations: Sequence[Operation], given: Collection[Buffer]) -> None:
+        self.given = given
+        self.placed: set[Buffer] = set()
+        self.moved: dict[View, View] = {}
+        self.views: dict[Buffer, set[View]] = defaultdict(set)
+        self.writers: dict[Buffer, list[Operation]] = defaultdict(list)
+        for work in operations:
+            self.writers[work.target.buffer].append(work)
+            windows = [move.target for move in work.moves] if isinstance(work, Copy) else []
+            for view in (work.target, *windows, *work.sources()):
+                self.views[view.buffer].add(view)
+
+    def final(self, view: View) -> View:
+        return self.moved[view] if view.buffer in self.placed else view
+
+    def place_inputs(self, join: Copy) -> list[Obstacle]:
+        reasons = [(move, self.try_placing(move)) for move in join.moves]
+        join.moves = [move for move, reason in reasons if reason]
+        return [Obstacle(join.label, reason) for move, reason in reasons if reason]
+
+    def try_placing(self, move: Move) -> str:
+        """Places the move's source, or says why not."""
+        source, window, buffer = move.source, self.final(move.target), move.source.buffer
+        if buffer.constant is not None:
+            return "an input is a constant"
+        if buffer in self.given:
+            return "an input is the caller's own array"
+        if move.source_quant != move.target_quant:
+            return "an input has another scale or zero point"
+        if buffer in self.placed:
+            is_here = self.moved[source].buffer is window.buffer
+            return "an input is repeated" if is_here else "an input already lies in another tensor"
+        order = source.order()
+        ordered = source.transpose(order)
+        runs = merge_axes(ordered.shape, [ordered.strides, window.transpose(order).strides])
+        if not _is_whole(source, runs):
+            return "an input is a part or a broadcast of another tensor"
+        moved = {view: _translated(view, runs, window) for view in self.views[buffer]}
+        usable = {view: new for view, new in moved.items() if new is not None}
+        if len(usable) < len(moved):
+            return "an input is also read in a shape that needs it dense"
+        if not all(_can_write(work, usable[work.target]) for work in self.writers[buffer]):
+            return "an input is made in another memory order"
+        self.placed.add(buffer)
+        self.moved.update(usable)
+        return ""
+
+
+_Runs = list[tuple[int, tuple[int, ...]]]  # per run of axes: extent, then the old and new stride
+
+
+def _is_whole(view: View, runs: _Runs) -> bool:
+    size = view.dtype.itemsize
+    for extent, (stride, _) in reversed(runs):
+        if stride != size:
+            return False
+        size *= extent
+    return size == view.buffer.nbytes
+
+
+def _translated(view: View, runs: _Runs, window: View) -> View | None:
+    """The view in the buffer's new home, or None if one of its axes crosses a seam between runs."""
+    if 0 in view.shape:
+        return view._replace(buffer=window.buffer, offset=window.offset)
+    offset, strides = window.offset, [0] * len(view.shape)
+    for extent, (old, new) in runs:
+        # Offsets and strides are numbers with a digit for each run. No digit may carry.
+        low = high = view.offset // old % extent
+        offset += low * new
+        for axis, stride in enumerate(view.strides):
+            digit = abs(stride) // old % extent * (1 if stride > 0 else -1)
+            strides[axis] += digit * new
+            low, high = (
+                low + min(digit, 0) * (view.shape[axis] - 1),
+                high + max(digit, 0) * (view.shape[axis] - 1),
+            )
+        if low < 0 or high >= extent:
+            return None
+    return View(window.buffer, offset, view.shape, tuple(strides), view.dtype)
+
+
+def _can_write(work: Operation, target: View) -> bool:
+    """Kernels store whole vectors, so the axis that their lanes follow must stay dense."""
+    if isinstance(work, Convolution):
+        return target.is_contiguous_along(4 if target.shape[4] > 1 else 3)
+    if isinstance(work, Pool | Resample | Sample):
+        return target.is_contiguous_along(3)
+    axes = [axis for axis in work.target.order() if target.shape[axis] > 1]
+    return not axes or target.is_contiguous_along(axes[-1])
