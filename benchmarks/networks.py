@@ -35,7 +35,7 @@ def median_times(calls, x, turns):
         while (start := time.perf_counter()) < end:
             call(x)
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(found) * 1e3 for name, found in times.items()}
+    return {name: statistics.median(found) * 1e3 for name, found in times.items() if found}
 
 
 def measure(name, options):

@@ -1,6 +1,7 @@
 """Builds small ONNX models, and checks abut's results against ONNX Runtime's."""
 
 import numpy as np
+import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
@@ -31,13 +32,21 @@ def model_of(nodes, inputs, outputs, constants=None, opset=21):
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
         for name, (dtype, shape) in described.items()
     ]
-    results = [helper.make_empty_tensor_value_info(name) for name in outputs.split()]
+    results = [helper.make_empty_tensor_value_info(name) for name in outputs.split() if name != "-"]
     tensors = [
         numpy_helper.from_array(np.asarray(x), name) for name, x in (constants or {}).items()
     ]
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     graph = helper.make_graph(nodes, "test", ports, results, tensors)
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def parsed(text, opset=21, **constants):
+    """From ONNX's own syntax for a graph."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> main {text}')
+    arrays = (onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items())
+    model.graph.initializer.extend(arrays)
+    return model
 
 
 def expected(model, inputs):
@@ -65,14 +74,18 @@ def assert_close(actual, wanted, tolerance=2e-5):
             assert np.abs(got - want).max() <= 10 * tolerance * np.abs(want).max() + 1e-7, name
 
 
+def runner_of(loaded):
+    return loaded._parts().usual.runner
+
+
 def poison(loaded):
     """Fills the arena with NaNs, so that a step that reads what no step wrote shows."""
-    runner = loaded._runner
-    for nbytes, arena in runner.idle_arenas[0]:
+    device = runner_of(loaded).devices[0]
+    for nbytes, arena in device.idle_arenas:
         if loaded.device == "cpu":
             arena[:] = 0xFF
         else:
-            runner.backend.submit(None, [(np.full(nbytes, 0xFF, np.uint8), arena)])
+            device.backend.submit(None, [(np.full(nbytes, 0xFF, np.uint8), arena)])
 
 
 def check(model, inputs, device="cpu", tolerance=2e-5, **options):
@@ -82,7 +95,7 @@ def check(model, inputs, device="cpu", tolerance=2e-5, **options):
     for _ in range(2):
         assert_close(loaded.run(inputs), wanted, tolerance)
         poison(loaded)
-    return loaded.explain({name: x.shape for name, x in inputs.items()})
+    return loaded.explain(inputs)
 
 
 def check_nodes(nodes, inputs, outputs, constants=None, device="cpu", opset=21, **options):

@@ -4,79 +4,112 @@ python tools/operators_page.py > docs/operators.md
 """
 
 import textwrap
-from collections import defaultdict
 
-from abut.frontends.onnx.importer import OLDEST_OPSET
-from abut.operators import FORMULAS, RULES, host
+import onnx
+
+from abut.frontends.onnx import importer  # noqa: F401 (it fills the table of rewrites)
+from abut.frontends.onnx.rewriting import REWRITES
+from abut.frontends.onnx.vetted import VETTED
+from abut.operators import OPERATORS
+from abut.operators.registry import Kind
 
 PAGE = """\
 # Operators
 
 <!-- Written by tools/operators_page.py. Change that, not this. -->
 
-abut reads opset {oldest} and later. A node runs by the first of these that serves it:
+A node is folded at load if its inputs are constants, or for each input shape if they follow from
+shapes. Any other runs as this page says. A model's own functions are written out, and so are
+standard operators that ONNX defines by a function, such as CenterCropPad and SequenceMap. Every
+other operator is an `UnsupportedError` that names it.
 
-1. It is folded at load if its inputs are constants, or for each input shape if they follow from
-   shapes. Identity, Dropout outside training and CastLike are rewritten away.
-2. A kernel or a view, from the three lists below.
-3. Vectorised NumPy, between compiled stretches.
-4. `onnx.reference`, as a [fallback](models.md#fallbacks).
+Opsets below 7 go through ONNX's converter first. A model that it cannot convert is refused.
+
+## Types
+
+Kernels compute with booleans, integers and floats of every width. float16 and bfloat16 are moved as
+they are but computed in float32, which `explain` says. Complex and narrow types can be moved and
+gathered. Strings can also be compared, on the host.
+
+Integer division rounds towards zero, and a divisor of 0 gives 0. Integers wrap when they overflow.
+A node [runs on the CPU](devices.md#choosing-a-device) if a GPU lacks its type.
 
 ## Data movement
 
-For every numeric type. Most are views and cost nothing.
+Most of these are views and cost nothing. Indices may come from data; a kernel checks each one,
+and a bad one is a `ShapeError`.
 
 {movement}
 
 ## Elementwise
 
-On float32, with broadcasting. Neighbours fuse into one pass, or into the kernel beside them.
+With broadcasting. Neighbours fuse into one pass, or into the kernel beside them.
 
 {elementwise}
 
-## Kernels
-
-On float32.
+## Other kernels
 
 {kernels}
 
+[If, Loop and Scan](models.md#control-flow) run their bodies through abut. LSTM, GRU and RNN are
+compiled loops.
+
 ## In NumPy
 
-For booleans, integers and floats of any width, wherever no kernel serves. Their results may have
-shapes that depend on data. Scatters do not take the `mean` reduction, nor quantisation blocks.
+Between compiled stretches, on the host. Their results may have shapes that depend on data. A
+sequence that SequenceConstruct or SplitToSequence makes is taken apart at load where that can be,
+so that its ConcatFromSequence is a join like any other.
 
 {numpy}
 
-## Precision
+## Rewritten
 
-float16 and bfloat16 tensors are moved as they are but computed in float32. So is the work between
-a DequantizeLinear and a QuantizeLinear. `explain` says when either happens. QLinearConv and
-ConvInteger add up exactly, in NumPy. Products of quantised matrices fall back, as do float64
-convolutions and means over windows.
+These become other operators at load. An option that a rewrite lacks is an `UnsupportedError`.
+
+| Domain | Operators |
+|---|---|
+{rewritten}
+
+Products of quantised tensors add up exactly, in int32. Other work between a DequantizeLinear and a
+QuantizeLinear is done in float32.
+
+## Through `onnx.reference`
+
+These are slow, and a [warning](models.md#fallbacks) names them. The reference is wrong in some of
+their corners, which are refused, at load or when the data shows them.
+
+| Operator | Served |
+|---|---|
+{referred}
 """
 
 
-def listing(names):
-    return textwrap.fill(", ".join(sorted(names)) + ".", 100)
-
-
-def table(any_type):
-    by_limits = defaultdict(list)
-    for op, rule in sorted(RULES.items()):
-        if rule.any_type == any_type:
-            by_limits[rule.limits].append(op)
-    plain = listing(by_limits.pop(""))
-    rows = [f"| {', '.join(ops)} | {limits} |" for limits, ops in by_limits.items()]
-    return "\n".join([plain, "", "| With limits | |", "|---|---|", *rows])
+def listing(is_listed, more=()):
+    """Of the operators that a file can name."""
+    names = [
+        f"{op} ({operator.limits})" if operator.limits else op
+        for op, operator in OPERATORS.items()
+        if is_listed(operator)
+        and (onnx.defs.has(op) or op == "ZipMap")
+        and op not in ("If", "Loop")
+    ]
+    return textwrap.fill(", ".join(sorted([*names, *more])) + ".", 100)
 
 
 def page():
+    domains = sorted({domain for domain, _ in REWRITES})
+    rewritten = {one: sorted(op for domain, op in REWRITES if domain == one) for one in domains}
+    plain = ", ".join(op for (_, op), entry in VETTED.items() if not entry.limits)
+    limited = [f"| {op} | {entry.limits} |" for (_, op), entry in VETTED.items() if entry.limits]
     return PAGE.format(
-        oldest=OLDEST_OPSET,
-        movement=table(any_type=True),
-        elementwise=listing(FORMULAS),
-        kernels=table(any_type=False),
-        numpy=listing(host.FUNCTIONS),
+        movement=listing(lambda x: x.kind is Kind.RULE and x.moves, ["Identity"]),
+        elementwise=listing(lambda x: x.kind is Kind.FORMULA, ["CastLike"]),
+        kernels=listing(lambda x: x.kind is Kind.RULE and not x.moves, ["Scatter", "Upsample"]),
+        numpy=listing(lambda x: x.kind is Kind.HOST),
+        rewritten="\n".join(
+            f"| {domain or 'ai.onnx'} | {', '.join(ops)} |" for domain, ops in rewritten.items()
+        ),
+        referred="\n".join([f"| {plain} | in their usual forms |", *limited]),
     )
 
 

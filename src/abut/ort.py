@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
 
 from abut.backends import registry
 from abut.frontends.onnx.reading import read_model
@@ -157,9 +156,10 @@ class InferenceSession:
         if unknown := [name for name in output_names or () if name not in names]:
             raise ArgumentError(f"output_names has {unknown}; expected some of {names}")
         inputs = dict(input_feed)
-        for port in self.model.inputs:
-            if port.dtype is not None and isinstance(inputs.get(port.name), list):
-                inputs[port.name] = np.array(inputs[port.name], port.dtype)
+        if list in map(type, inputs.values()):
+            for port in (*self.model.inputs, *self.model.defaults):
+                if port.dtype is not None and isinstance(inputs.get(port.name), list):
+                    inputs[port.name] = np.array(inputs[port.name], port.dtype)
         results = self.model.run(inputs)
         return [results[name] for name in output_names or names]
 
@@ -170,8 +170,7 @@ class InferenceSession:
         return list(map(_describe, self.model.outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """There are none: abut folds every initializer, even one that is listed as an input."""
-        return []
+        return list(map(_describe, self.model.defaults))
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._metadata
@@ -235,7 +234,4 @@ def _device_name(provider: str, settings: Mapping[str, Any]) -> str:
 
 
 def _describe(port: Port) -> NodeArg:
-    if port.dtype is None:
-        return NodeArg(port.name, "", [])
-    element = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(port.dtype))
-    return NodeArg(port.name, f"tensor({element.lower()})", list(port.shape or ()))
+    return NodeArg(port.name, port.kind, list(port.shape or ()))

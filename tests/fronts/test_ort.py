@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from oracle import model_of, node, normal, weights
+from oracle import model_of, node, normal, runner_of, weights
 
 import abut
 import abut.ort as ort
@@ -67,7 +67,7 @@ def test_enums(name):
 
 
 def test_threads_reach_the_model(path):
-    assert session_of(ort, path).model._runner.backend.target.threads == 1
+    assert runner_of(session_of(ort, path).model).devices[0].backend.target.threads == 1
 
 
 def test_a_missing_provider_is_never_silent(path):

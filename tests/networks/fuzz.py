@@ -10,10 +10,10 @@ from onnx import helper, numpy_helper
 from oracle import model_of, node, normal, weights
 
 import abut
-from abut.operators import FORMULAS, RULES, host
+from abut.operators import OPERATORS
 
 NUMBERS = [0, 1, -1, 2, 3, -2, 7, 100, -100, 2**31, 2**40, 2**63 - 1, -(2**63)]
-OPS = sorted({*RULES, *FORMULAS, *host.FUNCTIONS})
+OPS = sorted(OPERATORS)
 ATTRIBUTES = [
     "axis",
     "group",

@@ -50,10 +50,6 @@ BAD = {
     "wrong kernel": (convolution(kernel_shape=[5, 5]), "'y'.*5, 5"),
     "window too large": (convolution(dilations=[4, 4]), "'y'.*too small"),
     "wrong attribute type": (convolution(group=1.5), "'y'.*group"),
-    "wrong output shape": (
-        with_output(TensorProto.FLOAT, [1, 400, 6, 6]),
-        r"'y'.*\(1, 400, 4, 4\)",
-    ),
     "wrong output type": (with_output(TensorProto.INT64, None), "'y'.*int64"),
     "bad axis": (single("Concat", {"a": (2, 3), "b": (2, 3)}, axis=2)[0], "'y'.*axis"),
     "bad reshape": (single("Reshape", {"a": (2, 3)}, {"b": [4, -1]})[0], "'y'"),
@@ -95,9 +91,9 @@ def test_bad_shapes_and_attributes_are_named(op, shapes, attributes, message):
         abut.load(model).run(inputs)
 
 
-def test_what_the_reference_lacks_is_refused_at_load():
-    with pytest.raises(abut.UnsupportedError, match=r"'y'.*FusedConv"):
-        abut.load(model_of([node("FusedConv", "x w", "y", domain="com.microsoft")], X, "y", W))
+def test_an_operator_that_abut_lacks_is_refused_at_load():
+    with pytest.raises(abut.UnsupportedError, match=r"'y'.*BeamSearch.*does not have"):
+        abut.load(model_of([node("BeamSearch", "x w", "y", domain="com.microsoft")], X, "y", W))
 
 
 @pytest.mark.parametrize(

@@ -28,11 +28,9 @@ from abut.lang import trace
 
 
 def plan_of(model):
-    runner = abut.load(model)._runner
-    (stretch,) = runner.stages
-    return runner.plan(
-        stretch, {x: abut.Spec(p.shape, p.dtype) for p, x in runner.network.inputs.items()}
-    )
+    signature = abut.load(model)._parts().usual
+    assert len(signature.runner.stages) == 1
+    return signature.runner.first_plan(signature.specs({}))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import onnx
 import pytest
-from oracle import assert_close, expected, model_of, node, normal, weights
+from oracle import assert_close, expected, model_of, node, normal, runner_of, weights
 from support import run_python
 
 import abut
@@ -187,7 +187,7 @@ def test_plans_are_bounded_and_share_their_weights(proto):
     model = abut.load(proto)
     for width in range(1, MOST_PLANS + 20):
         model(normal(1, 3, 1, width))
-    (plans,) = model._runner._plans.values()
+    plans = runner_of(model).stages[0].plans
     assert len(plans) == MOST_PLANS
     assert (
         len({plan.steps[0].arguments["weights"] for plan in plans.values()}) <= 3
@@ -195,9 +195,9 @@ def test_plans_are_bounded_and_share_their_weights(proto):
 
 
 def test_fallback_is_never_silent():
-    proto = model_of([node("Atan", "x", "odd")], {"x": X}, "odd")
-    with pytest.warns(abut.FallbackWarning, match="'odd' .Atan.") as warned:
-        assert_close(abut.load(proto).run({"x": X}), expected(proto, {"x": X}))
+    proto = model_of([node("Det", "x", "odd")], {"x": (square := X[..., 1:])}, "odd")
+    with pytest.warns(abut.FallbackWarning, match="'odd' .Det.") as warned:
+        assert_close(abut.load(proto).run({"x": square}), expected(proto, {"x": square}))
     assert [warning.filename for warning in warned] == [__file__]
     with pytest.raises(abut.UnsupportedError, match="'odd'"):
         abut.load(proto, fallback=False)

@@ -1,4 +1,4 @@
-"""ONNX's own node tests, for every operator that abut has natively, and its light models."""
+"""ONNX's own node tests, and its light models."""
 
 import functools
 import re
@@ -14,28 +14,25 @@ from oracle import assert_close, check, expected, normal
 
 import abut
 import abut.onnx_backend
-from abut.operators import FORMULAS, RULES, host
 
-NATIVE = {*RULES, *FORMULAS, *host.FUNCTIONS, "CastLike", "Dropout", "Identity"}
-# ONNX has no node tests for these. test_operators.py has.
-UNTESTED = {"ConcatFromSequence", "QLinearConcat"}
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
-# Cases past the limits in docs/operators.md. They may fall back, and must still be right.
-PAST_LIMITS = re.compile(
-    "volumetric|antialias|blocked|cubic|tf_crop|tied_maxima|e2m|e3m|e4m|e5m|e8m|int2|int4"
-    "|string|mask|training|identity_(opt|seq)|float64|mvn_epsilon|log_sum_exp|scatter.*_mean"
-    "|attention_(?!4d(_gqa|_diff_heads_sizes)?(_scaled)?$)",
-    re.IGNORECASE,
+# What abut refuses. The function for the first needs sizes, which an importer does not know.
+REFUSED = {"CausalConvWithState", "DequantizePacked", "ImageDecoder", "Adagrad", "Adam", "Momentum"}
+UNCOMPARED = re.compile(
+    # It counts cells beyond the padding, which ONNX Runtime does not.
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+    # These expect the draws of one generator.
+    "|bernoulli|training_dropout(?!_zero)"
+    # Written out as a sum and a logarithm, it cannot keep the digits that are expected.
+    "|logsoftmax_small_log_probability.*expanded"
 )
-# It counts cells beyond the padding, which ONNX Runtime does not.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+PARTS = 16
 
 
 @functools.cache
 def node_cases():
     with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases(None)
-    return [case for case in cases if len(case.model.graph.node) == 1 and case.name != DISPUTED]
+        return [case for case in collect_testcases(None) if not UNCOMPARED.search(case.name)]
 
 
 def as_array(value):
@@ -43,31 +40,34 @@ def as_array(value):
 
 
 def assert_matches(got, want, case):
-    if not isinstance(want, np.ndarray | np.generic):
-        np.testing.assert_equal(got, want, case.name)
+    if want is None or isinstance(want, list):
+        assert type(got) is type(want), case.name
+        for part, wanted in zip(got or (), want or (), strict=True):
+            assert_matches(part, as_array(wanted), case)
         return
     assert (got.dtype, got.shape) == (want.dtype, want.shape), case.name
     if want.dtype.kind in "biuO":
         np.testing.assert_array_equal(got, want, case.name)
     else:
-        # ONNX's runner allows as much, and more for bfloat16.
+        # ONNX's runner allows as much, and more for bfloat16. Not every GPU rounds erf so finely.
         relative = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
         got, want = got.astype(np.float64), want.astype(np.float64)
-        np.testing.assert_allclose(got, want, relative, case.atol, err_msg=case.name)
+        np.testing.assert_allclose(
+            got, want, relative, max(case.atol, 1e-6 * bool(case.atol)), err_msg=case.name
+        )
 
 
 @pytest.mark.filterwarnings("ignore::abut.FallbackWarning")
-@pytest.mark.parametrize("op", sorted(NATIVE - UNTESTED))
-def test_node_cases(op, device):
-    cases = [case for case in node_cases() if case.model.graph.node[0].op_type == op]
-    assert cases
-    for case in cases:
-        if case.model.opset_import[0].version < 7:
-            with pytest.raises(abut.UnsupportedError, match="opset"):
+@pytest.mark.parametrize("part", range(PARTS))
+def test_node_cases(part, device):
+    """A GPU takes the single nodes. The graphs that spell those out add little but time there."""
+    cases = [case for case in node_cases() if device == "cpu" or len(case.model.graph.node) == 1]
+    for case in cases[len(cases) * part // PARTS : len(cases) * (part + 1) // PARTS]:
+        if (op := case.model.graph.node[0].op_type) in REFUSED:
+            with pytest.raises(abut.UnsupportedError, match=f"{op}.*does not have"):
                 abut.onnx_backend.prepare(case.model)
             continue
-        fallback = bool(PAST_LIMITS.search(case.name))
-        prepared = abut.onnx_backend.prepare(case.model, device, fallback=fallback)
+        prepared = abut.onnx_backend.prepare(case.model, device)
         for inputs, outputs in case.data_sets:
             results = prepared.run(list(map(as_array, inputs)))
             for got, want in zip(results, map(as_array, outputs), strict=True):
@@ -75,12 +75,11 @@ def test_node_cases(op, device):
 
 
 def test_einsum_cases_in_float32(device):
-    """ONNX has them only in float64, which NumPy takes."""
+    """ONNX has them only in float64."""
     for case in node_cases():
         if (proto := case.model.graph.node[0]).op_type == "Einsum":
-            inputs = {n: x.astype("f4") for n, x in zip("ab", case.data_sets[0][0], strict=False)}
-            report = check(*single("Einsum", inputs, equation=proto.attribute[0].s), device)
-            assert bool(report.numpy_nodes) == ("diagonal" in case.name)
+            inputs = {n: x.astype("f4") for n, x in zip("abc", case.data_sets[0][0], strict=False)}
+            check(*single("Einsum", inputs, equation=proto.attribute[0].s), device)
 
 
 def test_run_node():

@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 from cases import floats, single, wild_grid
-from onnx import TensorProto, helper
+from onnx import TensorProto
 from oracle import (
     assert_close,
     check,
@@ -15,6 +15,7 @@ from oracle import (
     model_of,
     node,
     normal,
+    parsed,
     weights,
 )
 from support import assert_same, random_array
@@ -275,21 +276,9 @@ def test_rewrites_keep_the_result(name, device):
 def test_a_bias_that_moves_has_a_name_of_its_own():
     constants = {"w1": weights(6, 8, 1, 1), "b": normal(6)}
     model = model_of(REWRITES["mean after"], {"x": normal(1, 8, 6, 6)}, "y", constants)
-    network = import_model(read_model(model))
+    network = import_model(read_model(model)).network
     simplify_convolutions(network)
     assert len({one.name for one in network.nodes}) == len(network.nodes) == 3
-
-
-def test_control_flow_falls_back_with_the_values_that_it_captures():
-    def branch(op):
-        result = helper.make_tensor_value_info(op, TensorProto.FLOAT, None)
-        return helper.make_graph([node(op, "a", op)], op, [], [result])
-
-    choice = node("If", "flag", "b", then_branch=branch("Neg"), else_branch=branch("Abs"))
-    nodes = [node("Tanh", "x", "a"), choice, node("Exp", "b", "y")]
-    for flag in (True, False):
-        with pytest.warns(UserWarning, match="If"):
-            check_nodes(nodes, {"x": normal(5), "flag": np.array(flag)}, "y", fallback=True)
 
 
 def test_local_functions_are_inlined():
@@ -327,9 +316,8 @@ def test_a_constant_takes_the_same_rule_as_data(op, inputs):
         check_nodes(nodes, {"x": normal(2, 3, 4)}, outputs, constants, opset=11)
 
 
-@pytest.mark.filterwarnings("ignore::abut.FallbackWarning")
 def test_operators_keep_their_old_meanings():
-    check(*single("Hardmax", {"a": (2, 3, 4)}, opset=11), fallback=True)
+    check(*single("Hardmax", {"a": (2, 3, 4)}, opset=11))
     boxes = {"b": floats(1, 1, 5, 6).reshape(1, 4), "c": [0]}
     check(*single("RoiAlign", {"a": (1, 2, 8, 8)}, boxes, opset=11, output_width=2))
 
@@ -345,14 +333,6 @@ def test_cast_like_a_computed_half_rounds():
     np.testing.assert_array_equal(got, inputs["x"].astype(np.float16))
 
 
-def parsed(text, opset=21, **constants):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> main {text}')
-    arrays = (onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items())
-    model.graph.initializer.extend(arrays)
-    return model
-
-
-@pytest.mark.filterwarnings("ignore::abut.FallbackWarning")
 @pytest.mark.parametrize(
     "source", ["r = Relu(x) a = Cast<to=1>(r)", "a = Cast<to=1>(x)", "a = Pow(two, x)"]
 )
@@ -372,7 +352,7 @@ def test_a_float_that_is_made_from_a_half_stays_a_float(source, reader):
         two=np.float32(2),
         large=100_000,
     )
-    check(model, {"x": np.float16([10, 1.001]), "flag": np.array(True)}, fallback=True)
+    check(model, {"x": np.float16([10, 1.001]), "flag": np.array(True)})
 
 
 def check_specials(model, inputs, device="cpu"):
@@ -470,10 +450,8 @@ def test_suppression_keeps_images_and_classes_apart(most):
     check(*single("NonMaxSuppression", {"a": (3, 90, 4), "b": scores}, limits))
 
 
-@pytest.mark.parametrize(
-    ("power", "size", "in_numpy"), [(1, 200_000, []), (2, 200_000, ["g"]), (2, 50, [])]
-)
-def test_a_gather_with_any_number_of_indices_from_shapes(power, size, in_numpy, device):
+@pytest.mark.parametrize(("power", "size"), [(1, 200_000), (2, 200_000), (2, 50)])
+def test_a_gather_with_any_number_of_indices_from_shapes(power, size, device):
     # The squares of the positions are unevenly spaced.
     model = parsed(
         """(float[n] x) => (float[n] y, float[n] g) {
@@ -484,8 +462,7 @@ def test_a_gather_with_any_number_of_indices_from_shapes(power, size, in_numpy, 
         one=1,
         power=power,
     )
-    model.graph.node[5].name = "g"
-    assert check(model, {"x": normal(size)}, device).numpy_nodes == in_numpy
+    assert not check(model, {"x": normal(size)}, device).numpy_nodes
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -231,9 +231,9 @@ def test_aliasing(name, device):
 
 
 def test_a_producer_that_falls_back_is_joined_with_one_that_does_not(device):
-    nodes = [node("Atan", "p", "a"), node("Sigmoid", "q", "b"), node("Concat", "a b", "y", axis=1)]
-    inputs = {"p": normal(1, 4, 84), "q": normal(1, 80, 84)}
-    with pytest.warns(UserWarning, match="Atan"):
+    nodes = [node("Det", "p", "a"), node("Sigmoid", "q", "b"), node("Concat", "a b", "y", axis=1)]
+    inputs = {"p": normal(1, 4, 84, 2, 2), "q": normal(1, 80, 84)}
+    with pytest.warns(UserWarning, match="Det"):
         assert check_nodes(nodes, inputs, "y", None, device, fallback=True).fallbacks == ["a"]
 
 

@@ -89,7 +89,7 @@ def test_more_threads_than_cores_and_then_idle(tmp_path):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         lone, crowd = abut.load(path), abut.load(path, threads=16)
         want = lone(x)
-        print(lone._runner.backend.target.threads)
+        print(lone._parts().usual.runner.devices[0].backend.target.threads)
         print(all(np.allclose(crowd(x), want, atol=1e-4) for _ in range(50)))
         time.sleep(0.5)
         before = time.process_time()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from abut.ir.control import Block
 from abut.ir.step import Step
 from abut.ir.target import Target
 from abut.ir.view import Buffer
@@ -19,14 +20,44 @@ class Place(NamedTuple):
     offset: int = 0
 
 
+class Timing(NamedTuple):
+    """Of one step, over all the times that a run came to it."""
+
+    seconds: float
+    runs: int = 1
+
+
 class Program(Protocol):
     """Compiled steps. It holds no state of a run, so threads may share it."""
 
     def run(self, memories: Sequence[Memory]) -> None: ...
 
-    def time(self, memories: Sequence[Memory]) -> list[float]:
-        """Runs the program and gives the seconds that each step took."""
+    def time(self, memories: Sequence[Memory]) -> list[Timing]:
+        """Runs the program, and times each step."""
         ...
+
+
+class Layout(NamedTuple):
+    """Where the buffers of a network's steps lie."""
+
+    offsets: Mapping[Buffer, int]  # in the arena
+    arena_bytes: int
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+
+
+class Executable(Protocol):
+    """A network's steps, which are compiled at their first run.
+
+    `arrays` has the dense memory of each input and then each output: a host array, or a `Memory` of
+    the device. `stream` is a CUDA stream to work on, instead of the device's own queue.
+    """
+
+    arena_bytes: int
+
+    def run(self, arena: Memory, arrays: Sequence[Any], stream: int | None) -> None: ...
+
+    def time(self, arena: Memory, arrays: Sequence[Any], stream: int | None) -> list[Timing]: ...
 
 
 class Backend(Protocol):
@@ -39,4 +70,8 @@ class Backend(Protocol):
 
     def prepare(self, steps: Sequence[Step], places: Mapping[Buffer, Place]) -> Program:
         """Compiles `steps`. Every buffer that they use has a place or holds a constant."""
+        ...
+
+    def link(self, steps: Block[Step], layout: Layout) -> Executable:
+        """There is control flow among the steps only if the target has that feature."""
         ...

@@ -8,16 +8,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from abut.compute.map.lookup import Indexing
 from abut.compute.move import gpu_lowering as gpu_moves
 from abut.compute.move.lowering import lower_moves
 from abut.compute.strips import Access, Fusion
+from abut.ir.dtypes import DType
 from abut.ir.move import Move
-from abut.ir.operations import Chain
+from abut.ir.operations import Chain, Lookup
 from abut.ir.spec import FLOAT32, Array, ceil_divide, round_up
-from abut.ir.step import Step
+from abut.ir.step import Argument, Step
 from abut.ir.target import Target
 from abut.ir.view import ALIGNMENT, View, aligned_bytes
-from abut.lang import type_of
+from abut.lang import BOOL, Type, type_of
 
 _SPAN = 4096  # elements of the last axis in one CPU task
 _SLAB_BYTES = 16 << 20
@@ -73,18 +75,36 @@ class Context:
         return ceil_divide(extent, span), span
 
 
+def working_type(dtype: DType) -> Type:
+    return BOOL if dtype.kind == "b" else type_of(dtype)
+
+
 def access(view: View, pixel_axes: int) -> Access:
     spacing = "dense" if view.is_contiguous_along(-1) else "strided" if view.strides[-1] else "same"
     pixels = zip(view.shape[:pixel_axes], view.strides, strict=False)
     is_uniform = all(extent == 1 or stride == 0 for extent, stride in pixels)
-    return Access(type_of(view.dtype), spacing, is_uniform)
+    return Access(working_type(view.dtype), spacing, is_uniform)
 
 
-def fuse(name: str, chain: Chain, pixel_axes: int = 3) -> tuple[Fusion, dict[str, View]]:
+def fuse(
+    name: str, chain: Chain, pixel_axes: int = 3, passing: DType = FLOAT32
+) -> tuple[Fusion, dict[str, View]]:
     """A chain's structure and its arguments. The leading `pixel_axes` say which pixel it is."""
     accesses = tuple(access(operand, pixel_axes) for operand in chain.operands)
     arguments = {f"{name}{number}": operand for number, operand in enumerate(chain.operands)}
-    return Fusion(chain.formula, accesses), arguments
+    return Fusion(chain.formula, accesses, Access(working_type(chain.dtype(passing)))), arguments
+
+
+def look_up(lookup: Lookup) -> tuple[Indexing, dict[str, Argument]]:
+    """A lookup's structure and its arguments."""
+    arguments: dict[str, Argument] = {f"index{n}": view for n, view in enumerate(lookup.indices)}
+    if lookup.check is not None:
+        arguments |= {"fault": lookup.check.fault, "check": lookup.check.number}
+    accesses = tuple(
+        access(view, 0) if view.shape[-1] > 1 else Access(working_type(view.dtype), "same", True)
+        for view in lookup.indices
+    )
+    return Indexing(accesses, lookup.check is not None), arguments
 
 
 def traffic(source: View, target: View, after: Chain) -> int:

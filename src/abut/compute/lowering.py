@@ -1,72 +1,68 @@
-"""The way in to lowering: a list of operations becomes a list of steps."""
+"""The way in to lowering: a program of operations becomes a program of steps."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
-
-import numpy as np
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from abut.compute.context import Context
-from abut.compute.limits import Refusal, check_step
+from abut.compute.limits import Refusal, check_operation, check_step
 from abut.compute.map.lowering import lower_sweep
 from abut.compute.product.lowering import lower_convolution
+from abut.compute.sampling.regions import lower_region_pool
 from abut.compute.sampling.resample import lower_resample
 from abut.compute.sampling.sample import lower_sample
+from abut.compute.scan.lowering import lower_scan
+from abut.compute.scatter.lowering import lower_scatter
 from abut.compute.window.lowering import lower_pool
-from abut.ir.operations import Convolution, Copy, Operation, Pool, Resample, Sample, Sweep
-from abut.ir.spec import FLOAT32
+from abut.ir import operations
+from abut.ir.control import Block, Branch, Repeat
+from abut.ir.operations import Operation
 from abut.ir.step import Step
 from abut.ir.target import Target
 from abut.ir.view import View
 
+_LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
+    operations.Copy: lambda context, copy: context.move(copy.moves),
+    operations.Sweep: lower_sweep,
+    operations.Scatter: lower_scatter,
+    operations.Scan: lower_scan,
+    operations.Convolution: lower_convolution,
+    operations.Pool: lower_pool,
+    operations.Resample: lower_resample,
+    operations.Sample: lower_sample,
+    operations.RegionPool: lower_region_pool,
+}
 
-def lower(
-    operations: Sequence[Operation], device: Target, packed: dict[Hashable, View]
-) -> list[Step]:
+
+def lower(program: Block[Operation], device: Target, packed: dict[Hashable, View]) -> Block[Step]:
     """`packed` keeps rearranged weights from one call to the next."""
-    context = Context(device, packed)
-    for operation in operations:
+    return _lower_block(Context(device, packed), program)
+
+
+def _lower_block(context: Context, block: Block[Operation]) -> Block[Step]:
+    steps: Block[Step] = []
+    for work in block:
         # The last line of defence: generated code checks no bounds.
-        if not all(view.is_inside_buffer() for view in (operation.target, *operation.sources())):
-            raise AssertionError(f"a view of node {operation.label!r} leaves its buffer")
-        first = len(context.steps)
-        try:
-            _lower_one(context, operation)
-            for step in context.steps[first:]:
-                step.label = operation.label
-                if not device.is_cpu:
-                    check_step(step, device)
-        except Refusal as refusal:
-            raise Refusal(f"node {operation.label!r}: {refusal}", operation.label) from None
+        if not all(view.is_inside_buffer() for view in work.views()):
+            raise AssertionError(f"a view of node {work.label!r} leaves its buffer")
+        if isinstance(work, Repeat | Branch):
+            steps.append(work.with_bodies([_lower_block(context, body) for body in work.bodies]))
+        else:
+            steps += _lower_operation(context, work)
+    return steps
+
+
+def _lower_operation(context: Context, work: Operation) -> list[Step]:
+    context.steps = []
+    try:
+        if not context.device.is_cpu:
+            check_operation(work, context.device)
+        _LOWERINGS[type(work)](context, work)
+        for step in context.steps:
+            step.label = work.label
+            if not context.device.is_cpu:
+                check_step(step, context.device)
+    except Refusal as refusal:
+        raise type(refusal)(f"node {work.label!r}: {refusal}", work.label) from None
     return context.steps
-
-
-def _lower_one(context: Context, operation: Operation) -> None:
-    device = context.device
-    match operation:
-        case Copy():
-            context.move(operation.moves)
-        case Sweep() if not device.is_cpu and operation.target.dtype == np.int64:
-            _lower_in_words(context, operation)
-        case Sweep():
-            lower_sweep(context, operation)
-        case Convolution():
-            lower_convolution(context, operation)
-        case Pool():
-            lower_pool(context, operation)
-        case Resample():
-            lower_resample(context, operation)
-        case Sample():
-            lower_sample(context, operation)
-
-
-def _lower_in_words(context: Context, work: Sweep) -> None:
-    """Not every GPU has int64. A sweep makes only positions in it, whose high words are zero.
-
-    Every device is little-endian.
-    """
-    low = work.target._replace(dtype=np.dtype(np.int32))
-    zero = View.over(np.zeros((), FLOAT32)).broadcast(low.shape)
-    lower_sweep(context, replace(work, target=low))
-    lower_sweep(context, Sweep(target=low._replace(offset=low.offset + 4), source=zero))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from abut.backends.interface import Backend, Place
 from abut.compute.lowering import lower
-from abut.ir.formula import Formula, apply
-from abut.ir.operations import Chain, Sweep
+from abut.ir.control import Block, leaves
+from abut.ir.operations import Chain, Operation, Sweep
 from abut.ir.spec import FLOAT32
 from abut.ir.step import Step
 from abut.ir.view import View
@@ -41,8 +41,8 @@ def measure_peaks(backend: Backend) -> Peaks:
     tasks, rounds = (64 * device.threads, 4096) if device.is_cpu else (4096 * device.threads, 256)
     elements = max(device.shared_cache // 32, tasks * CHAINS * device.lanes)
     source, target = (View.dense((elements,), FLOAT32) for _ in range(2))
-    clear = Chain(Formula.of(lambda x: apply("same", 0), 1))
-    copies = [
+    clear = Chain.of(lambda x: x.like(0))
+    copies: Block[Operation] = [
         Sweep(target=target, source=source, before=clear),
         Sweep(target=source, source=target),
     ]
@@ -51,10 +51,9 @@ def measure_peaks(backend: Backend) -> Peaks:
     multiply = Step(
         multiply_add(device.lanes), (tasks,), {"values": rows, "rounds": rounds}, flops=flops
     )
-    steps = [*lower(copies, device, {}), multiply]
+    steps = [*leaves(lower(copies, device, {})), multiply]
     program = backend.prepare(steps, {source.buffer: Place(0), target.buffer: Place(1)})
     memories = [backend.allocate(source.nbytes) for _ in range(2)]
-    _, copying, multiplying = map(
-        min, zip(*(program.time(memories) for _ in range(20)), strict=True)
-    )
+    timings = zip(*(program.time(memories) for _ in range(20)), strict=True)
+    _, copying, multiplying = (min(one).seconds for one in timings)
     return Peaks(flops / multiplying, 2 * source.nbytes / copying)

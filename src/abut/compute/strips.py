@@ -8,15 +8,19 @@ from typing import NamedTuple
 
 from abut.compute.map.functions import evaluate
 from abut.ir.formula import Formula
-from abut.lang import F32, I32, Builder, Pointer, Tensor, Type, Value, minimum
+from abut.lang import BOOL, F32, I32, U8, Builder, Pointer, Tensor, Type, Value, minimum
 
 
 class Access(NamedTuple):
-    """How an operand is laid out along the axis that the lanes follow."""
+    """An operand's type, and how it is laid out along the axis that the lanes follow."""
 
     type: Type = F32
     spacing: str = "dense"  # "same" if it is broadcast; "strided" otherwise
     is_uniform: bool = False  # it is the same for every pixel
+
+    @property
+    def stored(self) -> Type:
+        return U8 if self.type == BOOL else self.type
 
 
 class Fusion(NamedTuple):
@@ -24,6 +28,7 @@ class Fusion(NamedTuple):
 
     formula: Formula
     accesses: tuple[Access, ...]
+    result: Access
 
 
 @dataclass(frozen=True)
@@ -45,14 +50,21 @@ class Strip:
     def store(self, row: Pointer, value: Value) -> None:
         row.store(self.start, value.cast(row.type), self.mask)
 
-    def load_spaced(self, row: Pointer, spacing: str, stride: Callable[[], Value]) -> Value:
-        """Loads any real type as float32. `stride` is asked for only where it matters."""
-        if spacing == "same":
-            return row[0].cast(F32).splat(self.lanes)
-        if spacing == "dense":
-            return self.load(row).cast(F32)
-        offsets = self.k.iota(self.lanes) * stride()
-        return (row + self.start * stride()).gather(offsets, self.mask).cast(F32)
+    def load_as(
+        self, row: Pointer, access: Access, tensor: Tensor, axis: int, offset: Value | None = None
+    ) -> Value:
+        """From a row along `axis` of `tensor`. `offset` moves all lanes on, or each by its own."""
+        if offset is not None and offset.type.lanes == 1:
+            row, offset = row + offset, None
+        if offset is None and access.spacing == "same":
+            value = row[0].splat(self.lanes)
+        elif offset is None and access.spacing == "dense":
+            value = self.load(row)
+        else:
+            offsets = self.k.iota(self.lanes) * tensor.stride(axis)
+            offsets = offsets if offset is None else offsets + offset
+            value = (row + self.start * tensor.stride(axis)).gather(offsets, self.mask)
+        return value.differs(0) if access.type == BOOL else value
 
 
 def strips(k: Builder, start: Value, stop: Value, lanes: int, is_ragged: bool) -> Iterator[Strip]:
@@ -65,13 +77,22 @@ def strips(k: Builder, start: Value, stop: Value, lanes: int, is_ragged: bool) -
             yield Strip.until(k, stop - left, stop, lanes)
 
 
+def nested(k: Builder, tensor: Tensor, position: list[Value], stop: int) -> Iterator[list[Value]]:
+    """Loops over a tensor's axes, from those after `position` up to `stop`."""
+    if len(position) == stop:
+        yield position
+        return
+    for index in k.range(tensor.extent(len(position))):
+        yield from nested(k, tensor, [*position, index], stop)
+
+
 class Fused:
     """A fusion inside a kernel. Its operands are the arguments `name`0, `name`1 and so on."""
 
     def __init__(self, k: Builder, name: str, fusion: Fusion, lane_axis: int) -> None:
         self.formula, self.lane_axis = fusion.formula, lane_axis
         self.operands = {
-            k.reads(f"{name}{number}", access.type): access
+            k.reads(f"{name}{number}", access.stored): access
             for number, access in enumerate(fusion.accesses)
         }
         self.varying = [tensor for tensor, access in self.operands.items() if not access.is_uniform]
@@ -85,8 +106,7 @@ class Fused:
         """
 
         def load(tensor: Tensor, row: Pointer) -> Value:
-            spacing = self.operands[tensor].spacing
-            return strip.load_spaced(row, spacing, lambda: tensor.stride(self.lane_axis))
+            return strip.load_as(row, self.operands[tensor], tensor, self.lane_axis)
 
         uniform = {
             tensor: load(tensor, uniform_row(tensor))

@@ -1,9 +1,8 @@
-"""A network as a flat list of nodes, which is all that the passes ever see of a model."""
+"""A network as a list of typed nodes, which is all that the passes ever see of a model."""
 
 from __future__ import annotations
 
 import enum
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,15 +23,21 @@ class Engine(enum.Enum):
     SHAPES = "shapes"  # it depends only on shapes, so it is folded for each plan
     NUMPY = "numpy"
     REFERENCE = "onnx.reference"
+    CONTROL = "control"  # an If or a Loop whose bodies have nodes that run on the host
+
+    @property
+    def is_host(self) -> bool:
+        return self not in (Engine.KERNEL, Engine.SHAPES)
 
 
 @dataclass(eq=False)
 class Value:
     name: str
-    dtype: DType | None  # None for a sequence, or where nothing says
+    dtype: DType | None  # None for what is no tensor: a sequence, a map or an optional
     rank: int | None = None
     constant: Any = None
     is_static: bool = False  # known once the shapes are
+    _view: View | None = field(default=None, init=False, repr=False)
 
     @staticmethod
     def of(name: str, constant: Array) -> Value:
@@ -43,13 +48,20 @@ class Value:
         dtype = self.dtype
         return dtype is not None and dtype.type.__module__ == "numpy" and dtype.kind in kinds
 
-    @functools.cached_property
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it is a tensor that a device can hold."""
+        return self.dtype is not None and not self.dtype.hasobject
+
+    @property
     def view(self) -> View:
         """A constant's view. There is only one, so that plans share what is packed from it."""
-        # Kernels read a bias or a scale in place, and a vector that straddles two lines is slow.
-        is_small = self.constant.nbytes <= 1 << 16
-        values = View.of_constant(self.constant).values() if is_small else self.constant
-        return View.over(values, is_lasting=True)
+        if self._view is None:
+            # Kernels read a bias in place, and a vector that straddles two lines is slow.
+            is_small = self.constant.nbytes <= 1 << 16
+            values = View.of_constant(self.constant).values() if is_small else self.constant
+            self._view = View.over(values, is_lasting=True)
+        return self._view
 
 
 class Attachment(NamedTuple):
@@ -62,20 +74,20 @@ class Attachment(NamedTuple):
 @dataclass(eq=False)
 class Node:
     op: str
-    name: str  # unique in its network
+    name: str  # unique in its model
     inputs: list[Value | None]
     outputs: list[Value | None]
-    attributes: dict[str, Any] = field(default_factory=dict)
-    opset: int = 0
+    attributes: dict[str, Any] = field(default_factory=dict)  # keywords for the operator's function
     engine: Engine = Engine.KERNEL
     formula: Formula | None = None  # all that an elementwise node does
     before: Attachment | None = None
     after: Attachment | None = None
     function: Callable[..., Sequence[Any]] | None = None  # does the work on host arrays
+    bodies: Sequence[Network] = ()  # of an If or a Loop
 
     @property
     def data(self) -> Value:
-        """The first input, which the schema of every operator with a kernel demands."""
+        """The first input, which most operators demand."""
         assert self.inputs[0] is not None
         return self.inputs[0]
 
@@ -83,6 +95,11 @@ class Node:
     def result(self) -> Value:
         assert self.outputs[0] is not None
         return self.outputs[0]
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it is a formula that runs in a kernel, and so may fuse."""
+        return self.formula is not None and self.engine is Engine.KERNEL
 
     def input(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -100,14 +117,6 @@ class Node:
         return [value for value in self.outputs if value is not None]
 
 
-class NeedsHost(Exception):
-    """Raised by a rule that finds, only once shapes are known, that NumPy must run its node."""
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node.name)
-        self.node = node
-
-
 @dataclass(frozen=True)
 class Port:
     """An input or output of a model. A size is a number, a symbolic name, or None if unnamed."""
@@ -115,6 +124,9 @@ class Port:
     name: str
     dtype: DType | None
     shape: tuple[int | str | None, ...] | None
+    # Its whole type, such as "seq(tensor(float))", and that of the elements of the tensors in it.
+    kind: str = field(default="", compare=False, repr=False)
+    element: DType | None = field(default=None, compare=False, repr=False)
 
     def admits(self, shape: Sequence[int]) -> bool:
         return self.shape is None or (
@@ -128,12 +140,23 @@ class Port:
         return sizes if sizes == self.shape else None
 
 
-@dataclass
+@dataclass(eq=False)
 class Network:
-    inputs: dict[Port, Value]
-    outputs: dict[Port, Value]
+    """A model, or a body. A body is closed: all that it takes from outside is among its inputs."""
+
+    inputs: list[Value]
+    outputs: list[Value]
     nodes: list[Node]  # each after those that it reads from
-    notes: list[str] = field(default_factory=list)
+
+    def networks(self) -> Iterator[Network]:
+        """This one, and every body within it."""
+        yield self
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.networks()
+
+    def all_nodes(self) -> list[Node]:
+        return [node for network in self.networks() for node in network.nodes]
 
     def readers(self) -> dict[Value, list[Node | None]]:
         """Who reads each value. None stands for the caller."""
@@ -141,7 +164,7 @@ class Network:
         for node in self.nodes:
             for value in node.reads():
                 found[value].append(node)
-        for value in self.outputs.values():
+        for value in self.outputs:
             found[value].append(None)
         return found
 
@@ -155,7 +178,7 @@ class Network:
 
     def prune(self) -> None:
         """Drops the nodes that no output depends on."""
-        needed, kept = set(self.outputs.values()), []
+        needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
             if needed.intersection(node.writes()):
                 needed.update(node.reads())

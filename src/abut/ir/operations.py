@@ -1,4 +1,4 @@
-"""The six kinds of work that every network operator comes down to, on views of known shape."""
+"""The kinds of work that every network operator comes down to, on views of known shape and type."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from abut.ir.formula import IDENTITY, Formula
+from abut.ir.dtypes import DType
+from abut.ir.formula import IDENTITY, Formula, Symbol
 from abut.ir.move import Move
 from abut.ir.spec import Array
-from abut.ir.view import View
-
-Relocation = Callable[[View], View]
+from abut.ir.view import Relocation, View
 
 
 class Chain(NamedTuple):
@@ -24,8 +23,25 @@ class Chain(NamedTuple):
     formula: Formula = IDENTITY
     operands: tuple[View, ...] = ()
 
+    @staticmethod
+    def of(function: Callable[..., Symbol], *operands: View) -> Chain:
+        """`function` takes the passing value and then the operands."""
+        return Chain(Formula.of(function, 1 + len(operands)), operands)
+
     def map(self, change: Relocation) -> Chain:
         return Chain(self.formula, tuple(map(change, self.operands))) if self.operands else self
+
+    def then(self, other: Chain) -> Chain:
+        if IDENTITY in (self.formula, other.formula):
+            return other if self.formula == IDENTITY else self
+        return Chain(self.formula.then(other.formula), self.operands + other.operands)
+
+    def dtype(self, passing: DType) -> DType:
+        """Of the result."""
+        return self.formula.dtypes(passing, *[operand.dtype for operand in self.operands])[-1]
+
+
+NO_CHAIN = Chain()
 
 
 class Window(NamedTuple):
@@ -43,6 +59,30 @@ class Window(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
 
+class Check(NamedTuple):
+    """Where a kernel reports an index that is out of range. It uses position 0 instead.
+
+    The three int32 of `fault` start as zeros. The first report fills in its `number` plus the place
+    of the index in its `Lookup`, and then the low and the high half of the index.
+    """
+
+    fault: View
+    number: int
+
+
+class Lookup(NamedTuple):
+    """Positions that come from data: for each of a view's last axes, an index for each element.
+
+    A negative index counts from the end. Indices that come without a check are in range.
+    """
+
+    indices: tuple[View, ...] = ()
+    check: Check | None = None
+
+    def map(self, change: Relocation) -> Lookup:
+        return Lookup(tuple(map(change, self.indices)), self.check) if self.indices else self
+
+
 @dataclass(eq=False, kw_only=True)
 class Operation:
     target: View
@@ -50,6 +90,9 @@ class Operation:
 
     def sources(self) -> list[View]:
         raise NotImplementedError
+
+    def views(self) -> list[View]:
+        return [self.target, *self.sources()]
 
     def relocate(self, change: Relocation) -> None:
         """Replaces every view that is read or written."""
@@ -67,6 +110,9 @@ class Copy(Operation):
     def sources(self) -> list[View]:
         return [move.source for move in self.moves]
 
+    def views(self) -> list[View]:
+        return [*super().views(), *(move.target for move in self.moves)]
+
     def relocate(self, change: Relocation) -> None:
         self.target = change(self.target)
         self.moves = [
@@ -79,25 +125,51 @@ class Compute(Operation):
     source: View
     before: Chain = field(default_factory=Chain)
     after: Chain = field(default_factory=Chain)
+    lookup: Lookup = field(default_factory=Lookup)
 
     def sources(self) -> list[View]:
-        return [self.source, *self.before.operands, *self.after.operands]
+        return [self.source, *self.before.operands, *self.after.operands, *self.lookup.indices]
 
     def relocate(self, change: Relocation) -> None:
         self.source, self.target = change(self.source), change(self.target)
         self.before, self.after = self.before.map(change), self.after.map(change)
+        self.lookup = self.lookup.map(change)
 
 
 @dataclass(eq=False, kw_only=True)
 class Sweep(Compute):
-    """Elementwise work, in `before`, reduced along the axes on which the target has extent 1."""
+    """Elementwise work, in `before`, reduced along the axes on which the target has extent 1.
+
+    With a lookup it is a gather: the source has one more axis for each index.
+    """
 
     reduction: str = "add"  # or "multiply", "maximum", "minimum"
 
 
 @dataclass(eq=False, kw_only=True)
+class Scatter(Compute):
+    """Writes the source over parts of a target that has one more axis for each index.
+
+    This is the one operation that changes what another wrote, before anything has read it.
+    """
+
+    reduction: str | None  # how an element combines with the one that it meets; as in `Sweep`
+
+
+@dataclass(eq=False, kw_only=True)
+class Scan(Compute):
+    """Running totals along the first axis."""
+
+    reduction: str
+    is_exclusive: bool  # a total leaves out its own element
+
+
+@dataclass(eq=False, kw_only=True)
 class Convolution(Compute):
-    """Also every matrix product. Views are (image, y, x, group, channel)."""
+    """Also every matrix product. Views are (image, y, x, group, channel).
+
+    The operands and the sums have the type of the weights.
+    """
 
     weights: View  # (group, y, x, input channel, output channel)
     windows: tuple[Window, Window] = (Window(), Window())
@@ -112,7 +184,7 @@ class Convolution(Compute):
 
 @dataclass(eq=False, kw_only=True)
 class Pool(Compute):
-    """Views are (image, y, x, channel)."""
+    """Of float32. Views are (image, y, x, channel)."""
 
     kind: str  # "maximum", "mean", or "padded mean", which counts the padding as cells
     windows: tuple[Window, Window]
@@ -120,14 +192,14 @@ class Pool(Compute):
 
 @dataclass(eq=False, kw_only=True)
 class Resample(Compute):
-    """Views are (image, y, x, channel). Between source cells, values are interpolated."""
+    """Of float32. Views are (image, y, x, channel). Between cells, values are interpolated."""
 
     positions: tuple[Array, Array]  # for each target y and x, a position inside the source
 
 
 @dataclass(eq=False, kw_only=True)
 class Sample(Compute):
-    """Views are (image, y, x, channel). Zeros surround the source, and NaN lies among them."""
+    """Of float32. Views are (image, y, x, channel). Zeros surround the source, NaN among them."""
 
     positions: tuple[View, View]  # for each target (image, y, x), a y and an x in the source
     is_linear: bool  # or else the positions are whole numbers
@@ -138,3 +210,22 @@ class Sample(Compute):
     def relocate(self, change: Relocation) -> None:
         super().relocate(change)
         self.positions = (change(self.positions[0]), change(self.positions[1]))
+
+
+@dataclass(eq=False, kw_only=True)
+class RegionPool(Compute):
+    """Pools samples from each bin of each region. The target is (region, y, x, channel).
+
+    The source is (y, x, channel, image), and the lookup has each region's image.
+    """
+
+    regions: View  # (region, 4): the left, the top, the width and the height, in pixels
+    samples: int  # along each side of a bin; with 0, one for each pixel that the side spans
+    is_maximum: bool  # or else the mean
+
+    def sources(self) -> list[View]:
+        return [*super().sources(), self.regions]
+
+    def relocate(self, change: Relocation) -> None:
+        super().relocate(change)
+        self.regions = change(self.regions)

@@ -17,7 +17,11 @@ from abut.ir.errors import ArgumentError, ShapeError, UnsupportedError
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
+BOOLEAN: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
 
 # Requantisation works in float32, which must hold every scale and `stored - zero_point` exactly.
 _SCALES = (2.0**-126, 2.0**127)

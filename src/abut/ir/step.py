@@ -33,3 +33,6 @@ class Step:
     flops: int = 0
     scratch: int = 0  # bytes that each CPU thread needs for itself
     label: str = ""  # the node that the step works for
+
+    def views(self) -> list[View]:
+        return [argument for argument in self.arguments.values() if isinstance(argument, View)]

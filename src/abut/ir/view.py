@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,7 +24,7 @@ class Buffer:
     constant: Array | None = None
     is_lasting: bool = False  # a constant of the model, not of one plan
 
-    @functools.cached_property
+    @property
     def address(self) -> int:
         """Of a constant, in host memory."""
         assert self.constant is not None
@@ -77,6 +76,10 @@ class View(NamedTuple):
         return np.ndarray(self.shape, self.dtype, self.buffer.constant, self.offset, self.strides)
 
     @property
+    def is_constant(self) -> bool:
+        return self.buffer.constant is not None
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -123,6 +126,26 @@ class View(NamedTuple):
         strides = self.strides if steps is None else tuple(map(int.__mul__, steps, self.strides))
         return View(self.buffer, offset, shape, strides, self.dtype)
 
+    def cut(self, axis: int, span: range) -> View:
+        """The positions in `span` along one axis."""
+        shape, strides = list(self.shape), list(self.strides)
+        offset = self.offset + (span.start * strides[axis] if span else 0)
+        shape[axis], strides[axis] = len(span), strides[axis] * (span.step if len(span) > 1 else 1)
+        return View(self.buffer, offset, tuple(shape), tuple(strides), self.dtype)
+
+    def at(self, axis: int, position: int) -> View:
+        """One position along an axis, less that axis."""
+        kept = [other for other in range(len(self.shape)) if other != axis]
+        return self.cut(axis, range(position, position + 1)).transpose(kept)
+
+    def with_unit_axes(self, axes: Iterable[int]) -> View:
+        """The `axes` are the result's, and none is negative."""
+        shape, strides = list(self.shape), list(self.strides)
+        for axis in sorted(axes):
+            shape.insert(axis, 1)
+            strides.insert(axis, 0)
+        return self.restride(shape, strides)
+
     def transpose(self, axes: Sequence[int]) -> View:
         return self.restride([self.shape[i] for i in axes], [self.strides[i] for i in axes])
 
@@ -142,6 +165,9 @@ class View(NamedTuple):
         result = self.reshape(tuple(shape))
         assert result is not None
         return result
+
+
+Relocation = Callable[[View], View]
 
 
 def dense_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = None) -> Shape:

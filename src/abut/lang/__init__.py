@@ -6,7 +6,7 @@ A kernel is a Python function that runs once, while a `Builder` records what it 
 
 from abut.lang.builder import Builder, Function, Parameter, Tensor, kernel, trace
 from abut.lang.host import Host
-from abut.lang.types import BOOL, F32, I32, I64, INDEX, U8, U16, U32, U64, Type, type_of
+from abut.lang.types import BOOL, F32, F64, I32, I64, INDEX, U8, U16, U32, U64, Type, type_of
 from abut.lang.values import (
     Instruction,
     Operand,
@@ -14,6 +14,7 @@ from abut.lang.values import (
     Value,
     Variable,
     fma,
+    library,
     maximum,
     minimum,
     select,
@@ -22,6 +23,7 @@ from abut.lang.values import (
 __all__ = [
     "BOOL",
     "F32",
+    "F64",
     "I32",
     "I64",
     "INDEX",
@@ -42,6 +44,7 @@ __all__ = [
     "Variable",
     "fma",
     "kernel",
+    "library",
     "maximum",
     "minimum",
     "select",

@@ -94,8 +94,10 @@ class Builder(Recorder):
     def reads(self, name: str, type: Type = F32) -> Tensor:
         return Tensor(self, name, self.parameter(Pointer, Parameter("pointer", name, 0, type)))
 
-    def writes(self, name: str, type: Type = F32) -> Tensor:
-        parameter = Parameter("pointer", name, 0, type, writable=True)
+    def writes(self, name: str, type: Type | None = None) -> Tensor:
+        """Without a type, it has the one that it was given before, or else float32."""
+        earlier = (one.type for one in self.parameters if one.name == name and one.writable)
+        parameter = Parameter("pointer", name, 0, type or next(earlier, F32), writable=True)
         return Tensor(self, name, self.parameter(Pointer, parameter))
 
     def size(self, name: str) -> Value:

@@ -38,6 +38,10 @@ class Host:
         """The `Step.scratch` bytes of this thread, aligned to a cache line."""
         return self.k.record(Pointer, "scratch", type)
 
+    def bases(self) -> Pointer:
+        """The run's table of base addresses, from which each kernel finds its pointers."""
+        return self.k.record(Pointer, "bases", INDEX)
+
     def memo(self) -> Pointer:
         """One word that is -1 when a thread starts on a step, and then lasts from task to task."""
         return self.k.record(Pointer, "memo", INDEX)

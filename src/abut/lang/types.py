@@ -26,6 +26,7 @@ class Type(NamedTuple):
 
 BOOL = Type("bool", 1)
 F32 = Type("float", 32)
+F64 = Type("float", 64)
 I32 = Type("int", 32)
 I64 = Type("int", 64)
 U8 = Type("uint", 8)

@@ -184,7 +184,15 @@ class Variable(Instruction):
 def fma(left: Operand, right: Operand, addend: Operand) -> Value:
     """`left * right + addend`, rounded once where the device can do so."""
     operands = _unify(left, right, addend)
+    if operands[0].type.kind != "float":
+        return operands[0] * operands[1] + operands[2]
     return operands[0].recorder.record(Value, "fma", operands[0].type, *operands)
+
+
+def library(function: str, *operands: Value) -> Value:
+    """A function of floats from C's library, on a target that has a "math library"."""
+    values = _unify(*operands)
+    return values[0].recorder.record(Value, "library", values[0].type, *values, detail=function)
 
 
 def select(condition: Value, chosen: Operand, otherwise: Operand) -> Value:

@@ -2,41 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from abut.backends import registry
-from abut.backends.cpu.backend import CpuBackend
-from abut.backends.interface import Backend
 from abut.compute.peaks import measure_peaks
 from abut.frontends.builder.graph import Graph
-from abut.frontends.onnx.importer import import_model
+from abut.frontends.onnx.importer import Imported, import_model
 from abut.frontends.onnx.reading import Content, ExternalData, Source, read_model
 from abut.interop.device import DeviceArray
 from abut.interop.host import like
 from abut.ir.errors import (
     ArgumentError,
+    DTypeError,
     ModelError,
     ShapeError,
     UnsupportedError,
 )
-from abut.ir.network import Network, Port, Value
+from abut.ir.network import Network, Node, Port, Value
 from abut.ir.spec import Array, Spec
 from abut.model import resident
-from abut.model.arguments import input_arrays, input_specs
 from abut.model.collector import paused_collector
+from abut.model.devices import open_devices
 from abut.model.plan import StretchPlan
 from abut.model.profile import Profile, profile
 from abut.model.report import JOINS, Report, fallbacks, report
 from abut.model.runner import Log, Runner
+from abut.model.signature import Signature
 from abut.model.targets import host_targets, named_targets, write_targets
 from abut.passes.fuse import fuse
 from abut.passes.linear import simplify_convolutions, split_batch_norms
-from abut.passes.stages import Stretch
 from abut.passes.transposes import cancel_transposes
 
 
@@ -70,6 +67,12 @@ def load(
     return Model(content, device, threads, fallback, elide)
 
 
+class _Parts(NamedTuple):
+    content: Content
+    usual: Signature
+    with_defaults: dict[frozenset[str], Signature]  # by the initializers that the caller replaces
+
+
 class Model:
     """A loaded network, as `load` returns it. Any number of threads may run it at once."""
 
@@ -81,22 +84,22 @@ class Model:
         fallback: bool,
         elide: bool | Collection[str],
     ) -> None:
-        backends: list[Backend] = [
-            CpuBackend(threads) if one.name == "cpu" else registry.open_gpu(one.name)
-            for one in registry.choose(device)
-        ]
-        network = _optimised(content)
-        elide = _chosen_joins(network, elide)
-        _announce_fallbacks(network, fallback)
-        self.inputs: tuple[Port, ...] = tuple(network.inputs)
-        self.outputs: tuple[Port, ...] = tuple(network.outputs)
+        self._options = (device, threads, fallback, elide := _frozen(elide))
+        with paused_collector():
+            imported = _optimised(content, ())
+        _check_joins(imported.network, elide)
+        _announce_fallbacks(imported.network, fallback)
+        self.inputs: tuple[Port, ...] = tuple(imported.inputs)
+        self.outputs: tuple[Port, ...] = tuple(imported.outputs)
+        self.defaults: tuple[Port, ...] = tuple(imported.defaults)
         self.metadata = {entry.key: entry.value for entry in content.model.metadata_props}
-        self.device = backends[0].name
-        self._options = (device, threads, fallback, elide)
-        self._open: tuple[Runner, Content] | None = (Runner(network, backends, elide), content)
+        devices = open_devices(device, threads)
+        self.device = devices[0].backend.name
+        usual = Signature(imported, Runner(imported.network, devices, elide))
+        self._open: _Parts | None = _Parts(content, usual, {})
         if all(port.fixed_shape is not None for port in self.inputs):
             try:
-                self._runner.first_plan(input_specs(self._runner, {}))
+                usual.runner.first_plan(usual.specs({}))
             except ShapeError as error:
                 raise ModelShapeError(str(error)) from None
 
@@ -105,19 +108,26 @@ class Model:
 
         `out` is a dictionary by output name, or just an array if the model has one output.
         """
-        runner, values = self._runner, input_arrays(self._runner, inputs)
-        out = {} if out is None else named_targets(runner, out)
+        signature = self._signature(inputs)
+        values, outputs = signature.arrays(inputs), signature.outputs
+        out = {} if out is None else named_targets(outputs, out)
         if DeviceArray in map(type, values.values()):
-            return resident.run_resident(runner, values, out)
-        targets = host_targets(runner, out, values) if out else {}
-        runner.run(values)
-        results = self._results(values)
+            return resident.run_resident(signature.runner, outputs, values, out)
+        targets = host_targets(signature, out, values) if out else {}
+        unshared, results = set(signature.runner.run(values)), {}
+        for name, value in outputs.items():
+            results[name] = (
+                values[value] if value in unshared else _own(values.get(value, value.constant))
+            )
+            unshared.discard(value)
         if out:
             write_targets(out, targets, results)
-        example = next(iter(inputs.values()), None)
-        for name, result in results.items():
-            if isinstance(result, np.ndarray):
-                results[name] = out[name] if name in out else like(result, example)
+        if type(example := next(iter(inputs.values()), None)) is not np.ndarray:
+            results = {
+                name: like(x, example) if type(x) is np.ndarray else x
+                for name, x in results.items()
+            }
+        results.update(out)
         return results
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
@@ -134,19 +144,20 @@ class Model:
         Unless shapes are enough to plan all of it, the model is run once: on the arrays given, and
         on zeros for the other inputs.
         """
-        runner, inputs = self._runner, {} if inputs is None else inputs
-        specs = input_specs(runner, inputs)
+        signature = self._signature(inputs := {} if inputs is None else inputs)
+        runner, specs = signature.runner, signature.specs(inputs)
         plans = [first] if (first := runner.first_plan(specs)) else []
-        if sum(isinstance(stage, Stretch) for stage in runner.stages) > len(plans):
-            plans = _plans_of_a_run(runner, inputs, specs)
-        return report(runner.network, plans, self.device)
+        if sum(not isinstance(x, Node) or bool(x.bodies) for x in runner.stages) > len(plans):
+            plans = _plans_of_a_run(signature, inputs, specs)
+        return report(runner.network, plans, self.device, signature.notes)
 
     def profile(self, inputs: Mapping[str, Any], repeats: int = 10) -> Profile:
         """Times each step, as the median of `repeats` runs after one to warm up."""
         logs: list[Log] = [[] for _ in range(max(repeats, 1) + 1)]
+        signature = self._signature(inputs)
         for log in logs:
-            self._runner.run(input_arrays(self._runner, inputs), log)
-        return profile(logs[1:], measure_peaks(self._runner.backend))
+            signature.runner.run(signature.arrays(inputs), log)
+        return profile(logs[1:], measure_peaks(signature.runner.devices[0].backend))
 
     def close(self) -> None:
         """Gives back the model's memory, once the runs in flight have ended."""
@@ -160,59 +171,66 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model pickles as its content and options, and compiles where it lands."""
-        return _unpickle, (*self._parts()[1], *self._options)
+        return _unpickle, (*self._parts().content, *self._options)
 
     def __repr__(self) -> str:
         inputs, outputs = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
         return f"<abut.Model from {inputs} to {outputs}, on {self.device}>"
 
-    def _parts(self) -> tuple[Runner, Content]:
+    def _parts(self) -> _Parts:
         if (parts := self._open) is None:
             raise ModelError("the model is closed")
         return parts
 
-    @property
-    def _runner(self) -> Runner:
-        return self._parts()[0]
+    def _signature(self, inputs: Mapping[str, Any]) -> Signature:
+        """An initializer is folded as a constant, so to replace one takes a network of its own."""
+        content, usual, others = self._parts()
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            raise DTypeError(
+                f"inputs is a {type(inputs).__name__}; expected a dictionary by input name"
+            )
+        if not self.defaults or inputs.keys() == usual.names:
+            return usual
+        if not (fed := frozenset(port.name for port in self.defaults if port.name in inputs)):
+            return usual
+        if (signature := others.get(fed)) is None:
+            with paused_collector():
+                imported = _optimised(content, fed)
+            signature = Signature(
+                imported, Runner(imported.network, usual.runner.devices, self._options[3])
+            )
+            others[fed] = signature
+        return signature
 
-    @functools.cached_property
-    def _fresh(self) -> set[Value]:
-        return {
-            x for stage in self._runner.stages if isinstance(stage, Stretch) for x in stage.outputs
-        }
 
-    def _results(self, values: Mapping[Value, Any]) -> dict[str, Any]:
-        results, taken = {}, set[Value]()
-        for name, value in self._runner.outputs.items():
-            result = values.get(value, value.constant)
-            # Only a compiled stretch is sure to make an array that nothing else holds.
-            if isinstance(result, np.ndarray) and (value in taken or value not in self._fresh):
-                result = result.copy()
-            results[name] = result
-            taken.add(value)
-        return results
+def _optimised(content: Content, fed: Collection[str]) -> Imported:
+    imported = import_model(content, fed)
+    for network in list(imported.network.networks()):
+        for rewrite in (split_batch_norms, cancel_transposes, simplify_convolutions, fuse):
+            rewrite(network)
+    return imported
 
 
-@paused_collector()
-def _optimised(content: Content) -> Network:
-    network = import_model(content)
-    for rewrite in (split_batch_norms, cancel_transposes, simplify_convolutions, fuse):
-        rewrite(network)
-    return network
+def _own(result: Any) -> Any:
+    """A copy of a result that something else may hold."""
+    if isinstance(result, list):
+        return list(map(_own, result))
+    return np.array(result, order="C") if isinstance(result, np.ndarray) else result
 
 
 def _plans_of_a_run(
-    runner: Runner, inputs: Mapping[str, Any], specs: Mapping[Value, Spec]
+    signature: Signature, inputs: Mapping[str, Any], specs: Mapping[Value, Spec]
 ) -> list[StretchPlan]:
-    arrays = {name: x for name, x in inputs.items() if hasattr(x, "ndim")}
+    given = {port.name for port in signature.inputs if port.dtype is None}
+    arrays = {name: x for name, x in inputs.items() if hasattr(x, "ndim") or name in given}
     zeros = {
         port.name: np.zeros(specs[value].shape, specs[value].dtype)
-        for port, value in runner.network.inputs.items()
-        if port.name not in arrays
+        for port, value in signature.inputs.items()
+        if port.name not in arrays and port.dtype is not None
     }
-    values, log = input_arrays(runner, arrays | zeros), Log()
+    values, log = signature.arrays(arrays | zeros), Log()
     try:
-        runner.run(values, log)
+        signature.runner.run(values, log)
     except (ModelError, ShapeError) as error:
         if not zeros:
             raise
@@ -220,20 +238,23 @@ def _plans_of_a_run(
             f"{error}. To explain it, the model was run on zeros for {list(zeros)}; "
             "give the arrays of those that decide a shape"
         ) from error
-    return [stage for stage, _ in log if isinstance(stage, StretchPlan)]
+    return list(dict.fromkeys(stage for stage, _ in log if isinstance(stage, StretchPlan)))
 
 
-def _chosen_joins(network: Network, elide: bool | Collection[str]) -> bool | frozenset[str]:
+def _frozen(elide: bool | Collection[str]) -> bool | frozenset[str]:
     if isinstance(elide, bool):
         return elide
     if not isinstance(elide, Iterable):
         raise ArgumentError(f"elide is {elide!r}; expected True, False or the names of joins")
-    names = frozenset([elide] if isinstance(elide, str) else elide)
-    if unknown := names - {node.name for node in network.nodes if node.op in (*JOINS, "Pad")}:
+    return frozenset([elide] if isinstance(elide, str) else elide)
+
+
+def _check_joins(network: Network, elide: bool | frozenset[str]) -> None:
+    joins = {node.name for node in network.all_nodes() if node.op in (*JOINS, "Pad")}
+    if not isinstance(elide, bool) and (unknown := elide - joins):
         raise ArgumentError(
             f"elide names {sorted(unknown, key=str)}, which are not joins of the model"
         )
-    return names
 
 
 def _announce_fallbacks(network: Network, are_allowed: bool) -> None:

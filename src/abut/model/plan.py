@@ -2,88 +2,106 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
-from abut.backends.interface import Backend, Place, Program
+from abut.backends.interface import Backend, Layout
 from abut.compute.limits import check_arena
 from abut.compute.lowering import lower
-from abut.ir.move import Move
-from abut.ir.network import Value
+from abut.ir.control import leaves
+from abut.ir.dtypes import DType
+from abut.ir.errors import Error
+from abut.ir.network import Value, named
 from abut.ir.operations import Copy
-from abut.ir.spec import Array, Spec, round_up
-from abut.ir.view import ALIGNMENT, View
+from abut.ir.spec import INT32, Array, Shape
+from abut.ir.view import View
 from abut.model.collector import paused_collector
+from abut.operators.application import apply_rules
 from abut.operators.limits import check_memory
-from abut.operators.scope import Scope
+from abut.operators.scope import Scope, scalar
 from abut.passes.arena import arena_bytes, plan_arena
 from abut.passes.bands import in_bands
 from abut.passes.placement import place
 from abut.passes.shuffles import fold_shuffles
-from abut.passes.sizes import apply_rules
 from abut.passes.stages import Stretch
 
-EDGE = ""  # the label of the copies that put results in C order; no node has an empty name
+EDGE = ""  # the label of the copies that hand results over; no node has an empty name
 EDGE_NAME = "(outputs)"  # what reports call them
 
 
-class StretchPlan:
-    """Its program takes the arena, then the stretch's inputs, then its outputs.
+class Output(NamedTuple):
+    """A tensor that a run makes: a C-ordered array, and the transposition that gives the value."""
 
-    On a GPU those lie at `edges` in the arena instead, so that every run binds the same memory.
-    """
+    value: Value
+    shape: Shape
+    dtype: DType
+    axes: tuple[int, ...] | None
+
+
+class StretchPlan:
+    """Its executable takes the stretch's inputs, then `outputs`, then the fault if it checks."""
 
     @paused_collector()
     def __init__(
         self,
         stretch: Stretch,
-        inputs: Mapping[Value, Spec],
+        inputs: Mapping[Value, View],
         known: Mapping[Value, Array],
+        results: Collection[Value],
         backend: Backend,
         elide: bool | Collection[str],
         packed: dict[Hashable, View],
     ) -> None:
-        self.stretch, self.backend = stretch, backend
-        self.views = {value: View.dense(spec.shape, spec.dtype) for value, spec in inputs.items()}
-        given = [view.buffer for view in self.views.values()]
-        self.views.update({value: View.over(array.copy()) for value, array in known.items()})
-        scope = Scope(set(given))
+        """The `results` of the network come in C order, and other values in their own."""
+        self.stretch, self.backend, device = stretch, backend, backend.target
+        self.views = {**inputs, **{value: View.over(x.copy()) for value, x in known.items()}}
+        given = [view.buffer for view in inputs.values()]
+        scope = Scope(set(given), "control flow" in device.features)
         apply_rules(scope, stretch.nodes, self.views)
-
-        results = [self.views[value] for value in stretch.outputs]
-        outputs = [View.dense(view.shape, view.dtype) for view in results]
-        self.outputs = [Spec(view.shape, view.dtype) for view in outputs]
-        scope.label = EDGE
-        for result, output in zip(results, outputs, strict=True):
-            scope.record(Copy(target=output, moves=[Move(result, output)], placeable=True))
-        self._outside = {
-            buffer: Place(slot)
-            for slot, buffer in enumerate([*given, *(v.buffer for v in outputs)], 1)
-        }
+        self.checked, self.applied = scope.checked, scope.applied
+        made = self._hand_over(scope, results)
+        outside = [*given, *(view.buffer for view in made)]
 
         def is_chosen(join: Copy) -> bool:
             return join.label == EDGE or (elide if isinstance(elide, bool) else join.label in elide)
 
         self.operations = scope.operations
         if elide is True:
-            self.operations = fold_shuffles(self.operations, self._outside, packed)
+            self.operations = fold_shuffles(self.operations, set(outside), packed)
         self.obstacles = place(self.operations, scope.given, is_chosen)
-        if backend.target.is_cpu:
-            self.operations = in_bands(self.operations, backend.target, list(self._outside))
-        self.steps = lower(self.operations, backend.target, packed)
-        self.blocks = plan_arena(self.steps, self._outside)
+        self.operations = in_bands(self.operations, device, outside)
+        self.program = lower(self.operations, device, packed)
+        self.steps = leaves(self.program)
+        self.blocks = plan_arena(self.program, set(outside))
         self.arena_bytes = arena_bytes(self.blocks.values())
-        needed = self.arena_bytes + sum(spec.nbytes for spec in self.outputs)
+        needed = self.arena_bytes + sum(view.nbytes for view in made)
         check_memory(needed, "a run of the model on these shapes")
-        self.memory_bytes, self.edges = self.arena_bytes, list[int]()
-        if not backend.target.is_cpu:
-            for buffer in self._outside:
-                self.edges.append(self.memory_bytes)
-                self._outside[buffer] = Place(0, self.memory_bytes)
-                self.memory_bytes += round_up(buffer.nbytes, ALIGNMENT)
-            check_arena(self.memory_bytes, backend.target)
+        offsets = {buffer: block.offset for buffer, block in self.blocks.items()}
+        layout = Layout(offsets, self.arena_bytes, given, outside[len(given) :])
+        self.executable = backend.link(self.program, layout)
+        check_arena(self.executable.arena_bytes, device)
 
-    @functools.cached_property
-    def program(self) -> Program:
-        inside = {buffer: Place(0, block.offset) for buffer, block in self.blocks.items()}
-        return self.backend.prepare(self.steps, inside | self._outside)
+    def _hand_over(self, scope: Scope, results: Collection[Value]) -> Sequence[View]:
+        self.constants: dict[Value, Array] = {}
+        self.outputs: list[Output] = []
+        made = []
+        for value in self.stretch.outputs:
+            if (view := self.views[value]).is_constant:
+                self.constants[value] = view.values()
+                continue
+            axes = list(range(len(view.shape)))
+            order = axes if value in results else view.order()
+            made.append(scope.overwrite(View.dense(view.shape, view.dtype, order), view, True))
+            inverse = None if order == axes else tuple(map(order.index, axes))
+            self.outputs.append(Output(value, view.transpose(order).shape, view.dtype, inverse))
+        if self.checked:
+            with scope.block() as first:
+                made.append(scope.overwrite(scope.fault, scalar(0, INT32).broadcast((3,))))
+            scope.operations[:0] = first
+        return made
+
+    def error(self, fault: Array) -> Error:
+        """For the bad index that a kernel has reported."""
+        number, low, high = fault.tolist()
+        node, error = self.checked[number - 1]
+        return named(error(high << 32 | low & 0xFFFF_FFFF), node)

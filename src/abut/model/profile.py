@@ -62,9 +62,9 @@ class Profile:
 
 
 def profile(logs: Sequence[Log], peaks: Peaks) -> Profile:
-    """Takes the median of each step over several runs on the same inputs."""
-    steps = []
-    for entries in zip(*logs, strict=True):
+    """Takes the median of each step over several runs on the same inputs, over all its rounds."""
+    totals: dict[tuple[object, int, str, str], list[Any]] = {}
+    for entries in zip(*logs, strict=False):  # random numbers may decide how often a loop runs
         stage = entries[0][0]
         if isinstance(stage, Node):
             described = [(stage.name, stage.engine.value, 0, 0)]
@@ -72,10 +72,17 @@ def profile(logs: Sequence[Log], peaks: Peaks) -> Profile:
             described = [
                 (s.label or EDGE_NAME, s.kernel.name, s.flops, s.traffic) for s in stage.steps
             ]
-        for (name, kernel, flops, nbytes), *times in zip(
-            described, *(times for _, times in entries), strict=True
-        ):
-            seconds = max(statistics.median(times), 1e-9)
-            best = max(flops / peaks.flops, nbytes / peaks.bytes_per_second)
-            steps.append(StepProfile(name, kernel, seconds, flops, nbytes, best / seconds))
+        rows = zip(described, *(timings for _, timings in entries), strict=False)
+        for number, ((name, kernel, flops, nbytes), *timings) in enumerate(rows):
+            total = totals.setdefault((stage, number, name, kernel), [0.0, 0, 0])
+            total[0] += statistics.median(timing.seconds for timing in timings)
+            total[1] += flops * timings[0].runs
+            total[2] += nbytes * timings[0].runs
+    steps = []
+    for (_, _, name, kernel), (seconds, flops, nbytes) in totals.items():
+        seconds, best = (
+            max(seconds, 1e-9),
+            max(flops / peaks.flops, nbytes / peaks.bytes_per_second),
+        )
+        steps.append(StepProfile(name, kernel, seconds, flops, nbytes, best / seconds))
     return Profile(steps, *peaks)

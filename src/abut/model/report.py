@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from abut.ir.control import Repeat, leaves, walk
 from abut.ir.network import Engine, Network, Node
 from abut.ir.operations import Copy
 from abut.model import wording
 from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
 from abut.passes.arena import live_bytes
 
-JOINS = ("Concat", "ConcatFromSequence", "QLinearConcat", "Split")
+JOINS = ("Concat", "Loop", "QLinearConcat", "Split", "Stack")
 
 
 @dataclass(frozen=True)
@@ -71,17 +72,18 @@ class Report:
 
 
 def fallbacks(network: Network) -> list[Node]:
-    return [node for node in network.nodes if node.engine is Engine.REFERENCE]
+    return [node for node in network.all_nodes() if node.engine is Engine.REFERENCE]
 
 
-def report(network: Network, plans: Sequence[StretchPlan], device: str) -> Report:
+def report(
+    network: Network, plans: Sequence[StretchPlan], device: str, notes: Sequence[str]
+) -> Report:
     steps: list[str] = []
     blocks: list[BlockReport] = []
     for plan in plans:
         blocks += _blocks(plan, len(steps))
         steps += [step.label or EDGE_NAME for step in plan.steps]
-    planned = {node for plan in plans for node in plan.stretch.nodes}
-    unplanned = [node for node in network.nodes if node not in planned]
+    nodes = network.all_nodes()
     return Report(
         device,
         joins=[join for plan in plans for join in _joins(plan)],
@@ -89,19 +91,23 @@ def report(network: Network, plans: Sequence[StretchPlan], device: str) -> Repor
         live_bytes=max((live_bytes(plan.blocks.values()) for plan in plans), default=0),
         output_copy_bytes=sum(_copied_bytes(plan)[EDGE] for plan in plans),
         fallbacks=[node.name for node in fallbacks(network)],
-        numpy_nodes=[node.name for node in unplanned if node.engine is not Engine.REFERENCE],
-        notes=list(network.notes),
+        numpy_nodes=[node.name for node in nodes if node.engine is Engine.NUMPY],
+        notes=list(notes),
         steps=steps,
         blocks=blocks,
-        placement=dict.fromkeys((node.name for node in network.nodes), "cpu")
-        | {node.name: plan.backend.name for plan in plans for node in plan.stretch.nodes},
+        placement=dict.fromkeys((node.name for node in nodes), "cpu")
+        | {
+            node.name: plan.backend.name
+            for plan in plans
+            for node in Network([], [], plan.stretch.nodes).all_nodes()
+        },
         transfers=[transfer for plan in plans for transfer in _transfers(plan)],
     )
 
 
 def _transfers(plan: StretchPlan) -> list[TransferReport]:
     stretch, device = plan.stretch, plan.backend.name
-    ways = [(stretch.inputs, "cpu", device), (stretch.outputs, device, "cpu")]
+    ways = [(stretch.inputs, "cpu", device), ([one.value for one in plan.outputs], device, "cpu")]
     return [
         TransferReport(value.name, plan.views[value].nbytes, source, target)
         for values, source, target in (ways if device != "cpu" else ())
@@ -111,9 +117,13 @@ def _transfers(plan: StretchPlan) -> list[TransferReport]:
 
 def _copied_bytes(plan: StretchPlan) -> Counter[str]:
     copied = Counter[str]()
-    for work in plan.operations:
-        if isinstance(work, Copy):
-            copied[work.label] += sum(move.target.nbytes for move in work.moves)
+    rounds = {work.label: work.count for work in walk(plan.operations) if isinstance(work, Repeat)}
+    for work in leaves(plan.operations):
+        if isinstance(work, Copy) and work.placeable:
+            # A loop's stack has a part for every round. A join in its body is told for one.
+            copied[work.label] += rounds.get(work.label, 1) * sum(
+                x.target.nbytes for x in work.moves
+            )
     return copied
 
 
@@ -121,38 +131,34 @@ def _joins(plan: StretchPlan) -> list[JoinReport]:
     copied, reasons = _copied_bytes(plan), defaultdict[str, dict[str, None]](dict)
     for obstacle in plan.obstacles:
         reasons[obstacle.label][obstacle.reason] = None
-    found = []
-    for node in plan.stretch.nodes:
-        views = [plan.views[value] for value in node.writes()]
+    sizes = Counter[Node]()
+    for node, views in plan.applied:
         if node.op in JOINS and node.engine is Engine.KERNEL:
-            free = (
-                "its parts are views" if node.op == "Split" else "its inputs are written in place"
-            )
-            if node.op != "Split" and node.name not in copied:
-                free = "its readers take its inputs where they lie"
-            nbytes = sum(view.nbytes for view in views)
-            found.append(
-                JoinReport(
-                    node.name,
-                    node.op,
-                    nbytes,
-                    copied[node.name],
-                    "; ".join(reasons[node.name]) or free,
-                )
-            )
+            # Of a Loop, only the stacks are joins.
+            joined = views[node.attributes["carried"] : -1] if node.op == "Loop" else views
+            if joined:
+                sizes[node] += sum(view.nbytes for view in joined)
+    found = []
+    for node, nbytes in sizes.items():
+        free = "its parts are views" if node.op == "Split" else "its inputs are written in place"
+        if node.op != "Split" and node.name not in copied:
+            free = "its readers take its inputs where they lie"
+        op = "ConcatFromSequence" if node.op == "Stack" else node.op
+        reason = "; ".join(reasons[node.name]) or free
+        found.append(JoinReport(node.name, op, nbytes, copied[node.name], reason))
     return found
 
 
 def _blocks(plan: StretchPlan, steps_before: int) -> list[BlockReport]:
-    names = {work.target.buffer: work.label for work in plan.operations}
+    names = {work.target.buffer: work.label for work in leaves(plan.operations)}
     joined = {
         work.target.buffer
-        for work in plan.operations
+        for work in leaves(plan.operations)
         if isinstance(work, Copy) and work.axis is not None
     }
     return [
         BlockReport(
-            names.get(buffer, plan.steps[first].label),
+            names.get(buffer) or plan.steps[min(first, len(plan.steps) - 1)].label,
             offset,
             nbytes,
             steps_before + first,
@@ -160,4 +166,5 @@ def _blocks(plan: StretchPlan, steps_before: int) -> list[BlockReport]:
             buffer in joined,
         )
         for buffer, (offset, nbytes, first, last) in plan.blocks.items()
+        if plan.steps
     ]

@@ -20,8 +20,9 @@ from abut.model.targets import check_target
 def as_input(runner: Runner, name: str, array: Any) -> DeviceArray:
     """An array on the model's device, copied unless it can be read as it lies, word by word."""
     library = library_of(array)
-    if library is None or library.backend not in runner.backends:
-        raise DeviceError(f"input {name!r} is {library}, but the model is on {runner.backend.name}")
+    backends = [device.backend for device in runner.devices]
+    if library is None or library.backend not in backends:
+        raise DeviceError(f"input {name!r} is {library}, but the model is on {backends[0].name}")
     adopted = library.adopt(array)
     if adopted.is_c_ordered and adopted.offset % 4 == 0:
         return adopted
@@ -29,7 +30,7 @@ def as_input(runner: Runner, name: str, array: Any) -> DeviceArray:
 
 
 def run_resident(
-    runner: Runner, values: dict[Value, Any], out: Mapping[str, Any]
+    runner: Runner, outputs: Mapping[str, Value], values: dict[Value, Any], out: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Results are of the kind of the inputs that are on the device. Others may be on the host."""
     given = {f"input {x.name!r}": one for x, one in values.items() if type(one) is DeviceArray}
@@ -38,11 +39,13 @@ def run_resident(
 
     runner.run(values, library=library)
     results, taken = {}, list(given.values())
-    for name, value in runner.outputs.items():
+    for name, value in outputs.items():
         result = values.get(value, value.constant)
-        if isinstance(result, np.ndarray):
+        if isinstance(result, np.ndarray) and not result.dtype.hasobject:
             (result,) = library.upload([np.array(result, order="C")])
-        elif any(result is other for other in taken):
+        elif isinstance(result, DeviceArray) and (
+            any(result is other for other in taken) or not result.is_c_ordered
+        ):
             result = copy(library, result)
         elif isinstance(result, DeviceArray):
             taken.append(result)

@@ -1,204 +1,222 @@
-"""Runs a network stage by stage, and keeps what runs share: plans, weights and idle arenas."""
+"""Runs a network stage by stage, and keeps its plans."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from abut.backends.interface import Backend, Memory
-from abut.compute.limits import Refusal
+from abut.backends.interface import Timing
+from abut.compute.limits import Refusal, TypeRefusal
 from abut.interop import pool
 from abut.interop.device import DeviceArray, Library
-from abut.ir.errors import DTypeError, ModelError
-from abut.ir.network import NeedsHost, Network, Node, Value, blamed_on
-from abut.ir.spec import Array, Spec
-from abut.ir.view import View, dense_strides
+from abut.ir.errors import DTypeError
+from abut.ir.network import Engine, Network, Node, Value, blamed_on
+from abut.ir.spec import INT32, Spec
+from abut.ir.view import Buffer, View, dense_strides
+from abut.model import control
+from abut.model.control import on_host
+from abut.model.devices import Device
 from abut.model.plan import StretchPlan
+from abut.operators.application import NeedsHost
 from abut.passes.stages import Stretch, hand_on, hand_to_host, stages
 
 MOST_PLANS = 64  # for each stretch
+_READY = 0x101  # the flags of a NumPy array that is C-ordered and aligned
 
-# What a run did: each plan with the seconds of its steps, and each host node with its own.
-Log = list[tuple[StretchPlan | Node, list[float]]]
-# A stretch that one device cannot run whole comes in pieces, each with plans of its own.
-_Pieces: TypeAlias = dict[Stretch | Node, "_Plans"]
-_Plans: TypeAlias = dict[Hashable, StretchPlan | _Pieces]
+# What a run did: each plan with the times of its steps, and each host node with its own.
+Log: TypeAlias = list[tuple[StretchPlan | Node, list[Timing]]]
 
 
-class Arena(NamedTuple):
-    nbytes: int
-    memory: Memory
+class _Planned:
+    """A stretch with its plans. Where one device cannot run it whole, a plan is its pieces."""
+
+    def __init__(self, stretch: Stretch) -> None:
+        self.stretch = stretch
+        self.plans: dict[Hashable, StretchPlan | list[_Planned | Node]] = {}
 
 
 class Runner:
-    """It takes no locks: each change to what is shared is one operation on a list or dictionary."""
+    """It takes no locks: each change to what is shared is one operation on a dictionary."""
 
     def __init__(
-        self, network: Network, backends: Sequence[Backend], elide: bool | Collection[str]
+        self, network: Network, devices: Sequence[Device], elide: bool | Collection[str]
     ) -> None:
-        """Each node runs on the first of `backends` that can run it."""
-        self.network, self.stages = network, stages(network)
-        self.outputs = {port.name: value for port, value in network.outputs.items()}
-        self.backend, self.backends, self._elide = backends[0], backends, elide
-        self._plans: dict[Stretch, _Plans] = {x: {} for x in self.stages if isinstance(x, Stretch)}
-        self._packed: list[dict[Hashable, View]] = [{} for _ in backends]
-        self.idle_arenas: list[list[Arena]] = [[] for _ in backends]
+        """Each node runs on the first of `devices` that can run it."""
+        self.network, self.devices, self._elide = network, devices, elide
+        found, self._results = stages(network), set(network.outputs)
+        self.stages = _planned(found)
+        self._bodies: dict[Network, Runner] = {}
         # After each stage, the values that nothing later reads.
-        last_use = {value: stage for stage in self.stages for value in _reads(stage)}
-        self._spent: dict[Stretch | Node, list[Value]] = {stage: [] for stage in self.stages}
-        for value in last_use.keys() - network.outputs.values():
+        self._spent: list[list[Value]] = [[] for _ in found]
+        last_use = {value: number for number, one in enumerate(found) for value in _reads(one)}
+        for value in last_use.keys() - self._results:
             self._spent[last_use[value]].append(value)
 
-    def plan(
-        self, stretch: Stretch, values: Mapping[Value, Any], plans: _Plans | None = None
-    ) -> StretchPlan | _Pieces:
-        """`values` has an array, or for all but the stretch's known inputs just a Spec."""
-        known = {value: _on_host(values[value]) for value in stretch.known}
-        key = (
-            *[values[value].shape for value in stretch.inputs],
-            *[(array.shape, array.tobytes()) for array in known.values()],
-        )
-        plans = self._plans[stretch] if plans is None else plans
-        if (plan := plans.pop(key, None)) is None:
-            plan = self._new_plan(stretch, values, known)
-            for oldest in list(plans)[: max(len(plans) + 1 - MOST_PLANS, 0)]:
-                plans.pop(oldest, None)
-        plans[key] = plan
-        return plan
-
     def first_plan(self, values: Mapping[Value, Any]) -> StretchPlan | None:
-        """The plan of the first stage, if the inputs' shapes are enough to make it in one piece."""
+        """The first stage's, if that is one piece and needs no more than arrays or their Specs."""
         first = self.stages[0] if self.stages else None
-        if not isinstance(first, Stretch) or first.known:
+        if not isinstance(first, _Planned) or first.stretch.known:
             return None
-        plan = self.plan(first, values)
+        plan, _ = self._plan(first, values, None)
         return plan if isinstance(plan, StretchPlan) else None
 
     def run(
         self, values: dict[Value, Any], log: Log | None = None, library: Library | None = None
-    ) -> None:
-        """Adds the outputs to `values`. One that is there already, as a C array, is written to.
+    ) -> list[Value]:
+        """Adds the outputs to `values`, and gives the values whose arrays nothing else holds.
 
-        What is made on the device of `library` stays there, as a `DeviceArray`.
+        An output that is there already, as a C array, may be written to. What is made on the device
+        of `library` stays there, as a `DeviceArray`.
         """
-        for stage in self.stages:
-            if isinstance(stage, Node):
-                self._run_node(stage, values, log)
-            else:
-                self._run_plan(self.plan(stage, values), values, log, library)
-            for value in self._spent[stage]:
+        fresh: list[Value] = []
+        for stage, spent in zip(self.stages, self._spent, strict=True):
+            waiting = [stage]
+            while waiting:
+                if isinstance(stage := waiting.pop(), Node):
+                    self._run_node(stage, values, log, library)
+                    continue
+                plan, inputs = self._plan(stage, values, library)
+                if isinstance(plan, list):
+                    waiting += reversed(plan)
+                else:
+                    self._run_plan(plan, inputs, values, fresh, log, library)
+            for value in spent:
                 values.pop(value, None)
+        return fresh
+
+    def _plan(
+        self, planned: _Planned, values: Mapping[Value, Any], library: Library | None
+    ) -> tuple[StretchPlan | list[_Planned | Node], list[Any]]:
+        """The plan, and the memory of each input."""
+        stretch, plans = planned.stretch, planned.plans
+        inputs, layouts = [], list[Any]()
+        for value in stretch.inputs:
+            array = values[value]
+            if type(array) is np.ndarray and array.flags.num & _READY == _READY:
+                layouts.append((array.shape, None))
+            else:
+                stays = library and library.backend is self.devices[stretch.choice].backend
+                array, layout = _dense(array if stays else on_host(array))
+                layouts.append(layout)
+            inputs.append(array)
+        for value in stretch.known:
+            array = on_host(values[value])
+            layouts.append((array.shape, array.tobytes()))
+        if (plan := plans.pop(key := tuple(layouts), None)) is None:
+            plan = self._new_plan(stretch, layouts, values)
+            for oldest in list(plans)[: max(len(plans) + 1 - MOST_PLANS, 0)]:
+                plans.pop(oldest, None)
+        plans[key] = plan
+        return plan, inputs
 
     def _new_plan(
-        self, stretch: Stretch, values: Mapping[Value, Any], known: Mapping[Value, Array]
-    ) -> StretchPlan | _Pieces:
-        specs = {value: Spec(values[value].shape, values[value].dtype) for value in stretch.inputs}
-        backend, packed = self.backends[stretch.choice], self._packed[stretch.choice]
+        self, stretch: Stretch, layouts: Sequence[Any], values: Mapping[Value, Any]
+    ) -> StretchPlan | list[_Planned | Node]:
+        views = {
+            value: View.dense(shape, values[value].dtype, order)
+            for value, (shape, order) in zip(stretch.inputs, layouts, strict=False)
+        }
+        known = {value: on_host(values[value]) for value in stretch.known}
+        device, *others = self.devices[stretch.choice :]
         try:
-            plan = StretchPlan(stretch, specs, known, backend, self._elide, packed)
+            return StretchPlan(
+                stretch, views, known, self._results, device.backend, self._elide, device.packed
+            )
         except NeedsHost as need:
-            return {piece: {} for piece in hand_to_host(stretch, need.node)}
+            return _planned(hand_to_host(stretch, need.node))
         except Refusal as refusal:
-            if backend is self.backends[-1]:
+            if not others or not (others[0].is_listed or isinstance(refusal, TypeRefusal)):
                 raise
-            return {piece: {} for piece in hand_on(stretch, refusal.node)}
-        self._check_outputs(dict(zip(stretch.outputs, plan.outputs, strict=True)))
-        return plan
-
-    def _run_node(self, node: Node, values: dict[Value, Any], log: Log | None) -> None:
-        assert node.function is not None
-        start = time.perf_counter()
-        with blamed_on(node):
-            results = node.function(*(_on_host(values.get(x, x.constant)) for x in node.reads()))
-            for value, result in zip(node.writes(), results, strict=True):
-                is_tensor = value.dtype is not None and value.dtype.kind != "O"
-                if is_tensor and not isinstance(result, np.ndarray):
-                    raise DTypeError(
-                        f"output {value.name!r} is a {type(result).__name__}; expected an array"
-                    )
-                values[value] = result.astype(value.dtype, copy=False) if is_tensor else result
-        self._check_outputs(
-            {value: values[value] for value in node.writes() if value.dtype is not None}
-        )
-        if log is not None:
-            log.append((node, [time.perf_counter() - start]))
+            return _planned(hand_on(stretch, refusal.node))
 
     def _run_plan(
         self,
-        plan: StretchPlan | _Pieces,
+        plan: StretchPlan,
+        arrays: list[Any],
         values: dict[Value, Any],
+        fresh: list[Value],
         log: Log | None,
         library: Library | None,
     ) -> None:
-        if not isinstance(plan, StretchPlan):
-            for piece, plans in plan.items():
-                if isinstance(piece, Node):
-                    self._run_node(piece, values, log)
+        library = library if library and library.backend is plan.backend else None
+        for value, shape, dtype, axes in plan.outputs:
+            if (array := values.get(value)) is None or array.shape != shape:
+                if library is None:
+                    array = pool.empty(shape, dtype)
                 else:
-                    self._run_plan(self.plan(piece, values, plans), values, log, library)
-            return
-        stretch, backend, program = plan.stretch, plan.backend, plan.program
-        library = library if library and library.backend is backend else None
-        inputs = [values[x] if library else _on_host(values[x]) for x in stretch.inputs]
-        for value, spec in zip(stretch.outputs, plan.outputs, strict=True):
-            if value not in values:
-                values[value] = _empty(spec, library)
-        outputs, idle = [values[x] for x in stretch.outputs], self.idle_arenas[stretch.choice]
-        arena = _take_arena(idle, backend, plan.memory_bytes)
-        if backend.target.is_cpu:
-            inputs = [
-                x if x.flags.c_contiguous and x.flags.aligned else np.array(x, order="C")
-                for x in inputs
-            ]
-            arguments: tuple[Any, ...] = ([arena.memory, *inputs, *outputs],)
-        else:
-            transfers = [
-                (
-                    array.span() if type(array) is DeviceArray else array,
-                    arena.memory.part(edge, array.nbytes),
-                )
-                for array, edge in zip([*inputs, *outputs], plan.edges, strict=True)
-            ]
-            stream = library.stream() if library else None
-            arguments = ([arena.memory], transfers[: len(inputs)], transfers[len(inputs) :], stream)
+                    strides = dense_strides(shape, dtype.itemsize)
+                    array = library.adopt(library.empty(shape, dtype, strides))
+                values[value] = array if axes is None else array.transpose(axes)
+            arrays.append(array.span() if type(array) is DeviceArray else array)
+            fresh.append(value)
+        values.update(plan.constants)
+        if plan.checked:
+            arrays.append(fault := np.empty(3, INT32))
+        device, executable = self.devices[plan.stretch.choice], plan.executable
+        arena = device.take_arena(executable.arena_bytes)
+        stream = None if library is None else library.stream()
         if log is None:
-            program.run(*arguments)
+            executable.run(arena.memory, arrays, stream)
         else:
-            log.append((plan, program.time(*arguments)))
-        idle.append(arena)
+            log.append((plan, executable.time(arena.memory, arrays, stream)))
+        device.idle_arenas.append(arena)
+        if plan.checked and fault[0]:
+            raise plan.error(fault)
 
-    def _check_outputs(self, results: Mapping[Value, Any]) -> None:
-        for port, value in self.network.outputs.items():
-            if value in results and not port.admits(results[value].shape):
-                raise ModelError(
-                    f"output {port.name!r} is declared with shape {port.shape}, "
-                    f"but comes out as {results[value].shape}"
-                )
+    def _run_node(
+        self, node: Node, values: dict[Value, Any], log: Log | None, library: Library | None
+    ) -> None:
+        def run_body(body: Network, given: dict[Value, Any]) -> list[Any]:
+            if body not in self._bodies:
+                self._bodies[body] = Runner(body, self.devices, self._elide)
+            self._bodies[body].run(given, log, library)
+            return [given.get(value, value.constant) for value in body.outputs]
+
+        start, inputs = time.perf_counter(), [values.get(x, x.constant) for x in node.reads()]
+        with blamed_on(node):
+            if node.engine is Engine.CONTROL:
+                results: Sequence[Any] = control.run(node, inputs, run_body)
+            else:
+                assert node.function is not None
+                results = node.function(*map(on_host, inputs))
+            for value, result in zip(node.writes(), results, strict=True):
+                values[value] = _as_typed(value, result)
+        if log is not None:
+            own = node.engine is not Engine.CONTROL  # the bodies have their own entries
+            log.append((node, [Timing(time.perf_counter() - start)] * own))
+
+
+def _planned(found: Sequence[Stretch | Node]) -> list[_Planned | Node]:
+    return [_Planned(one) if isinstance(one, Stretch) else one for one in found]
 
 
 def _reads(stage: Stretch | Node) -> list[Value]:
     return stage.reads() if isinstance(stage, Node) else stage.inputs + stage.known
 
 
-def _on_host(array: Any) -> Any:
-    return array.numpy() if type(array) is DeviceArray else array
+def _as_typed(value: Value, result: Any) -> Any:
+    """Kernels rely on the type that the importer found."""
+    if value.dtype is None or type(result) is DeviceArray:
+        return result
+    if not isinstance(result, np.ndarray):
+        raise DTypeError(f"output {value.name!r} is a {type(result).__name__}; expected an array")
+    return result.astype(value.dtype, copy=False)
 
 
-def _empty(spec: Spec, library: Library | None) -> Any:
-    if library is None:
-        return pool.empty(spec.shape, spec.dtype)
-    strides = dense_strides(spec.shape, spec.dtype.itemsize)
-    return library.adopt(library.empty(spec.shape, spec.dtype, strides))
+def _dense(array: Any) -> tuple[Any, tuple[tuple[int, ...], tuple[int, ...] | None]]:
+    """Memory that holds an array without gaps, its shape, and the order of its axes if not C's.
 
-
-def _take_arena(idle: list[Arena], backend: Backend, nbytes: int) -> Arena:
-    try:
-        if (arena := idle.pop()).nbytes >= nbytes:
-            return arena
-        del arena  # freed before its successor is made
-    except IndexError:
-        pass
-    return Arena(nbytes, backend.allocate(nbytes))
+    A `DeviceArray` that gets here is dense already.
+    """
+    if isinstance(array, Spec):
+        return array, (array.shape, None)
+    order = tuple(View(Buffer(0), 0, array.shape, array.strides, array.dtype).order())
+    if type(array) is DeviceArray:
+        return array.span(), (array.shape, None if array.is_c_ordered else order)
+    ordered = array.transpose(order)
+    if not array.flags.c_contiguous and ordered.flags.c_contiguous and array.flags.aligned:
+        return ordered, (array.shape, order)
+    return np.require(array, requirements=["C", "A"]), (array.shape, None)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, cast
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -13,18 +13,20 @@ from abut.interop.libraries import check_writable, is_on_device
 from abut.ir.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from abut.ir.network import Value
 from abut.ir.spec import Array, Spec
-from abut.model.runner import Runner
+
+if TYPE_CHECKING:
+    from abut.model.signature import Signature
 
 
-def named_targets(runner: Runner, out: Any) -> Mapping[str, Any]:
+def named_targets(outputs: Collection[str], out: Any) -> Mapping[str, Any]:
     """`out` by name, once each entry is known to be a writable array for one of the outputs."""
     if not isinstance(out, (dict, Mapping)):  # a dict is told apart several times as fast
-        if len(names := list(runner.outputs)) != 1:
+        if len(names := list(outputs)) != 1:
             raise DTypeError(f"out is a {type(out).__name__}; expected a dictionary by {names}")
         out = {names[0]: out}
     for name, array in out.items():
-        if name not in runner.outputs:
-            raise ArgumentError(f"out has {name!r}; expected some of {list(runner.outputs)}")
+        if name not in outputs:
+            raise ArgumentError(f"out has {name!r}; expected some of {list(outputs)}")
         is_own = type(array) is np.ndarray or is_tensor(array) or is_on_device(array)
         is_dlpack = not is_own and hasattr(array, "__dlpack__")
         check_writable(as_numpy(array) if is_dlpack else array, f"out[{name!r}]")
@@ -41,23 +43,24 @@ def check_target(
 
 
 def host_targets(
-    runner: Runner, out: Mapping[str, Any], values: dict[Value, Any]
+    signature: Signature, out: Mapping[str, Any], values: dict[Value, Any]
 ) -> dict[str, Array]:
     """`out` as NumPy arrays. Those that kernels can safely write themselves go into `values`."""
     for name, array in out.items():
         if type(array) is not np.ndarray and is_on_device(array):
             raise DeviceError(f"out[{name!r}] is on a GPU; expected the host, where the inputs are")
     targets = {name: as_numpy(array) for name, array in out.items()}
-    # With one stage, no error can come after the first write.
-    if len(runner.stages) == 1 and (plan := runner.first_plan(values)):
-        specs = dict(zip(plan.stretch.outputs, plan.outputs, strict=True))
+    runner, outputs = signature.runner, signature.outputs
+    # With one stage that checks no index, no error can come after the first write.
+    if len(runner.stages) == 1 and (plan := runner.first_plan(values)) and not plan.checked:
+        specs = {one.value: Spec(one.shape, one.dtype) for one in plan.outputs}
+        found = values | plan.constants | specs
         for name, target in targets.items():
-            value = runner.outputs[name]
-            check_target(name, target, specs.get(value, values.get(value, value.constant)))
+            check_target(name, target, found.get(outputs[name], outputs[name].constant))
         for name, target in targets.items():
             is_apart = not any(np.may_share_memory(target, array) for array in values.values())
-            if runner.outputs[name] in specs and target.flags.carray and is_apart:
-                values.setdefault(runner.outputs[name], target)
+            if outputs[name] in specs and target.flags.carray and is_apart:
+                values.setdefault(outputs[name], target)
     return targets
 
 

@@ -1,20 +1,31 @@
-"""What abut knows of each ONNX operator. Importing the modules fills the tables."""
+"""What abut knows of each operator. Importing the modules fills the table."""
 
 from abut.operators import (  # noqa: F401
     attention,
+    control,
     convolution,
+    counting,
     einsum,
     elementwise,
     extremes,
+    host,
+    indexing,
     joining,
     matrix,
     normalisation,
     pooling,
-    quantisation,
+    quantization,
+    ranking,
+    recurrent,
+    regions,
     resize,
     sampling,
+    sequences,
+    spectra,
+    suppression,
+    unfolding,
     views,
 )
-from abut.operators.registry import FORMULAS, RULES
+from abut.operators.registry import OPERATORS
 
-__all__ = ["FORMULAS", "RULES"]
+__all__ = ["OPERATORS"]

@@ -6,32 +6,19 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from abut.ir.errors import ShapeError
-from abut.ir.formula import Formula, Symbol
-from abut.ir.network import Node
-from abut.ir.operations import Chain, Convolution, Sweep, Window
+from abut.ir.errors import ShapeError, UnsupportedError
+from abut.ir.formula import Symbol
+from abut.ir.operations import NO_CHAIN, Chain, Convolution, Sweep, Window
 from abut.ir.spec import Shape
 from abut.ir.view import View
+from abut.operators.checks import along, expect_rank
 from abut.operators.limits import check_pieces
-from abut.operators.registry import along, cut, expect_rank, rule
-from abut.operators.scope import NO_CHAIN, Scope, scalar
+from abut.operators.registry import rule
+from abut.operators.scope import Output, Scope, channels_last, scalar
 from abut.operators.volumes import planar_convolutions
-from abut.operators.windows import (
-    UP_TO_THREE_AXES,
-    at_least_two,
-    declared_windows,
-    per_axis,
-    pixels_first,
-    slide,
-    with_padding,
-)
-
-_ADD = Formula.of(Symbol.__add__, 2)
-
-
-def _has_few_axes(node: Node) -> bool:
-    return (node.reads()[1].rank or node.data.rank or 4) <= 5
+from abut.operators.windows import UP_TO_THREE_AXES, Geometry, at_least_two, per_axis, pixels_first
 
 
 def record_product(scope: Scope, work: Convolution) -> None:
@@ -39,7 +26,7 @@ def record_product(scope: Scope, work: Convolution) -> None:
     if work.weights.size and work.source.size:
         scope.record(work)
     else:
-        zero = scalar(0).broadcast(work.target.shape)
+        zero = scalar(0, work.weights.dtype).broadcast(work.target.shape)
         scope.record(Sweep(target=work.target, source=zero, before=work.after))
 
 
@@ -65,16 +52,14 @@ def _record(
 
 
 def _check(x: View, weights: View, groups: int, channels: int) -> None:
+    if len(weights.shape) == len(x.shape) > 5:
+        raise UnsupportedError(f"the input has shape {x.shape}; abut convolves {UP_TO_THREE_AXES}")
     expect_rank("the weight", weights, 3, 4, 5)
     expect_rank("the input", x, len(weights.shape))
-    check_channels(x.shape, weights.shape, groups, channels)
-
-
-def check_channels(image: Shape, weights: Shape, groups: int, channels: int) -> None:
-    if groups < 1 or weights[0] % groups or image[1] != channels:
+    if groups < 1 or weights.shape[0] % groups or x.shape[1] != channels:
         raise ShapeError(
-            f"the input has {image[1]} channels; expected {channels} "
-            f"for a weight of shape {weights} in {groups} groups"
+            f"the input has {x.shape[1]} channels; expected {channels} "
+            f"for a weight of shape {weights.shape} in {groups} groups"
         )
 
 
@@ -89,9 +74,11 @@ def _grouping(groups: int) -> Callable[[View], View]:
     return grouped
 
 
-def _biased(scope: Scope, bias: View | None, target: View) -> Chain:
-    first = NO_CHAIN if bias is None else Chain(_ADD, (along("the bias", bias, 1, target.shape),))
-    return scope.epilogue(target.shape, first)
+def _output(scope: Scope, shape: Shape, weights: View, bias: View | None, after: Chain) -> Output:
+    first = (
+        NO_CHAIN if bias is None else Chain.of(Symbol.__add__, along("the bias", bias, 1, shape))
+    )
+    return scope.output(shape, channels_last(len(shape)), weights.dtype, first, after)
 
 
 def _by_group(weights: View, groups: int) -> View:
@@ -101,58 +88,78 @@ def _by_group(weights: View, groups: int) -> View:
     return split.transpose((0, *range(3, len(split.shape)), 1, 2))
 
 
-@rule("Conv", fuses=("before", "after"), accepts=_has_few_axes, limits=UP_TO_THREE_AXES)
-def convolution(scope: Scope, node: Node, x: View, weights: View, bias: View | None = None) -> View:
-    groups = node.attributes.get("group", 1)
-    _check(x, weights, groups, math.prod(weights.shape[1:2]) * groups)
-    windows, extents = slide(node, x.shape, weights.shape[2:])
-    target, grouped = scope.new_image((x.shape[0], weights.shape[0], *extents)), _grouping(groups)
-    if len(windows) == 3:
-        x = scope.prologue(x)  # the padding along z is real, and must stay zero
-    filters = _by_group(weights, groups)
+@rule("Conv", folds=False, keywords=Geometry._fields, limits=UP_TO_THREE_AXES)
+def convolution(
+    scope: Scope,
+    x: View,
+    weights: View,
+    bias: View | None = None,
+    *,
+    group: int = 1,
+    before: Chain = NO_CHAIN,
+    after: Chain = NO_CHAIN,
+    **options: Any,
+) -> View:
+    _check(x, weights, group, math.prod(weights.shape[1:2]) * group)
+    windows, extents = Geometry(**options).slide(x.shape, weights.shape[2:])
+    shape, grouped = (x.shape[0], weights.shape[0], *extents), _grouping(group)
+    target, epilogue, rest = _output(scope, shape, weights, bias, after)
+    if len(windows) == 3:  # the padding along z is real, and must stay zero
+        x, before = scope.apply(before, x), NO_CHAIN
+    filters = _by_group(weights, group)
     filters = filters.transpose((*range(len(filters.shape) - 2), -1, -2))
-    before, after = scope.before.map(grouped), _biased(scope, bias, target).map(grouped)
-    _record(scope, grouped(target), grouped(x), filters, at_least_two(windows), before, after)
-    return target
+    chains = (before.map(grouped), epilogue.map(grouped))
+    _record(scope, grouped(target), grouped(x), filters, at_least_two(windows), *chains)
+    return scope.apply(rest, target)
 
 
-@rule("ConvTranspose", fuses=("after",), accepts=_has_few_axes, limits=UP_TO_THREE_AXES)
-def transposed(scope: Scope, node: Node, x: View, weights: View, bias: View | None = None) -> View:
+@rule("ConvTranspose", folds=False, keywords=Geometry._fields, limits=UP_TO_THREE_AXES)
+def transposed(
+    scope: Scope,
+    x: View,
+    weights: View,
+    bias: View | None = None,
+    *,
+    group: int = 1,
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    after: Chain = NO_CHAIN,
+    **options: Any,
+) -> View:
     """Each phase of the stride is an ordinary convolution, into every so-many-th output."""
-    groups = node.attributes.get("group", 1)
-    _check(x, weights, groups, math.prod(weights.shape[:1]))
-    windows, extents = _transposed_windows(node, x, weights)
-    target = scope.new_image((x.shape[0], weights.shape[1] * groups, *extents))
+    _check(x, weights, group, math.prod(weights.shape[:1]))
+    geometry = Geometry(**options)
+    windows, extents = _transposed_windows(geometry, x, weights, output_padding, output_shape)
+    shape, grouped = (x.shape[0], weights.shape[1] * group, *extents), _grouping(group)
+    target, epilogue, rest = _output(scope, shape, weights, bias, after)
     check_pieces(math.prod(window.stride for window in windows))
-    grouped, after = _grouping(groups), _biased(scope, bias, target)
-    filters = _by_group(weights, groups)
+    filters = _by_group(weights, group)
     for phase in itertools.product(*map(_phases, at_least_two(windows), grouped(target).shape[1:])):
         outputs, taps, seen = zip(*phase, strict=True)
         part = functools.partial(_part, spans=outputs)
-        epilogue = after.map(grouped).map(part)
-        _record(
-            scope, part(grouped(target)), grouped(x), _part(filters, taps), seen, NO_CHAIN, epilogue
-        )
-    return target
+        chains = (NO_CHAIN, epilogue.map(grouped).map(part))
+        _record(scope, part(grouped(target)), grouped(x), _part(filters, taps), seen, *chains)
+    return scope.apply(rest, target)
 
 
 def _part(view: View, spans: Sequence[range]) -> View:
     """Cut along the axes after the first."""
     for axis, span in enumerate(spans, 1):
-        view = cut(view, axis, span)
+        view = view.cut(axis, span)
     return view
 
 
-def _transposed_windows(node: Node, x: View, weights: View) -> tuple[list[Window], list[int]]:
+def _transposed_windows(
+    geometry: Geometry, x: View, weights: View, extras: Sequence[int], shape: Sequence[int]
+) -> tuple[list[Window], list[int]]:
     count = len(x.shape) - 2
-    wanted = node.attributes.get("output_shape", [])[-count:]
-    windows, extents = declared_windows(node, weights.shape[2:]), []
-    for axis, extra in enumerate(per_axis(node, "output_padding", count, 0)):
+    windows, extents, wanted = geometry.declared(weights.shape[2:]), [], shape[-count:]
+    for axis, extra in enumerate(per_axis("output_padding", extras, count, 0)):
         window, extent = windows[axis], x.shape[2 + axis]
         full = (extent - 1) * window.stride + window.reach + extra
-        if len(wanted) == count or node.attributes.get("auto_pad", "").startswith("SAME"):
+        if len(wanted) == count or geometry.auto_pad.startswith("SAME"):
             result = wanted[axis] if len(wanted) == count else min(extent * window.stride, full)
-            windows[axis] = with_padding(window, max(full - result, 0), node)
+            windows[axis] = geometry.with_padding(window, max(full - result, 0))
         else:
             result = full - window.before - window.after
         extents.append(result)

@@ -7,35 +7,31 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from abut.ir.errors import ModelError, ShapeError
+from abut.ir.errors import ShapeError
 from abut.ir.joining import assembly, concatenation, normalize_axis
 from abut.ir.move import Move
-from abut.ir.network import NeedsHost, Node
 from abut.ir.spec import Array, Quant
 from abut.ir.view import View
-from abut.operators.limits import check_pieces, check_shape
-from abut.operators.registry import cut, distinct_axes, integers, rule, single
+from abut.operators.checks import distinct_axes, expect_choice, integers, single
+from abut.operators.limits import check_pieces
+from abut.operators.registry import rule
 from abut.operators.scope import Scope, scalar
-from abut.operators.views import with_unit_axes
-
-_MOST_RUNS = 1024  # of a Gather's indices. Each becomes a move; NumPy takes more than that
 
 
-@rule("Concat", any_type=True)
-def concat(scope: Scope, node: Node, *parts: View) -> View:
-    return joined(scope, parts, node.attributes["axis"])
-
-
-@rule(
-    "ConcatFromSequence",
-    any_type=True,
-    limits="the sequence is built by SequenceConstruct, or by SequenceInsert at its end",
-)
-def concat_from_sequence(scope: Scope, node: Node, *parts: View) -> View:
-    axis = node.attributes["axis"]
-    if node.attributes.get("new_axis"):
-        parts = tuple(with_unit_axes(part, [axis]) for part in parts)
+@rule("Concat", moves=True)
+def concat(scope: Scope, *parts: View, axis: int) -> View:
+    if len({len(part.shape) for part in parts}) > 1:
+        # PyTorch lets an empty vector stand beside any shape, and so does ONNX Runtime.
+        parts = tuple(part for part in parts if part.shape != (0,))
     return joined(scope, parts, axis)
+
+
+@rule("Stack", moves=True)
+def stack(scope: Scope, *parts: View, axis: int) -> View:
+    axis = normalize_axis(axis, len(parts[0].shape) + 1)
+    if odd := [part.shape for part in parts if part.shape != parts[0].shape]:
+        raise ShapeError(f"the parts have shapes {parts[0].shape} and {odd[0]}; expected one shape")
+    return joined(scope, [part.with_unit_axes([axis]) for part in parts], axis)
 
 
 def joined(
@@ -59,6 +55,8 @@ def joined(
 
 
 def padded(scope: Scope, x: View, before: Sequence[int], after: Sequence[int], fill: View) -> View:
+    if not any(before) and not any(after):
+        return x
     shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
     target = scope.new(shape, x.order(), x.dtype)
     gaps = assembly([x.shape], [before], shape, allow_gaps=True).gaps()
@@ -66,16 +64,18 @@ def padded(scope: Scope, x: View, before: Sequence[int], after: Sequence[int], f
     return scope.fill(target, [Move(x, target.window(before, x.shape)), *moves], placeable=True)
 
 
-@rule("Pad", known=(1, 3), any_type=True)
+@rule("Pad", known=(1, 3), moves=True)
 def pad(
     scope: Scope,
-    node: Node,
     x: View,
     pads: View,
     value: View | None = None,
     axes: View | None = None,
+    *,
+    mode: str = "constant",
 ) -> View:
-    rank, amounts, mode = len(x.shape), integers(pads), node.attributes.get("mode", "constant")
+    expect_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
+    rank, amounts = len(x.shape), integers(pads)
     chosen = distinct_axes(range(rank) if axes is None else integers(axes), rank)
     if len(amounts) != 2 * len(chosen):
         raise ShapeError(f"pads is {amounts}; expected two numbers for each of {len(chosen)} axes")
@@ -84,66 +84,30 @@ def pad(
         first, stop = max(-start, 0), x.shape[axis] - max(-end, 0)
         if (extent := start + x.shape[axis] + end) < 0:
             raise ShapeError(f"pads is {amounts}, which crops more than all of {x.shape}")
-        x, before[axis] = cut(x, axis, range(first, stop)), min(max(start, 0), extent)
+        x, before[axis] = x.cut(axis, range(first, stop)), min(max(start, 0), extent)
         after[axis] = extent - before[axis] - x.shape[axis]
-    if not any(before + after):
-        return x
     if mode == "constant":
-        fill = (
-            scalar(0, x.dtype) if value is None or value.size == 0 else single("the value", value)
-        )
+        is_zero = value is None or value.size == 0
+        fill = scalar(0, x.dtype) if value is None or is_zero else single("the value", value)
         return padded(scope, x, before, after, fill)
-    if mode not in ("edge", "reflect", "wrap"):
-        raise ModelError(f"mode is {mode!r}; expected constant, edge, reflect or wrap")
     for axis, widths in enumerate(zip(before, after, strict=True)):
         if any(widths):
             if x.shape[axis] == 0:
                 raise ShapeError(f"axis {axis} is empty; expected values for mode {mode!r} to copy")
             check_pieces(sum(widths))
-            x = _taken(scope, x, axis, _runs(np.pad(np.arange(x.shape[axis]), widths, mode)))
+            cells = np.pad(np.arange(x.shape[axis]), widths, mode)  # type: ignore[call-overload]
+            x = taken(scope, x, axis, _runs(cells))
     return x
 
 
-def _has_few_known_indices(node: Node) -> bool:
-    indices, values = node.input(1), node.constant(1)
-    is_known = indices is not None and indices.is_static
-    return is_known and (values is None or _few_runs(values) is not None)
-
-
-@rule(
-    "Gather",
-    known=(1,),
-    any_type=True,
-    accepts=_has_few_known_indices,
-    limits=f"indices that are constant or follow from shapes, in up to {_MOST_RUNS} even runs",
-)
-def gather(scope: Scope, node: Node, x: View, indices: View) -> View:
-    axis = normalize_axis(node.attributes.get("axis", 0), len(x.shape))
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    check_shape(shape, x.dtype.itemsize)
-    check_indices(indices.values(), x.shape[axis])
-    positions = indices.values().astype(np.int64) % max(x.shape[axis], 1)
-    if (runs := _few_runs(positions)) is not None:
-        return _taken(scope, x, axis, runs).regroup(shape)
-    if x.buffer.constant is not None:
-        return View.over(x.values().take(positions, axis))
-    raise NeedsHost(node)
-
-
-def check_indices(indices: np.typing.NDArray[np.integer], extent: int) -> None:
-    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
-        if not -extent <= index < extent:
-            raise ShapeError(f"an index is {index}; expected one from {-extent} to {extent - 1}")
-
-
-def _taken(scope: Scope, x: View, axis: int, runs: Iterable[range]) -> View:
+def taken(scope: Scope, x: View, axis: int, runs: Iterable[range]) -> View:
     """One run makes a view; several make a join."""
-    return joined(scope, [cut(x, axis, run) for run in runs] or [cut(x, axis, range(0))], axis)
+    return joined(scope, [x.cut(axis, run) for run in runs] or [x.cut(axis, range(0))], axis)
 
 
-def _few_runs(indices: Array) -> list[range] | None:
-    runs = list(itertools.islice(_runs(indices.ravel()), _MOST_RUNS + 1))
-    return runs if len(runs) <= _MOST_RUNS else None
+def few_runs(indices: Array, most: int) -> list[range] | None:
+    runs = list(itertools.islice(_runs(indices.ravel()), most + 1))
+    return runs if len(runs) <= most else None
 
 
 def _runs(indices: Array) -> Iterator[range]:

@@ -4,42 +4,69 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from abut.ir.errors import ShapeError
-from abut.ir.network import Node
-from abut.ir.operations import Chain, Convolution
+from abut.ir.formula import Symbol
+from abut.ir.operations import NO_CHAIN, Chain, Convolution
+from abut.ir.spec import FLOAT64
 from abut.ir.view import View
+from abut.operators.checks import broadcast_shapes, expect_rank, fit
 from abut.operators.convolution import record_product
-from abut.operators.registry import expect_rank, rule
-from abut.operators.scope import NO_CHAIN, Scope, broadcast_shapes, chain, fits, followed_by
-from abut.operators.views import with_unit_axes
+from abut.operators.registry import rule
+from abut.operators.scope import Scope
 
 
-@rule("Gemm", fuses=("after",))
-def gemm(scope: Scope, node: Node, left: View, right: View, addend: View | None = None) -> View:
+@rule("Gemm")
+def gemm(
+    scope: Scope,
+    left: View,
+    right: View,
+    addend: View | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    after: Chain = NO_CHAIN,
+) -> View:
     expect_rank("input B", right, 2)
-    if node.attributes.get("transA") and (rank := len(left.shape)) > 1:
+    if transA and (rank := len(left.shape)) > 1:
         left = left.transpose([*range(rank - 2), -1, -2])
-    right = right.transpose((1, 0)) if node.attributes.get("transB") else right
-    alpha, beta = (node.attributes.get(name, 1.0) for name in ("alpha", "beta"))
-    first = NO_CHAIN if alpha == 1 else chain(lambda product: product * alpha)
+    right = right.transpose((1, 0)) if transB else right
+
+    def scaled(x: Symbol, factor: float) -> Symbol:
+        if factor == 1:
+            return x
+        return x * factor if left.dtype.kind == "f" else (x.cast(FLOAT64) * factor).cast(left.dtype)
+
+    first = Chain.of(lambda product: scaled(product, alpha))
     if addend is not None and beta != 0:
-        first = followed_by(first, chain(lambda x, c: x + (c if beta == 1 else c * beta), addend))
-        if not fits(first, shape := (*left.shape[:-1], right.shape[1])):
+        first = first.then(Chain.of(lambda x, c: x + scaled(c, beta), addend))
+        if not fit([addend], shape := (*left.shape[:-1], right.shape[1])):
             raise ShapeError(
                 f"input C has shape {addend.shape}; expected one that broadcasts to {shape}"
             )
-    return multiply(scope, node, left, right, first)
+    return multiply(scope, left, right, first, after=after)
 
 
-@rule("MatMul", fuses=("after",))
-def multiply(scope: Scope, node: Node, left: View, right: View, first: Chain = NO_CHAIN) -> View:
-    a = with_unit_axes(left, [0]) if len(left.shape) == 1 else left
-    b = with_unit_axes(right, [1]) if len(right.shape) == 1 else right
+@rule("MatMul")
+def multiply(
+    scope: Scope, left: View, right: View, first: Chain = NO_CHAIN, *, after: Chain = NO_CHAIN
+) -> View:
+    """The operands of `first` must not enlarge the product."""
+    a = left.with_unit_axes([0]) if len(left.shape) == 1 else left
+    b = right.with_unit_axes([1]) if len(right.shape) == 1 else right
     if not a.shape or not b.shape or a.shape[-1] != b.shape[-2]:
         raise ShapeError(f"the shapes {left.shape} and {right.shape} cannot be multiplied")
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
     rows, (depth, columns), count = a.shape[-2], b.shape[-2:], math.prod(batch)
-    target = scope.new((*batch, *left.shape[-2:-1], *right.shape[1:][-1:]))
+    shape = (*batch, *left.shape[-2:-1], *right.shape[1:][-1:])
+    target, epilogue, rest = scope.output(shape, None, left.dtype, first, after)
+    if left.is_constant and right.is_constant:
+        with np.errstate(all="ignore"):
+            product = View.over(np.asarray(left.values() @ right.values()))
+        return scope.apply(first.then(after), product)
     groups = 1 if math.prod(b.shape[:-2]) == 1 else count
 
     def arranged(view: View, width: int) -> View:
@@ -54,7 +81,7 @@ def multiply(scope: Scope, node: Node, left: View, right: View, first: Chain = N
         target=like_target(target),
         source=arranged(a, depth),
         weights=scope.reshape(weights, (groups, 1, 1, depth, columns)),
-        after=scope.epilogue(target.shape, first).map(like_target),
+        after=epilogue.map(like_target),
     )
     record_product(scope, work)
-    return target
+    return scope.apply(rest, target)

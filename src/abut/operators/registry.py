@@ -1,99 +1,60 @@
-"""The tables of operators that have kernels, and what their rules have in common."""
+"""The table of operators. Each is one function, whose keywords are the node's attributes.
+
+A function may also ask for these keywords, which it is then given:
+
+- `op`, the operator's name; `dtype`, that of the first output; `outputs`, how many there are;
+- `before` and `after`, arithmetic that is fused onto its first input and its only output;
+- `bodies`, of an If or a Loop.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+import enum
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, TypeVar
 
-from abut.ir.errors import ShapeError
-from abut.ir.formula import Symbol
-from abut.ir.joining import normalize_axis
-from abut.ir.network import Node
-from abut.ir.spec import FLOAT32, Shape
-from abut.ir.view import View
-
-_Rule = TypeVar("_Rule", bound=Callable[..., View | list[View]])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
-class Rule:
-    """`apply(scope, node, *input views)` checks shapes, records work and gives the outputs."""
+class Kind(enum.Enum):
+    FORMULA = "formula"  # from a symbol for each input to the result's symbol
+    RULE = "rule"  # takes a scope and views, checks shapes, records operations, and gives views
+    HOST = "host"  # from arrays to arrays, whose shapes may depend on the data
 
-    apply: Callable[..., View | list[View]]
+
+class Operator(NamedTuple):
+    function: Callable[..., Any]
+    kind: Kind
+    keywords: frozenset[str]
     known: tuple[int, ...]  # inputs whose values a plan is made for
-    any_type: bool  # or else its first input must be float32, and its result too, or positions
-    fuses: tuple[str, ...]  # "before", "after": where it can take arithmetic on
-    accepts: Callable[[Node], bool]
-    limits: str  # what `accepts` asks, for the manual
-
-    def serves(self, node: Node) -> bool:
-        is_float = node.data.dtype == FLOAT32 and (
-            node.result.dtype == FLOAT32 or node.result.is_kind("i")
-        )
-        return (self.any_type or is_float) and self.accepts(node)
+    folds: bool  # constant inputs give constant outputs
+    moves: bool  # it only moves elements, and so serves every type
+    limits: str  # for the manual
 
 
-RULES: dict[str, Rule] = {}
-# Elementwise operators on float32: each takes the node and a symbol for each input.
-FORMULAS: dict[str, Callable[..., Symbol]] = {}
+OPERATORS: dict[str, Operator] = {}
 
 
-def rule(
-    *ops: str,
-    known: tuple[int, ...] = (),
-    any_type: bool = False,
-    fuses: tuple[str, ...] = (),
-    accepts: Callable[[Node], bool] = lambda node: True,
-    limits: str = "",
-) -> Callable[[_Rule], _Rule]:
-    def register(apply: _Rule) -> _Rule:
-        RULES.update(dict.fromkeys(ops, Rule(apply, known, any_type, fuses, accepts, limits)))
-        return apply
+def _registrar(kind: Kind) -> Callable[..., Callable[[_Function], _Function]]:
+    def decorator(
+        *ops: str,
+        known: tuple[int, ...] = (),
+        folds: bool = True,
+        moves: bool = False,
+        keywords: Collection[str] = (),  # that the function takes as `**options`
+        limits: str = "",
+    ) -> Callable[[_Function], _Function]:
+        def register(function: _Function) -> _Function:
+            parameters = inspect.signature(function).parameters.values()
+            names = {*keywords, *(one.name for one in parameters if one.kind is one.KEYWORD_ONLY)}
+            operator = Operator(function, kind, frozenset(names), known, folds, moves, limits)
+            OPERATORS.update(dict.fromkeys(ops, operator))
+            return function
 
-    return register
+        return register
 
-
-def integers(view: View) -> list[int]:
-    return [int(value) for value in view.values().ravel().tolist()]
-
-
-def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
-    found = [normalize_axis(axis, rank) for axis in axes]
-    if len(set(found)) < len(found):
-        raise ShapeError(f"the axes {list(axes)} name one axis twice")
-    return found
+    return decorator
 
 
-def expect_shape(what: str, view: View, shape: Shape) -> None:
-    if view.shape != shape:
-        raise ShapeError(f"{what} has shape {view.shape}; expected {shape}")
-
-
-def expect_rank(what: str, view: View, *ranks: int) -> None:
-    if len(view.shape) not in ranks:
-        expected = " or ".join(map(str, ranks))
-        raise ShapeError(f"{what} has shape {view.shape}; expected rank {expected}")
-
-
-def single(what: str, view: View) -> View:
-    """A tensor of one element, as a scalar."""
-    if view.size != 1:
-        raise ShapeError(f"{what} has shape {view.shape}; expected one element")
-    return view.restride((), ())
-
-
-def along(what: str, vector: View, axis: int, shape: Shape) -> View:
-    """A value for each position on `axis`, made to broadcast against `shape`."""
-    axis = normalize_axis(axis, len(shape))
-    expect_shape(what, vector, (shape[axis],))
-    trailing = len(shape) - axis - 1
-    return vector.restride(vector.shape + (1,) * trailing, vector.strides + (0,) * trailing)
-
-
-def cut(view: View, axis: int, span: range) -> View:
-    """The positions in `span` along one axis."""
-    shape, strides = list(view.shape), list(view.strides)
-    offset = view.offset + (span.start * strides[axis] if span else 0)
-    shape[axis], strides[axis] = len(span), strides[axis] * (span.step if len(span) > 1 else 1)
-    return View(view.buffer, offset, tuple(shape), tuple(strides), view.dtype)
+formula, rule, host = map(_registrar, Kind)

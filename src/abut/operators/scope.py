@@ -1,75 +1,114 @@
 """What operator rules work with: they take views, record operations, and return views.
 
-Every new tensor gets a dense buffer of its own here; placement later moves it into a join. Data
-movement on constants is done at once, so the same rules fold shape arithmetic.
+Every new tensor gets a dense buffer of its own here; placement later moves it into a join. Work on
+constants is done at once, so the same rules fold constants and shape arithmetic.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from abut.ir.control import Block, Branch, Repeat
 from abut.ir.dtypes import DType
-from abut.ir.errors import ShapeError
-from abut.ir.formula import IDENTITY, Formula, Symbol
+from abut.ir.errors import Error
+from abut.ir.formula import IDENTITY, Symbol
 from abut.ir.move import Move
-from abut.ir.operations import Chain, Copy, Operation, Sweep
-from abut.ir.spec import FLOAT32, Shape
-from abut.ir.view import Buffer, View, dense_strides, reshaped_strides
+from abut.ir.network import Node
+from abut.ir.operations import NO_CHAIN, Chain, Check, Copy, Lookup, Operation, Sweep
+from abut.ir.spec import FLOAT32, INT32, INT64, Shape
+from abut.ir.view import Buffer, View, aligned_bytes, dense_strides, reshaped_strides
+from abut.operators.checks import bad_index, broadcast_shapes, check_indices, fit
+from abut.operators.folding import fold
 from abut.operators.limits import check_shape
 
-NO_CHAIN = Chain()
+
+class Checked(NamedTuple):
+    """An index that a kernel checks: whose it is, and the error for a bad one."""
+
+    node: Node
+    error: Callable[[int], Error]
+
+
+class Output(NamedTuple):
+    """A new tensor, the arithmetic that its kernel does on the way out, and what is left to do."""
+
+    target: View
+    epilogue: Chain
+    rest: Chain
 
 
 @dataclass
 class Scope:
     given: set[Buffer] = field(default_factory=set)  # the caller's inputs
-    operations: list[Operation] = field(default_factory=list)
-    # Of the node at hand: its name, and the fused arithmetic that its rule has not yet taken on.
-    label: str = ""
-    before: Chain = NO_CHAIN
-    after: Chain = NO_CHAIN
+    has_control_flow: bool = True  # or else the device needs a program that is a straight line
+    operations: Block[Operation] = field(default_factory=list)
+    node: Node = field(default_factory=lambda: Node("", "", [], []))  # whose rule is at work
+    applied: list[tuple[Node, list[View]]] = field(default_factory=list)  # with its outputs
+    effort: int = 0  # the rules applied, even those whose work was dropped
+    fault: View = field(default_factory=lambda: View.dense((3,), INT32))
+    checked: list[Checked] = field(default_factory=list)  # by `Check.number`, from 1
 
     def new(self, shape: Shape, order: Sequence[int] | None = None, dtype: DType = FLOAT32) -> View:
         check_shape(shape, dtype.itemsize)
         return View.dense(shape, dtype, order)
 
-    def new_image(self, shape: Shape) -> View:
-        """A float32 tensor whose axis 1, the channels, lies innermost."""
-        return self.new(shape, channels_last(len(shape)))
+    def output(
+        self, shape: Shape, order: Sequence[int] | None, dtype: DType, first: Chain, after: Chain
+    ) -> Output:
+        """For sums of `dtype` that pass through `first` and `after`.
 
-    def record(self, operation: Operation) -> None:
-        if 0 not in operation.target.shape:
-            operation.label = self.label
-            self.operations.append(operation)
+        Arithmetic was fused before shapes were known. If it broadcasts to more, it has to wait.
+        """
+        chain, rest = (
+            (first.then(after), NO_CHAIN) if fit(after.operands, shape) else (first, after)
+        )
+        target = self.new(shape, order, chain.dtype(dtype))
+        return Output(target, chain.map(lambda operand: operand.broadcast(shape)), rest)
 
-    def prologue(self, source: View) -> View:
-        """Does the arithmetic fused before the node as a pass of its own."""
-        (formula, operands), self.before = self.before, NO_CHAIN
-        return source if formula == IDENTITY else self.apply(formula, [source, *operands])
+    def record(self, work: Operation | Repeat[Operation] | Branch[Operation]) -> None:
+        if not isinstance(work, Operation) or 0 not in work.target.shape:
+            work.label = self.node.name
+            self.operations.append(work)
 
-    def epilogue(self, shape: Shape, first: Chain = NO_CHAIN) -> Chain:
-        """`first` and then the node's fused arithmetic, unless that would enlarge the result."""
-        chain = first
-        if fits(self.after, shape):
-            chain, self.after = followed_by(first, self.after), NO_CHAIN
-        return chain.map(lambda operand: operand.broadcast(shape))
+    def make(self, *operations: Operation) -> None:
+        """Records the operations that write one new tensor, or does them if they are constant."""
+        buffer = operations[0].target.buffer
+        if all(view.is_constant for work in operations for view in work.sources()):
+            buffer.constant = aligned_bytes(buffer.nbytes)
+        for work in operations:
+            if buffer.constant is None:
+                self.record(work)
+            elif 0 not in work.target.shape:
+                fold(work)
+
+    @contextmanager
+    def block(self) -> Iterator[Block[Operation]]:
+        """Collects what is recorded meanwhile apart."""
+        outer, self.operations = self.operations, []
+        try:
+            yield self.operations
+        finally:
+            self.operations = outer
 
     def fill(
         self, target: View, moves: list[Move], placeable: bool = False, axis: int | None = None
     ) -> View:
         """Writes all of `target`, a new tensor, by `moves`."""
         moves = [move for move in moves if 0 not in move.target.shape]
-        if all(m.source.buffer.constant is not None and m.source_quant is None for m in moves):
-            target.buffer.constant = np.empty(target.buffer.nbytes, np.uint8)
-            with np.errstate(all="ignore"):
-                for move in moves:
-                    move.target.values()[...] = move.source.values()
-        else:
-            self.record(Copy(target=target, moves=moves, placeable=placeable, axis=axis))
+        work = Copy(target=target, moves=moves, placeable=placeable, axis=axis)
+        (self.record if any(move.source_quant for move in moves) else self.make)(work)
+        return target
+
+    def overwrite(self, target: View, source: View, placeable: bool = False) -> View:
+        """Copies when the program runs, even a constant."""
+        self.record(Copy(target=target, moves=[Move(source, target)], placeable=placeable))
         return target
 
     def copy(self, source: View, order: Sequence[int] | None, dtype: DType | None = None) -> View:
@@ -96,25 +135,25 @@ class Scope:
         """The memory order for a result of `shape`: that of the largest view computed here."""
 
         def weight(view: View) -> tuple[bool, bool, int]:
-            is_constant = view.buffer.constant is not None
             is_large = view.distinct_bytes * 16 >= math.prod(shape)
-            return not is_constant, is_large and view.buffer not in self.given, view.distinct_bytes
+            is_own = view.buffer not in self.given
+            return not view.is_constant, is_large and is_own, view.distinct_bytes
 
         peers = [view for view in views if len(view.shape) == len(shape)]
-        return max(peers, key=weight).order() if peers else None
+        return max(peers, key=weight).order() if peers and len(shape) > 1 else None
 
-    def apply(self, formula: Formula, views: Sequence[View], dtype: DType = FLOAT32) -> View:
+    def apply(self, chain: Chain, x: View) -> View:
         """Elementwise work, with NumPy's broadcasting."""
+        if chain.formula == IDENTITY:
+            return x
+        views = [x, *chain.operands]
         shape = broadcast_shapes([view.shape for view in views])
-        target = self.new(shape, self.order_of(views, shape), dtype)
-        source, *operands = (view.broadcast(shape) for view in views)
-        self.record(Sweep(target=target, source=source, before=Chain(formula, tuple(operands))))
+        target = self.new(shape, self.order_of(views, shape), chain.dtype(x.dtype))
+        self.make(sweep_into(target, chain, x))
         return target
 
-    def finish(self, source: View, chain: Chain) -> View:
-        """A rule's last elementwise pass, which takes the node's fused arithmetic along."""
-        chain = self.epilogue(source.shape, chain)
-        return self.apply(chain.formula, [source, *chain.operands])
+    def map(self, function: Callable[..., Symbol], x: View, *operands: View) -> View:
+        return self.apply(Chain.of(function, *operands), x)
 
     def reduce(
         self,
@@ -123,51 +162,58 @@ class Scope:
         axes: Sequence[int],
         before: Chain = NO_CHAIN,
         after: Chain = NO_CHAIN,
-        dtype: DType = FLOAT32,
     ) -> View:
         """The reduced axes stay, with extent 1."""
         shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(source.shape))
-        target = self.new(shape, source.order(), dtype)
+        target = self.new(shape, source.order(), after.dtype(before.dtype(source.dtype)))
         before = before.map(lambda operand: operand.broadcast(source.shape))
         after = after.map(lambda operand: operand.broadcast(shape))
-        self.record(
+        self.make(
             Sweep(target=target, source=source, before=before, after=after, reduction=reduction)
         )
         return target
 
+    def lookup(
+        self,
+        indices: Sequence[View],
+        extents: Sequence[int],
+        shape: Shape,
+        error: Callable[..., Error] = bad_index,
+    ) -> Lookup:
+        """For a kernel that walks `shape`. Constant indices are checked now, and others there."""
+        indices = [self.map(_widened, x) if x.dtype not in (INT32, INT64) else x for x in indices]
+        pairs, check = list(zip(indices, extents, strict=True)), None
+        for view, extent in pairs:
+            if view.is_constant:
+                check_indices(view.values(), extent, error)
+            elif extent == 0 and view.size:
+                raise error(0, extent)
+        if any(not view.is_constant or (view.values() < 0).any() for view in indices):
+            check = Check(self.fault, len(self.checked) + 1)
+            for extent in extents:
+                self.checked.append(Checked(self.node, functools.partial(error, extent=extent)))
+        return Lookup(tuple(view.broadcast(shape) for view in indices), check)
 
-def chain(function: Callable[..., Symbol], *operands: View) -> Chain:
-    """`function` takes the passing value and then the operands."""
-    return Chain(Formula.of(function, 1 + len(operands)), operands)
+
+def _widened(index: Symbol) -> Symbol:
+    return index.cast(INT64)
 
 
-def followed_by(first: Chain, second: Chain) -> Chain:
-    if IDENTITY in (first.formula, second.formula):
-        return second if first.formula == IDENTITY else first
-    return Chain(first.formula.then(second.formula), first.operands + second.operands)
+def sweep_into(target: View, chain: Chain, x: View) -> Sweep:
+    before = chain.map(lambda operand: operand.broadcast(target.shape))
+    return Sweep(target=target, source=x.broadcast(target.shape), before=before)
 
 
 def scalar(number: float, dtype: DType = FLOAT32) -> View:
     return View.over(np.array(number, dtype))
 
 
+def positions(extent: int, axis: int, rank: int, dtype: DType = INT32) -> View:
+    """0, 1, 2 and so on along one axis of `rank`."""
+    check_shape((extent,), 8)
+    counted = View.of_constant(np.arange(extent).astype(dtype))
+    return counted.with_unit_axes(other for other in range(rank) if other != axis % rank)
+
+
 def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
-
-
-def fits(chain: Chain, shape: Shape) -> bool:
-    """Whether the operands broadcast to `shape` without enlarging it."""
-    return broadcast_shapes([shape, *(operand.shape for operand in chain.operands)]) == shape
-
-
-def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
-    result = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for axis, extent in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
-                result[axis] = extent
-            elif extent not in (1, result[axis]):
-                raise ShapeError(
-                    f"the shapes {', '.join(map(str, shapes))} do not broadcast together"
-                )
-    return tuple(result)

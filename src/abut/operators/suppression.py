@@ -6,17 +6,19 @@ import numpy as np
 
 from abut.compute.suppression.lowering import survivors
 from abut.ir.errors import ModelError, ShapeError
-from abut.ir.network import Node
 from abut.ir.spec import FLOAT32, Array
+from abut.operators.registry import host
 
 
+@host("NonMaxSuppression")
 def non_max_suppression(
-    node: Node,
     boxes: Array,
     scores: Array,
     most: Array | None = None,
     overlap: Array | None = None,
     least_score: Array | None = None,
+    *,
+    center_point_box: int = 0,
 ) -> Array:
     if boxes.ndim != 3 or scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
         raise ShapeError(
@@ -24,7 +26,7 @@ def non_max_suppression(
             "expected (batch, count, 4) and (batch, classes, count)"
         )
     one, other = np.split(boxes.astype(FLOAT32, copy=False), 2, -1)
-    if node.attributes.get("center_point_box"):
+    if center_point_box:
         one, other = one - other / 2, one + other / 2
     low, high = np.minimum(one, other), np.maximum(one, other)
     corners = np.concatenate([low, high, (high - low).prod(-1, keepdims=True)], -1)

@@ -4,63 +4,65 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from abut.ir.errors import ModelError, ShapeError
 from abut.ir.joining import normalize_axis
-from abut.ir.network import Node
-from abut.ir.spec import FLOAT32, ceil_divide
+from abut.ir.spec import FLOAT32, Array, ceil_divide
 from abut.ir.view import View
-from abut.operators.limits import check_shape
-from abut.operators.registry import (
-    cut,
+from abut.operators.checks import (
+    broadcast_shapes,
     distinct_axes,
+    expect_choice,
     expect_rank,
     integers,
-    rule,
     single,
 )
-from abut.operators.scope import Scope, broadcast_shapes
+from abut.operators.limits import check_shape
+from abut.operators.registry import rule
+from abut.operators.scope import Scope
 
 # As the end of a Slice, ONNX Runtime reads these as "all the way", backwards too.
 OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
-@rule("Shape", any_type=True)
-def shape(scope: Scope, node: Node, x: View) -> View:
-    part = slice(node.attributes.get("start"), node.attributes.get("end"))
-    return View.over(np.array(x.shape[part], np.int64))
+@rule("Shape", moves=True)
+def shape(scope: Scope, x: View, *, start: int = 0, end: int | None = None) -> View:
+    return View.over(np.array(x.shape[start:end], np.int64))
 
 
-@rule("Size", any_type=True)
-def size(scope: Scope, node: Node, x: View) -> View:
+@rule("Size", moves=True)
+def size(scope: Scope, x: View) -> View:
     return View.over(np.array(x.size, np.int64))
 
 
-@rule("Reshape", known=(1,), any_type=True)
-def reshape(scope: Scope, node: Node, x: View, shape: View) -> View:
+@rule("Reshape", known=(1,), moves=True)
+def reshape(scope: Scope, x: View, shape: View, *, allowzero: int = 0) -> View:
     asked = integers(shape)
     sizes = list(asked)
-    if not node.attributes.get("allowzero"):
+    if not allowzero:
         sizes[: len(x.shape)] = [new or old for new, old in zip(sizes, x.shape, strict=False)]
     if sizes.count(-1) == 1 and (others := -math.prod(sizes)) > 0:
         sizes[sizes.index(-1)] = x.size // others
+    elif sizes.count(-1) == 1 and others == 0 == x.size and not allowzero:
+        # The empty axes say nothing, so ONNX Runtime goes by the rest.
+        sizes[sizes.index(-1)] = math.prod(filter(None, x.shape)) // -math.prod(filter(None, sizes))
     if min(sizes, default=0) < 0 or math.prod(sizes) != x.size:
         raise ShapeError(f"the input has shape {x.shape}, which does not reshape to {asked}")
     check_shape(sizes, x.dtype.itemsize)
     return scope.reshape(x, tuple(sizes))
 
 
-@rule("Flatten", any_type=True)
-def flatten(scope: Scope, node: Node, x: View) -> View:
-    axis, rank = node.attributes.get("axis", 1), len(x.shape)
-    axis = axis if axis == rank else normalize_axis(axis, rank)
+@rule("Flatten", moves=True)
+def flatten(scope: Scope, x: View, *, axis: int = 1) -> View:
+    axis = axis if axis == len(x.shape) else normalize_axis(axis, len(x.shape))
     return scope.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@rule("Squeeze", known=(1,), any_type=True)
-def squeeze(scope: Scope, node: Node, x: View, axes: View | None = None) -> View:
+@rule("Squeeze", known=(1,), moves=True)
+def squeeze(scope: Scope, x: View, axes: View | None = None) -> View:
     units = [axis for axis, extent in enumerate(x.shape) if extent == 1]
     dropped = units if axes is None else distinct_axes(integers(axes), len(x.shape))
     if not set(dropped) <= set(units):
@@ -68,33 +70,30 @@ def squeeze(scope: Scope, node: Node, x: View, axes: View | None = None) -> View
     return x.transpose([axis for axis in range(len(x.shape)) if axis not in dropped])
 
 
-@rule("Unsqueeze", known=(1,), any_type=True)
-def unsqueeze(scope: Scope, node: Node, x: View, axes: View) -> View:
-    check_shape((1,) * (len(x.shape) + axes.size), 1)
-    return with_unit_axes(x, integers(axes))
+@rule("Unsqueeze", known=(1,), moves=True)
+def unsqueeze(scope: Scope, x: View, axes: View) -> View:
+    check_shape((1,) * (rank := len(x.shape) + axes.size), 1)
+    return x.with_unit_axes(distinct_axes(integers(axes), rank))
 
 
-def with_unit_axes(x: View, axes: list[int]) -> View:
-    shape, strides = list(x.shape), list(x.strides)
-    for axis in sorted(distinct_axes(axes, len(shape) + len(axes))):
-        shape.insert(axis, 1)
-        strides.insert(axis, 0)
-    return x.restride(shape, strides)
-
-
-@rule("Transpose", any_type=True)
-def transpose(scope: Scope, node: Node, x: View) -> View:
+@rule("Transpose", moves=True)
+def transpose(scope: Scope, x: View, *, perm: Sequence[int] | None = None) -> View:
     axes = list(range(len(x.shape)))
-    permutation = node.attributes.get("perm", axes[::-1])
-    if sorted(permutation) != axes:
-        raise ShapeError(f"perm is {permutation}; expected an order of the axes of {x.shape}")
-    return x.transpose(permutation)
+    if perm is not None and sorted(perm) != axes:
+        raise ShapeError(f"perm is {perm}; expected an order of the axes of {x.shape}")
+    return x.transpose(axes[::-1] if perm is None else perm)
 
 
-@rule("Slice", known=(1, 2, 3, 4), any_type=True)
+@rule("MoveAxis", moves=True)
+def move_axis(scope: Scope, x: View, *, source: int, target: int) -> View:
+    axes = list(range(rank := len(x.shape)))
+    axes.insert(normalize_axis(target, rank), axes.pop(normalize_axis(source, rank)))
+    return x.transpose(axes)
+
+
+@rule("Slice", known=(1, 2, 3, 4), moves=True)
 def slice_(
     scope: Scope,
-    node: Node,
     x: View,
     starts: View,
     ends: View,
@@ -116,40 +115,48 @@ def slice_(
     for axis, start, end, step in zip(*lists, strict=True):
         stop = None if step < 0 and end in OPEN_ENDS else end
         # Python would find nothing from a start that lies before the axis; ONNX clamps it.
-        x = cut(x, axis, range(x.shape[axis])[max(start, -x.shape[axis]) : stop : step])
+        x = x.cut(axis, range(x.shape[axis])[max(start, -x.shape[axis]) : stop : step])
     return x
 
 
-@rule("Split", known=(1,), any_type=True)
-def split(scope: Scope, node: Node, x: View, sizes: View | None = None) -> list[View]:
-    axis, count = normalize_axis(node.attributes.get("axis", 0), len(x.shape)), len(node.outputs)
-    extent, each = x.shape[axis], ceil_divide(x.shape[axis], count)
-    last = extent - each * (count - 1) if node.opset >= 18 else each
-    parts = [each] * (count - 1) + [last] if sizes is None else integers(sizes)
-    if len(parts) != count or min(parts) < 0 or sum(parts) != extent:
+@rule("Split", known=(1,), moves=True)
+def split(
+    scope: Scope,
+    x: View,
+    sizes: View | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,  # with it, the last part may be shorter
+    outputs: int,
+) -> list[View]:
+    extent = x.shape[axis := normalize_axis(axis, len(x.shape))]
+    each = ceil_divide(extent, outputs)
+    last = each if num_outputs is None else extent - each * (outputs - 1)
+    parts = [each] * (outputs - 1) + [last] if sizes is None else integers(sizes)
+    if len(parts) != outputs or min(parts) < 0 or sum(parts) != extent:
         raise ShapeError(
-            f"the parts would have sizes {parts}; expected {count} that are not negative "
+            f"the parts would have sizes {parts}; expected {outputs} that are not negative "
             f"and add up to {extent}"
         )
     bounds = itertools.pairwise(itertools.accumulate(parts, initial=0))
-    return [cut(x, axis, range(*bound)) for bound in bounds]
+    return [x.cut(axis, range(*bound)) for bound in bounds]
 
 
-@rule("Expand", known=(1,), any_type=True)
-def expand(scope: Scope, node: Node, x: View, shape: View) -> View:
+@rule("Expand", known=(1,), moves=True)
+def expand(scope: Scope, x: View, shape: View) -> View:
     sizes = broadcast_shapes([x.shape, tuple(integers(shape))])
     check_shape(sizes, x.dtype.itemsize)
     return x.broadcast(sizes)
 
 
-@rule("ConstantOfShape", known=(0,), any_type=True)
-def constant_of_shape(scope: Scope, node: Node, shape: View) -> View:
-    value = View.over(node.attributes.get("value", np.zeros(1, FLOAT32)))
-    return expand(scope, node, single("value", value), shape)
+@rule("ConstantOfShape", known=(0,), moves=True)
+def constant_of_shape(scope: Scope, shape: View, *, value: Array | None = None) -> View:
+    fill = View.over(np.zeros(1, FLOAT32) if value is None else value)
+    return expand(scope, single("value", fill), shape)
 
 
-@rule("Tile", known=(1,), any_type=True)
-def tile(scope: Scope, node: Node, x: View, repeats: View) -> View:
+@rule("Tile", known=(1,), moves=True)
+def tile(scope: Scope, x: View, repeats: View) -> View:
     counts = integers(repeats)
     if len(counts) != len(x.shape) or min(counts, default=0) < 0:
         raise ShapeError(f"repeats is {counts}; expected a count for each axis of {x.shape}")
@@ -167,26 +174,26 @@ def repeated(scope: Scope, x: View, counts: list[int], *, interleaved: bool) -> 
     return scope.spread(x.restride(shape, strides), target)
 
 
-@rule("DepthToSpace", "SpaceToDepth", any_type=True)
-def rearrange_blocks(scope: Scope, node: Node, x: View) -> View:
+@rule("DepthToSpace", "SpaceToDepth", moves=True)
+def rearrange_blocks(scope: Scope, x: View, *, op: str, blocksize: int, mode: str = "DCR") -> View:
     expect_rank("the input", x, 4)
-    (images, channels, height, width), block = x.shape, node.attributes["blocksize"]
-    is_depth_first = node.attributes.get("mode", "DCR") == "DCR"
+    expect_choice("mode", mode, ("DCR", "CRD"))
+    (images, channels, height, width), block = x.shape, blocksize
     if block < 1:
         raise ModelError(f"blocksize is {block}; expected a positive number")
-    if node.op == "DepthToSpace":
+    if op == "DepthToSpace":
         depth = channels // block**2
-        inner = (block, block, depth) if is_depth_first else (depth, block, block)
+        inner = (block, block, depth) if mode == "DCR" else (depth, block, block)
         parts, shape = (
             (images, *inner, height, width),
             (images, depth, height * block, width * block),
         )
-        axes = (0, 3, 4, 1, 5, 2) if is_depth_first else (0, 1, 4, 2, 5, 3)
+        axes = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
     else:
         rows, columns = height // block, width // block
         parts = (images, channels, rows, block, columns, block)
         shape = (images, channels * block**2, rows, columns)
-        axes = (0, 3, 5, 1, 2, 4) if is_depth_first else (0, 1, 3, 5, 2, 4)
+        axes = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     if math.prod(parts) != x.size:
         raise ShapeError(f"the input has shape {x.shape}, which blocks of {block} do not divide")
     return scope.spread(x.regroup(parts).transpose(axes), scope.new(shape, x.order(), x.dtype))

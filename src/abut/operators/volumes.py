@@ -8,13 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from abut.ir.formula import Symbol
-from abut.ir.operations import Chain, Convolution, Pool, Window
+from abut.ir.operations import NO_CHAIN, Chain, Convolution, Pool, Window
 from abut.ir.view import View
 from abut.operators.joining import padded
 from abut.operators.limits import check_pieces
-from abut.operators.registry import cut
-from abut.operators.scope import NO_CHAIN, Scope, chain, followed_by, scalar
-from abut.operators.views import with_unit_axes
+from abut.operators.scope import Scope, scalar
 
 
 def _merged_shape(view: View, axis: int) -> tuple[int, ...]:
@@ -41,14 +39,14 @@ def planar_convolutions(
     earlier = NO_CHAIN
     for taps in rounds:
         is_last = taps is rounds[-1]
-        total = target if is_last else scope.new(target.shape)
-        epilogue = followed_by(earlier, after) if is_last else earlier
-        stacked = _merged(scope, cut(under_taps, 5, taps), 5)
-        filters = _merged(scope, cut(weights, 1, taps).transpose((0, 2, 3, 1, 4, 5)), 3)
+        total = target if is_last else scope.new(target.shape, None, weights.dtype)
+        epilogue = earlier.then(after) if is_last else earlier
+        stacked = _merged(scope, under_taps.cut(5, taps), 5)
+        filters = _merged(scope, weights.cut(1, taps).transpose((0, 2, 3, 1, 4, 5)), 3)
         for images in _batches([total, stacked, *epilogue.operands]):
 
             def slices(view: View, images: range = images) -> View:
-                return _merged(scope, cut(view, 0, images))
+                return _merged(scope, view.cut(0, images))
 
             yield Convolution(
                 target=slices(total),
@@ -57,7 +55,7 @@ def planar_convolutions(
                 windows=(down, across),
                 after=epilogue.map(slices),
             )
-        earlier = chain(Symbol.__add__, total)
+        earlier = Chain.of(Symbol.__add__, total)
 
 
 def _under_taps(scope: Scope, source: View, depth: Window, count: int) -> View:
@@ -65,9 +63,11 @@ def _under_taps(scope: Scope, source: View, depth: Window, count: int) -> View:
     stop = (count - 1) * depth.stride + depth.reach - depth.before
     before, after = max(depth.before, 0), max(stop - source.shape[1], 0)
     if depth.size and (before or after):
-        source = padded(scope, source, [0, before, 0, 0, 0, 0], [0, after, 0, 0, 0, 0], scalar(0))
+        source = padded(
+            scope, source, [0, before, 0, 0, 0, 0], [0, after, 0, 0, 0, 0], scalar(0, source.dtype)
+        )
     start = before - depth.before
-    places = cut(source, 1, range(start, start + count * depth.stride, depth.stride))
+    places = source.cut(1, range(start, start + count * depth.stride, depth.stride))
     (*outer, channels), (*strides, channel) = places.shape, places.strides
     tap = source.strides[1] * depth.dilation
     return places.restride((*outer, depth.size, channels), (*strides, tap, channel))
@@ -94,5 +94,5 @@ def record_volume_pool(
     if depth != Window():
         # Here a whole slice is one pixel's channels, which fills the vectors of even a grey volume.
         made, read = (_merged(scope, _merged(scope, view, 3), 2) for view in (target, source))
-        made, read = (with_unit_axes(view, [1]) for view in (made, read))
+        made, read = (view.with_unit_axes([1]) for view in (made, read))
         scope.record(Pool(target=made, source=read, kind=kind, windows=(Window(), depth)))

@@ -3,74 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from abut.ir.errors import ModelError, ShapeError
-from abut.ir.network import Node
 from abut.ir.operations import Window
 from abut.ir.spec import Shape, ceil_divide
 from abut.ir.view import View
+from abut.operators.checks import expect_choice
 from abut.operators.limits import LARGEST_WINDOW
 
 UP_TO_THREE_AXES = "one to three spatial axes"
 
 
-def per_axis(node: Node, name: str, count: int, least: int) -> list[int]:
+class Geometry(NamedTuple):
+    """A node's window attributes. An empty one has its default along every axis."""
+
+    kernel_shape: Sequence[int] = ()
+    strides: Sequence[int] = ()
+    dilations: Sequence[int] = ()
+    pads: Sequence[int] = ()
+    auto_pad: str = "NOTSET"
+    ceil_mode: int = 0
+
+    def sizes(self) -> list[int]:
+        """Of a pool."""
+        return per_axis("kernel_shape", self.kernel_shape, max(len(self.kernel_shape), 1), 1)
+
+    def declared(self, sizes: Sequence[int]) -> list[Window]:
+        """The windows as the attributes spell them out, before any automatic padding."""
+        count, mode = len(sizes), self.auto_pad or "NOTSET"
+        expect_choice("auto_pad", mode, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
+        if min(sizes) < 1 or list(self.kernel_shape or sizes) != list(sizes):
+            declared = self.kernel_shape or "positive sizes"
+            raise ModelError(f"the window has shape {list(sizes)}; expected {declared}")
+        pads = per_axis("pads", self.pads if mode == "NOTSET" else (), 2 * count, 0)
+        strides = per_axis("strides", self.strides, count, 1)
+        dilations = per_axis("dilations", self.dilations, count, 1)
+        return list(map(Window, sizes, strides, dilations, pads[:count], pads[count:]))
+
+    def with_padding(self, window: Window, total: int) -> Window:
+        """Shares padding between the ends. SAME_UPPER puts an odd cell last, the others first."""
+        before = total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2
+        return window._replace(before=before, after=total - before)
+
+    def slide(
+        self, shape: Shape, sizes: Sequence[int], may_overhang: bool = False
+    ) -> tuple[list[Window], list[int]]:
+        """The windows over an input of `shape`, and the extents of the result."""
+        windows, extents = [], []
+        for window, extent in zip(self.declared(sizes), shape[2:], strict=True):
+            if self.auto_pad.startswith("SAME"):
+                needed = (ceil_divide(extent, window.stride) - 1) * window.stride + window.reach
+                window = self.with_padding(window, max(needed - extent, 0))
+            travel = extent + window.before + window.after - window.reach
+            count = travel // window.stride + 1
+            # With ceil_mode a last window may hang over the end, if it starts before the padding.
+            if self.ceil_mode and travel % window.stride:
+                if count * window.stride < extent + window.before:
+                    count += 1
+            # ONNX Runtime lets a pool's only window hang over too, and small images rely on that.
+            elif may_overhang and -window.stride < travel < 0:
+                count = 1
+            if count < 1 or extent < 1:
+                raise ShapeError(
+                    f"the input has shape {shape}, too small for a window of {list(sizes)}"
+                )
+            windows.append(window)
+            extents.append(count)
+        return windows, extents
+
+
+def per_axis(name: str, given: Sequence[int], count: int, least: int) -> list[int]:
     """An attribute of `count` numbers, none below `least`, which is also their default."""
-    values: list[int] = node.attributes.get(name) or [least] * count
+    values = list(given) or [least] * count
     if len(values) != count or not least <= min(values) <= max(values) <= LARGEST_WINDOW:
         raise ModelError(
             f"{name} is {values}; expected {count} numbers from {least} to {LARGEST_WINDOW}"
         )
     return values
-
-
-def declared_windows(node: Node, sizes: Sequence[int]) -> list[Window]:
-    """The windows as the attributes spell them out, before any automatic padding."""
-    count, mode = len(sizes), node.attributes.get("auto_pad") or "NOTSET"
-    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ModelError(f"auto_pad is {mode!r}; expected NOTSET, VALID, SAME_UPPER or SAME_LOWER")
-    if min(sizes) < 1 or (node.attributes.get("kernel_shape") or list(sizes)) != list(sizes):
-        declared = node.attributes.get("kernel_shape", "positive sizes")
-        raise ModelError(f"the window has shape {list(sizes)}; expected {declared}")
-    pads = per_axis(node, "pads", 2 * count, 0) if mode == "NOTSET" else [0] * 2 * count
-    strides, dilations = (per_axis(node, name, count, 1) for name in ("strides", "dilations"))
-    return list(map(Window, sizes, strides, dilations, pads[:count], pads[count:]))
-
-
-def with_padding(window: Window, total: int, node: Node) -> Window:
-    """Shares padding between the ends. SAME_UPPER puts an odd cell last, the other modes first."""
-    before = total // 2 if node.attributes.get("auto_pad") == "SAME_UPPER" else total - total // 2
-    return window._replace(before=before, after=total - before)
-
-
-def window_sizes(node: Node) -> list[int]:
-    """Of a pool."""
-    return per_axis(node, "kernel_shape", max(len(node.attributes["kernel_shape"]), 1), 1)
-
-
-def slide(node: Node, shape: Shape, sizes: Sequence[int]) -> tuple[list[Window], list[int]]:
-    """The windows over an input of `shape`, and the extents of the result."""
-    windows, extents = [], []
-    for window, extent in zip(declared_windows(node, sizes), shape[2:], strict=True):
-        if node.attributes.get("auto_pad", "").startswith("SAME"):
-            needed = (ceil_divide(extent, window.stride) - 1) * window.stride + window.reach
-            window = with_padding(window, max(needed - extent, 0), node)
-        travel = extent + window.before + window.after - window.reach
-        count = travel // window.stride + 1
-        # With ceil_mode a last window may hang over the end, if it starts before the padding.
-        if node.attributes.get("ceil_mode") and travel % window.stride:
-            if count * window.stride < extent + window.before:
-                count += 1
-        # ONNX Runtime lets a pool's only window hang over too, and small images rely on that.
-        elif node.op != "Conv" and -window.stride < travel < 0:
-            count = 1
-        if count < 1 or extent < 1:
-            raise ShapeError(
-                f"the input has shape {shape}, too small for a window of {list(sizes)}"
-            )
-        windows.append(window)
-        extents.append(count)
-    return windows, extents
 
 
 def at_least_two(windows: Sequence[Window]) -> list[Window]:

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from abut.ir import control
+from abut.ir.control import Repeat
 from abut.ir.spec import round_up
 from abut.ir.step import Step
 from abut.ir.view import ALIGNMENT, Buffer, View
@@ -33,13 +35,43 @@ _PRIORITIES: tuple[Callable[[Block], int], ...] = (
 )
 
 
-def plan_arena(steps: Sequence[Step], outside: Collection[Buffer]) -> dict[Buffer, Block]:
+class _Lives(dict[Buffer, list[int]]):
+    """For each buffer, its first step and its last."""
+
+    time = 0
+
+    def note(self, view: View, first: int, last: int) -> None:
+        life = self.setdefault(view.buffer, [first, last])
+        life[:] = min(life[0], first), max(life[1], last)
+
+    def follow(self, block: control.Block[Step]) -> set[Buffer]:
+        """Gives the buffers that the block uses."""
+        used: set[Buffer] = set()
+        for item in block:
+            first, views = self.time, [view for view in item.views() if not view.is_constant]
+            if isinstance(item, Step):
+                self.time += 1
+                inner = set[Buffer]()
+            else:
+                inner = {buffer for body in item.bodies for buffer in self.follow(body)}
+            last = max(self.time - 1, first)
+            for view in views:
+                self.note(view, first, last)
+            if isinstance(item, Repeat):
+                for cursor in item.cursors:
+                    inner.discard(cursor)
+                    self.pop(cursor, None)
+                # What was made before a loop is needed again in its next round.
+                for buffer in inner:
+                    if self[buffer][0] < first:
+                        self[buffer][1] = last
+            used.update(inner, (view.buffer for view in views))
+        return used
+
+
+def plan_arena(program: control.Block[Step], outside: Collection[Buffer]) -> dict[Buffer, Block]:
     """The buffers in `outside` have memory of their own."""
-    lives: dict[Buffer, list[int]] = {}
-    for time, step in enumerate(steps):
-        for argument in step.arguments.values():
-            if isinstance(argument, View) and argument.buffer.constant is None:
-                lives.setdefault(argument.buffer, [time, time])[1] = time
+    (lives := _Lives()).follow(program)
     wanted = {
         buffer: Block(0, round_up(buffer.nbytes, ALIGNMENT), *life)
         for buffer, life in lives.items()

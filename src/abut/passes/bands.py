@@ -14,8 +14,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeGuard
 
+from abut.ir.control import Block, walk
 from abut.ir.operations import Convolution, Operation, Pool
-from abut.ir.spec import FLOAT32, ceil_divide
+from abut.ir.spec import ceil_divide
 from abut.ir.target import Target
 from abut.ir.view import Buffer, View
 
@@ -26,9 +27,11 @@ _MOST_REPEATED = 0.15  # of a map's rows: those at a band's edge are made for bo
 
 
 def in_bands(
-    operations: Sequence[Operation], device: Target, outside: Sequence[Buffer]
-) -> list[Operation]:
-    uses = Counter(view.buffer for work in operations for view in (work.target, *work.sources()))
+    operations: Block[Operation], device: Target, outside: Sequence[Buffer]
+) -> Block[Operation]:
+    if not device.core_cache:
+        return operations
+    uses = Counter(view.buffer for work in walk(operations) for view in work.views())
     uses.update(outside)
     room = int(device.core_cache * device.threads * _CACHE_SHARE)
     lines: list[list[Any]] = []
@@ -40,7 +43,7 @@ def in_bands(
     return [work for line in lines for work in (_banded(line, room) if line[1:] else line)]
 
 
-def _continues(line: Sequence[Any], work: Operation, uses: Counter[Buffer], room: int) -> bool:
+def _continues(line: Sequence[Any], work: object, uses: Counter[Buffer], room: int) -> bool:
     last = line[-1]
     if not (_is_layer(last) and _is_layer(work)):
         return False
@@ -53,7 +56,7 @@ def _continues(line: Sequence[Any], work: Operation, uses: Counter[Buffer], room
     return is_private and is_same and is_large and windows <= 1
 
 
-def _is_layer(work: Operation) -> TypeGuard[_Layer]:
+def _is_layer(work: object) -> TypeGuard[_Layer]:
     """A convolution or pool, none of whose rows comes from padding alone."""
     if not isinstance(work, _Layer):
         return False
@@ -95,7 +98,7 @@ def _band(line: Sequence[_Layer], images: range, rows: range) -> list[Operation]
         needed = range(max(first, 0), min(stop, height))
         source = _cut(layer.source, images, needed)
         if layer is not line[0]:
-            source = View.dense(source.shape, FLOAT32)
+            source = View.dense(source.shape, source.dtype)
         down = down._replace(before=needed.start - first, after=down.after if stop > height else 0)
         target = made.regroup((*made.shape[:3], *layer.target.shape[3:]))
         before = layer.before.map(functools.partial(_cut, images=images, rows=needed))

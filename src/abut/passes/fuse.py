@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from abut.ir.formula import Formula, Symbol
 from abut.ir.network import Attachment, Engine, Network, Node, Value
 from abut.ir.spec import FLOAT32
-from abut.operators import RULES
+from abut.operators import OPERATORS
 
 _MOST_MEMBERS = 24  # of one chain; longer ones would only spill registers and compile slowly
 _MOST_INPUTS = 8
@@ -25,7 +25,7 @@ def _merge_chains(network: Network) -> None:
     last_of: dict[Node | None, Node] = {}
     members: dict[Node, list[Node]] = {}
     for node in reversed(network.nodes):
-        if node.formula is None:
+        if not node.is_elementwise:
             continue
         last, *others = {last_of.get(reader) for reader in readers[node.result]}
         if (
@@ -80,22 +80,20 @@ def _attachment(node: Node, passing: Value) -> Attachment:
 
 
 def _is_float_chain(node: Node) -> bool:
-    return node.formula is not None and all(
-        x.dtype == FLOAT32 for x in (*node.reads(), node.result)
-    )
+    return node.is_elementwise and all(x.dtype == FLOAT32 for x in (*node.reads(), node.result))
 
 
 def _fuses(node: Node, side: str) -> bool:
-    return node.engine is Engine.KERNEL and node.formula is None and side in RULES[node.op].fuses
+    return node.engine is Engine.KERNEL and side in OPERATORS[node.op].keywords
 
 
 def _attach_epilogues(network: Network) -> None:
     """A chain goes to the last of its producers that can take it, which then runs in its place."""
     readers, taken = network.sole_readers(), dict[Node, Node]()
     for node in reversed(network.nodes):
-        if _fuses(node, "after") and len(node.writes()) == 1:
+        if _fuses(node, "after") and len(node.outputs) == 1:
             chain = readers.get(node.result)
-            if chain is not None and chain not in taken and _is_float_chain(chain):
+            if chain is not None and chain not in taken and chain.is_elementwise:
                 node.after, node.outputs = _attachment(chain, node.result), chain.outputs
                 taken[chain] = node
     moved = set(taken.values())

@@ -15,7 +15,10 @@ def split_batch_norms(network: Network) -> None:
 
 
 def _product_and_sum(node: Node) -> list[Node]:
-    if node.op != "BatchNormalization" or node.engine is not Engine.KERNEL:
+    if (node.op, node.engine) != ("BatchNormalization", Engine.KERNEL):
+        return []
+    is_plain = node.attributes.get("spatial", 1) and not node.attributes.get("training_mode")
+    if not is_plain or node.data.dtype != FLOAT32:
         return []
     parameters, rank = [node.constant(position) for position in range(1, 5)], node.data.rank or 0
     (shape, *others) = {np.shape(x) for x in parameters}
@@ -59,6 +62,7 @@ def _has_constant_weights(node: Node) -> bool:
     weights, bias = node.constant(1), node.constant(2)
     if (
         weights is None
+        or weights.dtype != FLOAT32
         or weights.ndim < 3
         or (node.op != "Conv" and node.attributes.get("group", 1) != 1)
     ):
@@ -99,7 +103,7 @@ def _absorb_padding(node: Node, pad: Node) -> None:
 
 def _absorb_scaling(node: Node, reader: Node) -> bool:
     """Takes a product or sum with a constant for each channel into the weights and bias."""
-    if reader.op not in ("Add", "Mul") or reader.formula is None:
+    if reader.op not in ("Add", "Mul") or not reader.is_elementwise:
         return False
     weights, channels = node.constant(1), _channels(node)
     other = reader.constant(1 if reader.data is node.result else 0)

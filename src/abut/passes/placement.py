@@ -1,7 +1,8 @@
 """Deletes the moves of joins, by giving each input an address inside the join's result.
 
-No operation works in place and each buffer is written once, so moving a buffer can never change a
-result. It only has to be possible: every view of the buffer must have strides in its new home.
+Nothing is written to a buffer once anything has read it, so moving one can never change a result.
+It only has to be possible: every view of the buffer must have strides in its new home. A loop does
+write its buffers again, so a buffer moves only into a join in the body that makes it.
 """
 
 from __future__ import annotations
@@ -10,8 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from abut.ir.control import Block, Repeat, walk
 from abut.ir.move import Move
-from abut.ir.operations import Convolution, Copy, Operation, Pool, Resample, Sample
+from abut.ir.operations import Convolution, Copy, Operation, Pool, RegionPool, Resample, Sample
 from abut.ir.view import Buffer, View, merge_axes
 
 
@@ -23,18 +25,24 @@ class Obstacle(NamedTuple):
 
 
 def place(
-    operations: Sequence[Operation], given: Collection[Buffer], is_chosen: Callable[[Copy], bool]
+    program: Block[Operation], given: Collection[Buffer], is_chosen: Callable[[Copy], bool]
 ) -> list[Obstacle]:
     """Rewrites the operations. `given` holds the caller's inputs, which stay where they are."""
-    joins = [work for work in operations if isinstance(work, Copy) and work.placeable]
-    chosen = [join for join in joins if is_chosen(join)]
-    _shorten(chosen)
-    placer = _Placer(operations, given)
+    everything = list(walk(program))
+    blocks = [
+        program,
+        *(body for x in everything if not isinstance(x, Operation) for body in x.bodies),
+    ]
+    joins = [work for work in everything if isinstance(work, Copy) and work.placeable]
+    chosen = dict.fromkeys(filter(is_chosen, joins))
+    for block in blocks:
+        _shorten([work for work in block if isinstance(work, Copy) and work in chosen])
+    placer = _Placer(blocks, given)
     # Outer joins go first, so that each window is final when a buffer is moved into it.
     obstacles = [obstacle for join in reversed(chosen) for obstacle in placer.place_inputs(join)]
-    for work in operations:
+    for work in everything:
         work.relocate(placer.final)
-    skipped = (join for join in joins if not is_chosen(join))
+    skipped = (join for join in joins if join not in chosen)
     return obstacles + [Obstacle(join.label, "elide leaves it out") for join in skipped]
 
 
@@ -75,33 +83,44 @@ def _merged(first: Move, second: Move, axis: int) -> Move | None:
 
 
 class _Placer:
-    def __init__(self, operations: Sequence[Operation], given: Collection[Buffer]) -> None:
+    def __init__(self, blocks: Sequence[Block[Operation]], given: Collection[Buffer]) -> None:
         self.given = given
         self.placed: set[Buffer] = set()
         self.moved: dict[View, View] = {}
         self.views: dict[Buffer, set[View]] = defaultdict(set)
         self.writers: dict[Buffer, list[Operation]] = defaultdict(list)
-        for work in operations:
-            self.writers[work.target.buffer].append(work)
-            windows = [move.target for move in work.moves] if isinstance(work, Copy) else []
-            for view in (work.target, *windows, *work.sources()):
-                self.views[view.buffer].add(view)
+        self.block_of: dict[object, int] = {}
+        self.homes: dict[Buffer, set[int]] = defaultdict(set)  # the blocks that write it
+        self.stepped: set[Buffer] = set()  # through which a loop's cursor steps
+        for number, block in enumerate(blocks):
+            for work in block:
+                self.block_of[work] = number
+                for view in work.views():
+                    self.views[view.buffer].add(view)
+                if isinstance(work, Operation):
+                    self.writers[work.target.buffer].append(work)
+                    self.homes[work.target.buffer].add(number)
+                for whole in work.cursors.values() if isinstance(work, Repeat) else ():
+                    self.stepped.add(whole.buffer)
+                    self.homes[whole.buffer].add(number)
 
     def final(self, view: View) -> View:
         return self.moved[view] if view.buffer in self.placed else view
 
     def place_inputs(self, join: Copy) -> list[Obstacle]:
-        reasons = [(move, self.try_placing(move)) for move in join.moves]
+        reasons = [(move, self.try_placing(move, self.block_of[join])) for move in join.moves]
         join.moves = [move for move, reason in reasons if reason]
         return [Obstacle(join.label, reason) for move, reason in reasons if reason]
 
-    def try_placing(self, move: Move) -> str:
+    def try_placing(self, move: Move, block: int) -> str:
         """Places the move's source, or says why not."""
         source, window, buffer = move.source, self.final(move.target), move.source.buffer
         if buffer.constant is not None:
             return "an input is a constant"
         if buffer in self.given:
             return "an input is the caller's own array"
+        if self.homes[buffer] != {block}:
+            return "an input is made outside the join's loop or branch, or is carried"
         if move.source_quant != move.target_quant:
             return "an input has another scale or zero point"
         if buffer in self.placed:
@@ -112,7 +131,13 @@ class _Placer:
         runs = merge_axes(ordered.shape, [ordered.strides, window.transpose(order).strides])
         if not _is_whole(source, runs):
             return "an input is a part or a broadcast of another tensor"
-        moved = {view: _translated(view, runs, window) for view in self.views[buffer]}
+        views = self.views[buffer]
+        moved: dict[View, View | None] = dict.fromkeys(views)
+        if all(old == new for _, (old, new) in runs):
+            shift = window.offset - source.offset
+            moved = {x: x._replace(buffer=window.buffer, offset=x.offset + shift) for x in views}
+        elif buffer not in self.stepped and len({view.dtype.itemsize for view in views}) == 1:
+            moved = {view: _translated(view, runs, window) for view in views}
         usable = {view: new for view, new in moved.items() if new is not None}
         if len(usable) < len(moved):
             return "an input is also read in a shape that needs it dense"
@@ -160,7 +185,7 @@ def _can_write(work: Operation, target: View) -> bool:
     """Kernels store whole vectors, so the axis that their lanes follow must stay dense."""
     if isinstance(work, Convolution):
         return target.is_contiguous_along(4 if target.shape[4] > 1 else 3)
-    if isinstance(work, Pool | Resample | Sample):
+    if isinstance(work, Pool | RegionPool | Resample | Sample):
         return target.is_contiguous_along(3)
     axes = [axis for axis in work.target.order() if target.shape[axis] > 1]
     return not axes or target.is_contiguous_along(axes[-1])

@@ -7,13 +7,14 @@ made, run by run, and its weights are put in that order. Shuffles that nothing r
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from abut.ir.control import Block
 from abut.ir.move import Move
 from abut.ir.operations import Convolution, Copy, Operation
 from abut.ir.spec import FLOAT32, Array
@@ -31,11 +32,13 @@ class _Origins(NamedTuple):
 
 
 def fold_shuffles(
-    operations: list[Operation], outputs: Collection[Buffer], packed: dict[Hashable, View]
-) -> list[Operation]:
-    if not any(_is_shuffle(work) for work in operations):
-        return operations
-    return _needed(list(_Folder(operations, packed).rewritten()), outputs)
+    program: Block[Operation], outputs: Collection[Buffer], packed: dict[Hashable, View]
+) -> Block[Operation]:
+    """A program with control flow stays as it is."""
+    operations = [work for work in program if isinstance(work, Operation)]
+    if len(operations) < len(program) or not any(map(_is_shuffle, operations)):
+        return program
+    return [*_needed(list(_Folder(operations, packed).rewritten()), outputs)]
 
 
 def _is_shuffle(work: Operation) -> bool:
@@ -81,6 +84,7 @@ class _Folder:
         self.shuffled: set[Buffer] = set()
         self.gathered: dict[bytes, Buffer] = {}
         self.readers: dict[Buffer, list[Operation]] = defaultdict(list)
+        self.writers = Counter(work.target.buffer for work in operations)
         for work in operations:
             for view in work.sources():
                 self.readers[view.buffer].append(work)
@@ -106,7 +110,7 @@ class _Folder:
         """Notes where the target's channels come from, if the copy keeps each pixel's together."""
         sources, target = [view.buffer for view in work.sources()], work.target.buffer
         pixels = next((self.pixels[buffer] for buffer in sources if buffer in self.pixels), 0)
-        if not pixels or target.nbytes % (4 * pixels):
+        if not pixels or target.nbytes % (4 * pixels) or self.writers[target] > 1:
             return
         codes = np.empty(target.nbytes // pixels // 4, np.int64)
         for move in work.moves:
@@ -197,4 +201,5 @@ def _mixes_channels(work: Operation) -> bool:
 
 def _is_depthwise(work: Convolution) -> bool:
     is_constant = all(operand.buffer.constant is not None for operand in work.after.operands)
-    return work.weights.shape[3:] == (1, 1) and is_constant and _has_plain_input(work)
+    is_single = work.weights.shape[3:] == (1, 1) and work.target.dtype == FLOAT32
+    return is_single and is_constant and _has_plain_input(work)

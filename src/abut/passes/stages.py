@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from abut.ir.network import Engine, Network, Node, Value
-from abut.operators import RULES
-from abut.operators.engines import assign_numpy
+from abut.operators import OPERATORS
+from abut.operators.application import SHAPE_READERS
+
+_MOST_CUTS = 16  # around single nodes for another device. Each costs a plan of all that follows
 
 
 @dataclass(eq=False)
@@ -19,6 +22,7 @@ class Stretch:
     known: list[Value]  # inputs whose values decide shapes
     outputs: list[Value]
     choice: int = 0  # which of the model's devices runs it
+    cuts: int = 0  # that have been made before it
 
 
 def stages(network: Network) -> list[Stretch | Node]:
@@ -34,13 +38,11 @@ def stages(network: Network) -> list[Stretch | Node]:
                 *(made[x] + 1 for x in known_inputs(node) if not x.is_static),
             ]
         )
-        is_host = node.engine in (Engine.NUMPY, Engine.REFERENCE)
-        is_host_level = level % 2 == 1
-        if is_host != is_host_level:
+        if node.engine.is_host != (level % 2 == 1):
             level += 1
         levels[level].append(node)
         made.update(dict.fromkeys(node.writes(), level))
-    leaving = set(network.outputs.values())
+    leaving = set(network.outputs)
     for level, nodes in levels.items():
         leaving.update(x for node in nodes for x in node.reads() if made[x] != level)
 
@@ -53,7 +55,9 @@ def stages(network: Network) -> list[Stretch | Node]:
 def hand_on(stretch: Stretch, name: str | None) -> list[Stretch | Node]:
     """The stretch in pieces, with the named node for the next device; or else all of it."""
     names, leaving = [node.name for node in stretch.nodes], set(stretch.outputs)
-    start, stop = (names.index(name), names.index(name) + 1) if name in names else (0, len(names))
+    start, stop = 0, len(names)
+    if name in names and stretch.cuts < _MOST_CUTS:
+        start, stop = names.index(name), names.index(name) + 1
     leaving.update(x for node in stretch.nodes[stop:] for x in node.reads())
     return _around(
         stretch, start, stop, _stretch(stretch.nodes[start:stop], leaving, stretch.choice + 1)
@@ -61,9 +65,9 @@ def hand_on(stretch: Stretch, name: str | None) -> list[Stretch | Node]:
 
 
 def hand_to_host(stretch: Stretch, node: Node) -> list[Stretch | Node]:
-    """The stretch in pieces, with one node for NumPy. Plans for other shapes keep its kernel."""
+    """The stretch in pieces around an If or a Loop. Plans for other shapes may still hold it."""
     position = stretch.nodes.index(node)
-    return _around(stretch, position, position + 1, assign_numpy(replace(node)))
+    return _around(stretch, position, position + 1, replace(node, engine=Engine.CONTROL))
 
 
 def _around(
@@ -74,20 +78,40 @@ def _around(
     read_later = {x for node in stretch.nodes[start:] for x in node.reads()}
     before = _stretch(stretch.nodes[:start], outputs | read_later, stretch.choice)
     after = _stretch(stretch.nodes[stop:], outputs, stretch.choice)
+    after.cuts = stretch.cuts + isinstance(middle, Stretch)
     return [piece for piece in (before, middle, after) if isinstance(piece, Node) or piece.nodes]
 
 
 def _stretch(nodes: list[Node], leaving: set[Value], choice: int = 0) -> Stretch:
     written = dict.fromkeys(x for node in nodes for x in node.writes())
     reads = dict.fromkeys(x for node in nodes for x in node.reads())
-    entering = [x for x in reads if x not in written and x.constant is None]
-    deciding = {x for node in nodes for x in known_inputs(node)}
-    known = [x for x in entering if x.is_static or x in deciding]
-    inputs = [x for x in entering if not (x.is_static or x in deciding)]
+    entering, deciding = (
+        [x for x in reads if x not in written and x.constant is None],
+        _deciding(nodes),
+    )
+    known = [x for x in entering if x in deciding]
+    inputs = [x for x in entering if x not in deciding]
     return Stretch(nodes, inputs, known, [x for x in written if x in leaving], choice)
 
 
+def _deciding(nodes: Sequence[Node]) -> set[Value]:
+    """The values that a plan of the nodes has to know, and those that they are folded from."""
+    found: set[Value] = set()
+    for node in reversed(nodes):
+        found.update(known_inputs(node))
+        is_folded = node.engine is Engine.SHAPES and node.op not in SHAPE_READERS
+        if is_folded and not found.isdisjoint(node.writes()):
+            found.update(node.reads())
+    return found
+
+
 def known_inputs(node: Node) -> list[Value]:
-    if node.engine is not Engine.KERNEL or node.formula is not None:
+    if node.engine.is_host or node.formula is not None:
         return []
-    return [value for value in map(node.input, RULES[node.op].known) if value is not None]
+    if node.function is not None:
+        return node.reads()
+    known = [value for value in map(node.input, OPERATORS[node.op].known) if value is not None]
+    for body in node.bodies:
+        deciding, outer = _deciding(body.nodes), node.inputs[len(node.inputs) - len(body.inputs) :]
+        known += [x for x, own in zip(outer, body.inputs, strict=True) if x and own in deciding]
+    return known

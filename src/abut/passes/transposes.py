@@ -28,7 +28,7 @@ def cancel_transposes(network: Network) -> None:
                 cancelled[node.result] = source
             else:
                 sources[node.result] = (source, node.attributes["perm"])
-        elif (node.formula or node.op == "Concat") and (axes := _shared_axes(node, sources)):
+        elif (node.is_elementwise or node.op == "Concat") and (axes := _shared_axes(node, sources)):
             result, inner = node.result, Value(node.result.name, node.result.dtype, len(axes))
             node.inputs = [
                 sources[x][0] if x in sources else _undone(x, axes) for x in node.reads()

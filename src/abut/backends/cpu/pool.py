@@ -34,16 +34,13 @@ class ThreadPool:
         block = _python_api("PyMem_RawCalloc", _STATE_WORDS + 16, 8)
         self.state = block + -block % 128
         self._words = (_WORD * _STATE_WORDS).from_address(self.state)
-        self.launch_address = compiler.load(scheduler.launch()).address
-        self.launch: Callable[..., int] = ctypes.CFUNCTYPE(*[_WORD] * 7)(self.launch_address)
+        launch = compiler.load(scheduler.launch()).address
+        self.launch: Callable[..., int] = ctypes.CFUNCTYPE(*[_WORD] * 9)(launch)
+        routine = scheduler.run_from_python(object.__basicsize__)
+        self.run: Callable[..., None] = builtin(routine, (id(None), id(int), launch, self.state))
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
-
-    @functools.cached_property
-    def launch_quickly(self) -> Callable[..., None]:
-        routine = scheduler.launch_from_python(object.__basicsize__)
-        return builtin(routine, (id(None), id(int), self.launch_address, self.state))
 
     def _reset(self) -> None:
         """Starts with no workers, as a forked child does."""

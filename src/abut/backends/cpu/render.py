@@ -245,6 +245,8 @@ class _Renderer:
                 return self.shuffle(instruction)
             case "lookup":
                 return self.lookup(instruction)
+            case "library":
+                return self.library(instruction)
             case "task":
                 return self.emit(f"load i64, ptr {self.task[instruction.detail]}")
             case "leave":
@@ -281,6 +283,18 @@ class _Renderer:
             value = f"{_type(type.scalar)} {value}"
             result = self.emit(f"insertelement {_type(type)} {result}, {value}, i32 {lane}")
         return result
+
+    def library(self, instruction: Instruction) -> str:
+        """A function of C's, lane by lane."""
+        type, function = instruction.type, instruction.detail + "f" * (instruction.type.bits == 32)
+        scalar, result = _type(type.scalar), "poison"
+        vectors = [" ".join(self.as_vector(operand)) for operand in instruction.operands]
+        for lane in range(type.lanes):
+            numbers = (self.emit(f"extractelement {one}, i32 {lane}") for one in vectors)
+            value = self.call(function, scalar, *((scalar, number) for number in numbers))
+            whole = f"<{type.lanes} x {scalar}> {result}"
+            result = self.emit(f"insertelement {whole}, {scalar} {value}, i32 {lane}")
+        return self.from_vector(result, type)
 
     def memory(self, instruction: Instruction) -> str:
         operands, type = instruction.operands, _type(instruction.type)
@@ -335,7 +349,7 @@ class _Renderer:
             case "argument":
                 self.arguments.append(f"i64 %argument{instruction.detail}")
                 return f"%argument{instruction.detail}"
-            case "scratch" | "memo":
+            case "scratch" | "memo" | "bases":
                 return f"%{instruction.op}"
             case "return":
                 return self.statement(f"ret {typed[0]}\n{self.label()}:")

@@ -7,11 +7,12 @@ when its threads arrive, so a worker that is asleep or off its core holds nobody
 
 from __future__ import annotations
 
-from abut.lang import INDEX, Builder, Host, Pointer, Value, kernel, maximum, minimum, select
+from abut.lang import I32, INDEX, Builder, Host, Pointer, Value, kernel, maximum, minimum, select
 
 # Words of a record, which describes a step or a part of one.
-FUNCTION, WORDS, FIRST, STOP, THREADS = range(5)
-RECORD_WORDS = 5
+FUNCTION, WORDS, FIRST, STOP, THREADS, NANOSECONDS = range(6)
+RECORD_WORDS = 6
+NANOSECONDS_PER_CALL = 50_000_000  # after which Python gets to handle Ctrl-C
 
 # Words of the pool's state. Those that different threads write lie 128 bytes apart.
 BUSY, WORKERS, NAP_LOCK = 0, 1, 2
@@ -32,14 +33,19 @@ _NAP_MICROSECONDS = 50
 
 @kernel
 def launch(k: Builder) -> None:
-    """launch(state, records, count, bases, scratch, scratch_stride) runs `count` records."""
+    """launch(state, records, position, count, bases, scratch, scratch_stride, nanoseconds).
+
+    It runs records from `position` until it comes to `count`, or they have taken about that time,
+    and gives the position of the next one.
+    """
     host = Host(k)
-    address, records, count, bases, scratch, scratch_stride = host.arguments(6)
+    address, records, first, count, bases, scratch, scratch_stride, nanoseconds = host.arguments(8)
     state, memo = host.pointer(address), k.local(INDEX, 2)
     memo[1] = -1
-    owns_pool = k.variable(0)
-    for index in k.range(count):
-        record = host.pointer(records) + index * RECORD_WORDS
+    owns_pool, position, spent = k.variable(0), k.variable(first), k.variable(0)
+    with k.loop():
+        k.leave((position.value >= count) | (spent.value > nanoseconds))
+        record = host.pointer(records) + position.value * RECORD_WORDS
         team = minimum(record[THREADS], state[WORKERS] + 1)
         with k.when((team > 1) & owns_pool.value.equals(0)):
             owns_pool.value = host.swap_if(state + BUSY, 0, 1).cast(INDEX)
@@ -51,37 +57,49 @@ def launch(k: Builder) -> None:
                 _lead(k, state, team, record[STOP] - record[FIRST], memo)
             else:
                 memo[0] = -1
-                span = (record[FIRST], record[STOP])
-                host.call(
-                    record[FUNCTION], record[WORDS], bases, *span, scratch, host.address(memo)
-                )
+                words = (record[WORDS], bases, record[FIRST], record[STOP], scratch)
+                position.value += host.call(record[FUNCTION], *words, host.address(memo))
+        position.value += 1
+        spent.value += record[NANOSECONDS]
     with k.when(owns_pool.value.equals(1)):
         host.release(state + BUSY, 0)
+    host.finish(position.value)
 
 
 @kernel
-def launch_from_python(k: Builder, head_bytes: int) -> None:
-    """A built-in function of (call, bases, first). Its context is None, int, `launch`, the state.
+def run_from_python(k: Builder, head_bytes: int) -> None:
+    """A built-in function of (call, bases, *memories). Its context is None, int, `launch`, state.
 
-    `call` is the bytes of three words: the records, their count, and whether to release the GIL.
-    `first` is the first memory, as an address or a NumPy array, or None if `bases` has it.
+    `call` is the bytes of five words: the records, their count, how far the scratch lies from
+    `bases`, its stride, and whether to release the GIL. The others are addresses or NumPy arrays.
+    A memory that is None has its address in `bases` already.
     """
     host = Host(k)
-    context, arguments, _ = host.arguments(3)
-    call_object, bases_object, first = (host.pointer(arguments)[i] for i in range(3))
-    known, call = (host.pointer(host.call("PyBytes_AsString", x)) for x in (context, call_object))
+    context, address, count = host.arguments(3)
+    arguments = host.pointer(address)
+    known, call = (host.pointer(host.call("PyBytes_AsString", x)) for x in (context, arguments[0]))
     none, integer, function, state = (known[i] for i in range(4))
-    bases, thread = host.call("PyLong_AsVoidPtr", bases_object), k.variable(0)
-    with k.when(first.differs(none)):
-        fields = host.pointer(first + head_bytes)  # the head ends in the object's type
-        for is_address in k.either(fields[-1].equals(integer)):
-            address = host.call("PyLong_AsVoidPtr", first) if is_address else fields[0]
-            host.pointer(bases)[1] = address
-    with k.when(call[2].differs(0)):
-        thread.value = host.call("PyEval_SaveThread")
-    host.call(function, state, call[0], call[1], bases, 0, 0)
-    with k.when(call[2].differs(0)):
-        host.call("PyEval_RestoreThread", thread.value)
+
+    def address_of(given: Value) -> Value:
+        fields, found = host.pointer(given + head_bytes), k.variable(0)
+        for is_address in k.either(fields[-1].equals(integer)):  # the head ends in the type
+            found.value = host.call("PyLong_AsVoidPtr", given) if is_address else fields[0]
+        return found.value
+
+    bases, position, thread = address_of(arguments[1]), k.variable(0), k.variable(0)
+    for number in k.range(2, count):
+        with k.when(arguments[number].differs(none)):
+            host.pointer(bases)[number - 1] = address_of(arguments[number])
+    with k.loop():
+        with k.when(call[4].differs(0)):
+            thread.value = host.call("PyEval_SaveThread")
+        work = (call[0], position.value, call[1], bases, bases + call[2], call[3])
+        position.value = host.call(function, state, *work, NANOSECONDS_PER_CALL)
+        with k.when(call[4].differs(0)):
+            host.call("PyEval_RestoreThread", thread.value)
+        k.leave(position.value >= call[1])
+        with k.when(host.call("PyErr_CheckSignals", result=I32) < 0):
+            host.finish(0)
     host.call("Py_IncRef", none)
     host.finish(none)
 

@@ -23,8 +23,9 @@ from abut.backends.gpu.memory import (
     in_batches,
     laid_out,
 )
-from abut.backends.gpu.program import Call, GpuProgram
-from abut.backends.interface import Place
+from abut.backends.gpu.program import Call, GpuExecutable, GpuProgram
+from abut.backends.interface import Layout, Place
+from abut.ir import control
 from abut.ir.errors import DeviceError
 from abut.ir.spec import Array, round_up
 from abut.ir.step import Step
@@ -122,6 +123,11 @@ class GpuBackend(process.Holder, ABC):
     ) -> GpuProgram:
         """`table` is a constant whose content each run may replace."""
         return GpuProgram(self, steps, places, table)
+
+    def link(self, steps: control.Block[Step], layout: Layout) -> GpuExecutable:
+        flat = control.leaves(steps)
+        assert all(isinstance(step, Step) for step in steps)
+        return GpuExecutable(self, flat, layout)
 
     def resident(self, buffers: Iterable[Buffer]) -> dict[Buffer, Span]:
         """Where constants lie on the device. Each is uploaded once, and stays while it lives."""

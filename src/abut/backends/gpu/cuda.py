@@ -58,7 +58,9 @@ def target_of(multiprocessors: int, memory_bytes: int) -> Target:
         "cuda",
         16,
         multiprocessors,
-        features=frozenset({"long pointers", "carried tables", "graphs", "int64", "float64"}),
+        features=frozenset(
+            {"long pointers", "carried tables", "graphs", "math library", "int64", "float64"}
+        ),
         group_threads=256,
         group_bytes=48 << 10,
         bindings=128,

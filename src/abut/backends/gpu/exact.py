@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from abut.lang import F32, I32, U16, U32, Instruction, Type, Value, maximum, minimum, select
+from abut.lang import F32, F64, I32, U16, U32, Instruction, Type, Value, maximum, minimum, select
 
 _SIGN, _INFINITY, _FRACTION = 0x8000_0000, 0x7F80_0000, 0x7F_FFFF
-_F16, _F64 = Type("float", 16), Type("float", 64)
+_F16 = Type("float", 16)
 _LEAST_NORMAL, _LEAST_SUBNORMAL = 2.0**-126, 2.0**-149
 
 
@@ -26,17 +26,17 @@ def replacement(instruction: Instruction, is_exact: bool) -> Callable[..., Value
         return lambda real, _: (real.bitcast(U32) & ~_SIGN).differs(0)
     others: dict[tuple[str, Type, Type], Callable[..., Value]] = {
         ("divide", F32, F32): _divide,
-        ("cast", F32, _F64): _widen_single,
-        ("cast", _F64, F32): _narrow_to_single,
+        ("cast", F32, F64): _widen_single,
+        ("cast", F64, F32): _narrow_to_single,
     }
     return others.get((op, source, target)) if is_exact else None
 
 
 def _widen_single(real: Value) -> Value:
     bits = real.bitcast(U32)
-    size = (bits & _FRACTION).cast(_F64) * _LEAST_SUBNORMAL
+    size = (bits & _FRACTION).cast(F64) * _LEAST_SUBNORMAL
     is_subnormal = (bits & ~_SIGN) - 1 < _FRACTION
-    return select(is_subnormal, select(bits < _SIGN, size, -size), real.cast(_F64))
+    return select(is_subnormal, select(bits < _SIGN, size, -size), real.cast(F64))
 
 
 def _narrow_to_single(double: Value) -> Value:

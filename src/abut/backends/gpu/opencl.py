@@ -62,7 +62,7 @@ class OpenClBackend(GpuBackend):
             "opencl",
             16,
             device.max_compute_units,
-            features=frozenset({"long pointers", "int64", *doubles}),
+            features=frozenset({"long pointers", "math library", "int64", *doubles}),
             group_threads=min(device.max_work_group_size, _GROUP_THREADS),
             group_bytes=min(device.local_mem_size, 48 << 10) - 256,  # drivers keep a little
             bindings=device.max_parameter_size // 32,

@@ -15,11 +15,11 @@ import numpy as np
 from abut.backends.gpu import process
 from abut.backends.gpu.memory import Span
 from abut.backends.gpu.render import GROUP_SIZE, WIDEST_BYTES
-from abut.backends.interface import Place
+from abut.backends.interface import Layout, Place, Timing
 from abut.ir.errors import DeviceError
-from abut.ir.spec import ceil_divide
+from abut.ir.spec import ceil_divide, round_up
 from abut.ir.step import Kernel, Step
-from abut.ir.view import Buffer, Table, View
+from abut.ir.view import ALIGNMENT, Buffer, Table, View
 from abut.lang import Parameter, trace
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class GpuProgram:
         inbound: Sequence[Transfer] = (),
         outbound: Sequence[Transfer] = (),
         stream: int | None = None,
-    ) -> list[float]:
+    ) -> list[Timing]:
         """A short step is timed over several launches in a row, as it would run among others."""
         backend = self._backend
 
@@ -112,7 +112,7 @@ class GpuProgram:
         self.run(memories, inbound, outbound, stream)
         with backend.lock:
             times = map(steady, self._placed(memories))
-            return [0.0 if 0 in step.grid else next(times) for step in self._steps]
+            return [Timing(0.0 if 0 in step.grid else next(times)) for step in self._steps]
 
     def _commands(self, memories: Sequence[Span]) -> process.Holder:
         key = tuple([(id(span.block), span.offset) for span in memories])
@@ -136,6 +136,36 @@ class GpuProgram:
             call._replace(spans=[span_of(view.buffer) for view in call.views])
             for call in self._calls
         ]
+
+
+class GpuExecutable:
+    """The inputs and outputs are copied to the end of the arena, so every run binds one memory."""
+
+    def __init__(self, backend: GpuBackend, steps: Sequence[Step], layout: Layout) -> None:
+        self._backend, self._steps, self._inputs = backend, steps, len(layout.inputs)
+        self._places = {buffer: Place(0, offset) for buffer, offset in layout.offsets.items()}
+        self.arena_bytes, self._edges = layout.arena_bytes, list[tuple[int, int]]()
+        for buffer in (*layout.inputs, *layout.outputs):
+            self._edges.append((self.arena_bytes, buffer.nbytes))
+            self._places[buffer] = Place(0, self.arena_bytes)
+            self.arena_bytes += round_up(buffer.nbytes, ALIGNMENT)
+        self._program: GpuProgram | None = None
+
+    def run(self, arena: Span, arrays: Sequence[Any], stream: int | None) -> None:
+        self._compiled().run([arena], *self._transfers(arena, arrays), stream)
+
+    def time(self, arena: Span, arrays: Sequence[Any], stream: int | None) -> list[Timing]:
+        return self._compiled().time([arena], *self._transfers(arena, arrays), stream)
+
+    def _compiled(self) -> GpuProgram:
+        self._program = self._program or self._backend.prepare(self._steps, self._places)
+        return self._program
+
+    def _transfers(
+        self, arena: Span, arrays: Sequence[Any]
+    ) -> tuple[list[Transfer], list[Transfer]]:
+        pairs = [(x, arena.part(*edge)) for x, edge in zip(arrays, self._edges, strict=True)]
+        return pairs[: self._inputs], pairs[self._inputs :]
 
 
 def _forget(program: weakref.ref[GpuProgram], key: Hashable, _: object) -> None:

@@ -7,6 +7,7 @@ vector becomes a name for each lane, and memory is read and written as one, two 
 from __future__ import annotations
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.backends.gpu import exact
-from abut.lang import BOOL, F32, I32, U32, U64, Function, Instruction, Type, Value
+from abut.lang import BOOL, F32, F64, I32, U32, U64, Function, Instruction, Type, Value
 
 ENTRY = "entry_point"
 GROUP_SIZE = 128  # for kernels whose threads do not work together
@@ -262,11 +263,17 @@ class Renderer(ABC):
                 return self._wrapped(self._bits(names[0], source, held_as(type)), type)
             case "abs" | "sqrt" | "floor" | "ceil" | "round" | "fma":
                 return self.call(op, type, names)
+            case "library":
+                return self.call(instruction.detail, type, names)
             case "equal" if source == F32 and operands[0] is operands[1]:
                 # Shader compilers assume that a float equals itself.
                 return f"({self.reinterpret(names[0], F32, U32)} & 0x7FFFFFFFu) <= 0x7F800000u"
+            case "equal" if source == F64 and operands[0] is operands[1]:
+                return f"{self.call('abs', F64, names[:1])} <= {self._constant(math.inf, F64)}"
             case "xor" if type == BOOL:
                 return f"{names[0]} != {names[1]}"
+            case "shift_left" | "shift_right" if _is_number(operands[1]):
+                names = [names[0], f"{operands[1].detail}u"]
             case "shift_left" | "shift_right":
                 names = [names[0], self.convert(names[1], source, U32)]
         if op not in _OPERATORS:
@@ -352,6 +359,10 @@ class Renderer(ABC):
             return words
         parts = [f"(({w} & {(1 << bits) - 1}u) << {n % each * bits}u)" for n, w in enumerate(words)]
         return [" | ".join(parts[first : first + each]) for first in range(0, len(parts), each)]
+
+
+def _is_number(value: Instruction) -> bool:
+    return value.op == "constant" and isinstance(value.detail, int)
 
 
 def _itemsize(type: Type) -> int:

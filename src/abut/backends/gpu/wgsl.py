@@ -76,6 +76,10 @@ class _Wgsl(Renderer):
         return f"{'var' if is_mutable else 'let'} {name}: {_name(type)}"
 
     def literal(self, value: float, type: Type) -> str:
+        if type.bits == 64 and type.kind != "float" and not -(2**63) < value < 2**63:
+            # No literal without a type reaches so far.
+            bits = f"{int(value) % 2**64}lu"
+            return bits if type.kind == "uint" else "(-9223372036854775807li - 1li)"
         if math.isfinite(value):
             return f"{_name(type)}({value!r})"
         # A constant expression may be neither infinite nor NaN, but a call is not one.

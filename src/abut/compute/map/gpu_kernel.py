@@ -5,7 +5,7 @@ from __future__ import annotations
 from abut.compute.counting import divide
 from abut.compute.map.kernel import Sweeper, Sweeping
 from abut.compute.strips import Strip
-from abut.lang import F32, Builder, Value, kernel, minimum
+from abut.lang import Builder, Value, kernel, minimum
 
 GROUP_SIZE = 128
 
@@ -19,7 +19,7 @@ def reduce_in_teams(k: Builder, sweeping: Sweeping, team: int) -> None:
     """
     work, axes = Sweeper(k, sweeping), sweeping.axes
     lanes, results, source = axes.lanes, GROUP_SIZE // team, work.source
-    shared, length = k.shared(F32, GROUP_SIZE * lanes), source.extent(work.lane_axis)
+    shared, length = k.shared(work.total_type, GROUP_SIZE * lanes), source.extent(work.lane_axis)
 
     def strip_at(start: Value) -> Strip:
         if sweeping.is_ragged:

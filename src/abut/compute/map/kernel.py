@@ -1,4 +1,4 @@
-"""Elementwise arithmetic and reductions, on views of any rank and strides."""
+"""Elementwise arithmetic, gathers and reductions, on views of any rank, strides and type."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from abut.compute.map.functions import FUNCTIONS
-from abut.compute.strips import Access, Fused, Fusion, Strip, row_at, strips
-from abut.lang import F32, Builder, Type, Value, Variable, kernel, minimum, select
-
-NEUTRAL = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}
+from abut.compute.map.lookup import Indexer, Indexing
+from abut.compute.strips import Access, Fused, Fusion, Strip, nested, row_at, strips
+from abut.lang import Builder, Type, Value, Variable, kernel, minimum, select
 
 
 class Axes(NamedTuple):
@@ -27,9 +26,18 @@ class Sweeping(NamedTuple):
     is_ragged: bool  # the last axis may end within a vector
     reduction: str
     access: Access  # of the source
-    result: Type
+    indexing: Indexing
     before: Fusion
     after: Fusion
+
+
+def neutral(reduction: str, type: Type) -> float:
+    """What a reduction of nothing gives."""
+    if reduction in ("add", "multiply"):
+        return float(reduction == "multiply")
+    low = -math.inf if type.kind == "float" else -(1 << type.bits - 1) * (type.kind == "int")
+    high = math.inf if type.kind == "float" else low + (1 << type.bits) - 1
+    return low if reduction == "maximum" else high
 
 
 class Sweeper:
@@ -38,27 +46,24 @@ class Sweeper:
     def __init__(self, k: Builder, sweeping: Sweeping) -> None:
         self.k, self._sweeping = k, sweeping
         self.lane_axis = sweeping.axes.kept + sweeping.axes.reduced
-        self.source = k.reads("source", sweeping.access.type)
-        self._target = k.writes("target", sweeping.result)
+        self.source = k.reads("source", sweeping.access.stored)
+        self._target = k.writes("target", sweeping.after.result.stored)
         self._prologue = Fused(k, "before", sweeping.before, self.lane_axis)
         self._epilogue = Fused(k, "after", sweeping.after, self.lane_axis)
-        self.combine, self._neutral = FUNCTIONS[sweeping.reduction], NEUTRAL[sweeping.reduction]
+        self.indexer = Indexer(k, sweeping.indexing, self.source, self.lane_axis)
+        self.combine, self.total_type = FUNCTIONS[sweeping.reduction], sweeping.before.result.type
+        self._neutral = neutral(sweeping.reduction, self.total_type)
 
     def reduced(self, position: list[Value], stop: int) -> Iterator[list[Value]]:
-        """Loops over the axes from those of `position` up to `stop`."""
-        if len(position) == stop:
-            yield position
-            return
-        for index in self.k.range(self.source.extent(len(position))):
-            yield from self.reduced([*position, index], stop)
+        return nested(self.k, self.source, position, stop)
 
     def element(self, strip: Strip, position: list[Value]) -> Value:
-        row, spacing = self.source.at(*position), self._sweeping.access.spacing
-        value = strip.load_spaced(row, spacing, lambda: self.source.stride(self.lane_axis))
+        row, offset = self.source.at(*position), self.indexer.offset(strip, position)
+        value = strip.load_as(row, self._sweeping.access, self.source, self.lane_axis, offset)
         return self._prologue.on(strip)(value, row_at(*position))
 
     def new_total(self) -> Variable:
-        return self.k.variable(self._neutral, F32.vector(self._sweeping.axes.lanes))
+        return self.k.variable(self._neutral, self.total_type.vector(self._sweeping.axes.lanes))
 
     def add(self, total: Variable, strip: Strip, position: list[Value]) -> None:
         value = self.element(strip, position)
@@ -75,6 +80,7 @@ def sweep(k: Builder, sweeping: Sweeping) -> None:
     """A task is one position on the kept axes and `span` elements of the last axis."""
     work, axes = Sweeper(k, sweeping), sweeping.axes
     for *kept, part in k.tasks(axes.kept + 1):
+        work.indexer.start(axes.lanes)
         start = part * k.size("span")
         stop = minimum(start + k.size("span"), work.source.extent(work.lane_axis))
         if axes.reduces_lanes:
@@ -83,10 +89,11 @@ def sweep(k: Builder, sweeping: Sweeping) -> None:
                 for strip in strips(k, start, stop, axes.lanes, sweeping.is_ragged):
                     work.add(total, strip, position)
             work.finish(Strip(k, part, 1), kept, total.value.fold(work.combine))
-            continue
-        for strip in strips(k, start, stop, axes.lanes, sweeping.is_ragged):
-            if axes.reduced:
-                total = work.new_total()
-                for position in work.reduced(kept, work.lane_axis):
-                    work.add(total, strip, position)
-            work.finish(strip, kept, total.value if axes.reduced else work.element(strip, kept))
+        else:
+            for strip in strips(k, start, stop, axes.lanes, sweeping.is_ragged):
+                if axes.reduced:
+                    total = work.new_total()
+                    for position in work.reduced(kept, work.lane_axis):
+                        work.add(total, strip, position)
+                work.finish(strip, kept, total.value if axes.reduced else work.element(strip, kept))
+        work.indexer.report()

@@ -1,129 +1,129 @@
-"""Lowers elementwise work and reductions."""
+"""Lowers elementwise work, gathers and reductions."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 
-from abut.compute.context import Context, access, fuse
+from abut.compute.context import Context, access, fuse, look_up
+from abut.compute.map.axes import Axis, arrange, loop_axes, with_indexed_axes
 from abut.compute.map.gpu_kernel import GROUP_SIZE, reduce_in_teams
 from abut.compute.map.kernel import Axes, Sweeping, sweep
-from abut.ir.operations import Chain, Sweep
-from abut.ir.spec import FLOAT32, Shape, ceil_divide
+from abut.ir.operations import NO_CHAIN, Chain, Sweep
+from abut.ir.spec import ceil_divide
 from abut.ir.step import Step
 from abut.ir.target import Target
-from abut.ir.view import View, merge_axes
-from abut.lang import type_of
+from abut.ir.view import View
 
 # Longer reductions are done in two rounds, for the sake of rounding and of parallel work.
 _LONGEST_CPU_REDUCTION, _LONGEST_GPU_REDUCTION = 2048, 32  # the latter for each thread of a team
 _TEAMS = (32, 16, 8, 4)
-_Axis = tuple[int, Shape]  # an extent, and a stride for each view
+_SUMS_IN_FLIGHT = 4
 
 
 def lower_sweep(context: Context, work: Sweep) -> None:
-    shape = work.source.shape
-    target, after = work.target.broadcast(shape), work.after.map(lambda view: view.broadcast(shape))
-    views = [target, work.source, *work.before.operands, *after.operands]
-    lead = 1 if work.target.shape != shape else 0  # whose memory order the loops follow
-    order = views[lead].order()
-    axes = merge_axes(
-        tuple(shape[axis] for axis in order), [view.transpose(order).strides for view in views]
-    )
-    if 0 in shape:  # a reduction of nothing, which merging would lose among its neighbours
-        axes = [(shape[axis], tuple(view.strides[axis] for view in views)) for axis in order]
-        axes = [axis for axis in axes if axis[0] != 1]
+    source = work.source.transpose(range(len(work.source.shape) - len(work.lookup.indices)))
+    target, *others = (view.broadcast(source.shape) for view in (work.target, *work.after.operands))
+    views = [target, source, *work.before.operands, *others, *work.lookup.indices]
+    axes = loop_axes(views, _leader(work, views).order())
     longest = _LONGEST_CPU_REDUCTION
     if not context.device.is_cpu:
-        longest = _LONGEST_GPU_REDUCTION * _team(axes, context.device)
-    if math.prod(extent for extent, strides in axes if strides[0] == 0) > longest:
+        longest = _LONGEST_GPU_REDUCTION * _team(work, axes, context.device)
+    reduced = math.prod(extent for extent, strides in axes if strides[0] == 0)
+    if reduced > longest and not work.lookup.indices:
         for number, (extent, strides) in enumerate(axes):
-            if strides[0] == 0 and (parts := _first_round(axes, extent)) > 1:
+            if strides[0] == 0 and (parts := _first_round(reduced, extent)) > 1:
                 _reduce_twice(context, work, views, axes, number, parts)
                 return
     _emit(context, work, views, axes)
 
 
-def _team(axes: list[_Axis], device: Target) -> int:
+def _leader(work: Sweep, views: list[View]) -> View:
+    """The view whose memory order the loops follow: in a reduction, the largest that is read."""
+    if work.target.shape == views[0].shape or work.lookup.indices:
+        return views[0]
+    return max(views[1 : 2 + len(work.before.operands)], key=lambda view: view.distinct_bytes)
+
+
+def _team(work: Sweep, axes: list[Axis], device: Target) -> int:
     """How many threads of a GPU share a result, by sharing out the innermost reduced axis."""
+    # Shared memory is reached by words.
+    if device.is_cpu or work.lookup.indices or work.before.dtype(work.source.dtype).itemsize != 4:
+        return 1
     extent = next((extent for extent, strides in reversed(axes) if strides[0] == 0), 1)
-    if axes and axes[-1][1][0] == 0:
+    if axes and axes[-1].strides[0] == 0:
         extent = ceil_divide(extent, device.lanes)
     return next((team for team in _TEAMS if 2 * team <= extent), 1)
 
 
-def _first_round(axes: list[_Axis], extent: int) -> int:
+def _first_round(reduced: int, extent: int) -> int:
     """The largest divisor of `extent` that is at most the root of the whole reduction."""
-    root = math.isqrt(math.prod(extent for extent, strides in axes if strides[0] == 0))
-    return next(parts for parts in range(min(root, extent), 0, -1) if extent % parts == 0)
+    most = min(math.isqrt(reduced), extent)
+    return next(parts for parts in range(most, 0, -1) if extent % parts == 0)
 
 
 def _reduce_twice(
-    context: Context, work: Sweep, views: list[View], axes: list[_Axis], number: int, parts: int
+    context: Context, work: Sweep, views: list[View], axes: list[Axis], number: int, parts: int
 ) -> None:
     extent, strides = axes[number]
-    outer = (parts, tuple(stride * (extent // parts) for stride in strides))
-    axes = [*axes[:number], outer, (extent // parts, strides), *axes[number + 1 :]]
-    whole = [_arrange(view, axes, position) for position, view in enumerate(views)]
+    outer = Axis(parts, tuple(stride * (extent // parts) for stride in strides))
+    axes = [*axes[:number], outer, Axis(extent // parts, strides), *axes[number + 1 :]]
+    target, source, *operands = arrange(views, axes)
+    count = len(work.before.operands)
+    before = Chain(work.before.formula, tuple(operands[:count]))
     kept = tuple(extent if strides[0] else 1 for extent, strides in axes)
-    partial = View.dense((*kept[:number], parts, *kept[number + 1 :]), FLOAT32)
-    target, *others = (
-        view._replace(shape=kept) for view in [whole[0], *whole[2 + len(work.before.operands) :]]
-    )
-    before = Chain(work.before.formula, tuple(whole[2 : 2 + len(work.before.operands)]))
-    lower_sweep(
-        context, replace(work, source=whole[1], target=partial, before=before, after=Chain())
-    )
+    partial = View.dense((*kept[:number], parts, *kept[number + 1 :]), before.dtype(source.dtype))
+    target, *others = (view._replace(shape=kept) for view in [target, *operands[count:]])
     after = Chain(work.after.formula, tuple(others))
-    lower_sweep(context, replace(work, source=partial, target=target, before=Chain(), after=after))
+    lower_sweep(
+        context, replace(work, source=source, target=partial, before=before, after=NO_CHAIN)
+    )
+    lower_sweep(context, replace(work, source=partial, target=target, before=NO_CHAIN, after=after))
 
 
-def _arrange(view: View, axes: list[_Axis], position: int) -> View:
-    return view.restride([extent for extent, _ in axes], [strides[position] for _, strides in axes])
-
-
-def _emit(context: Context, work: Sweep, views: list[View], axes: list[_Axis]) -> None:
-    team = 1 if context.device.is_cpu else _team(axes, context.device)
+def _emit(context: Context, work: Sweep, views: list[View], axes: list[Axis]) -> None:
+    team = _team(work, axes, context.device)
     # Lanes follow the innermost axis, unless the target is spaced out along it.
-    if axes and axes[-1][1][0] in (0, work.target.dtype.itemsize):
+    if axes and axes[-1].strides[0] in (0, work.target.dtype.itemsize):
         lanes, last = context.device.lanes, axes.pop()
     else:
-        lanes, last = 1, (1, tuple(view.dtype.itemsize for view in views))
-    kept = [axis for axis in axes if axis[1][0] != 0]
-    reduced = [axis for axis in axes if axis[1][0] == 0]
+        lanes, last = 1, Axis(1, tuple(view.dtype.itemsize for view in views))
+    kept = [axis for axis in axes if axis.strides[0] != 0]
+    reduced = [axis for axis in axes if axis.strides[0] == 0]
     if team > 1 and not kept:
-        kept = [(1, (0,) * len(views))]
-    layout = Axes(len(kept), len(reduced), last[1][0] == 0, lanes)
-    parts, span = (1, last[0]) if layout.reduces_lanes else context.spans(last[0])
-    if reduced and not kept and not layout.reduces_lanes:
-        # A few lines from each row, and four sums in flight.
-        if context.device.is_cpu and last[0] % (4 * lanes) == 0 and lanes > 1:
-            layout = layout._replace(lanes=4 * lanes)
-        parts, span = ceil_divide(last[0], layout.lanes), layout.lanes
+        kept = [Axis(1, (0,) * len(views))]
+    layout = Axes(len(kept), len(reduced), last.strides[0] == 0, lanes)
+    parts, span = (1, last.extent) if layout.reduces_lanes else context.spans(last.extent)
+    if reduced and not layout.reduces_lanes:
+        # A few lines from each row, and a few sums in flight.
+        if context.device.is_cpu and last.extent % (_SUMS_IN_FLIGHT * lanes) == 0 and lanes > 1:
+            layout = layout._replace(lanes=_SUMS_IN_FLIGHT * lanes)
+            span = max(span - span % layout.lanes, layout.lanes)
+        if not kept:
+            span = layout.lanes
+        parts = ceil_divide(last.extent, span)
 
-    arranged = [_arrange(view, [*kept, *reduced, last], n) for n, view in enumerate(views)]
-    target, source, *operands = arranged
-    count, outer_axes = len(work.before.operands), len(kept) + len(reduced)
-    before, inputs = fuse("before", Chain(work.before.formula, tuple(operands[:count])), outer_axes)
-    after, outputs = fuse("after", Chain(work.after.formula, tuple(operands[count:])), outer_axes)
+    target, source, *others = arrange(views, [*kept, *reduced, last])
+    operands, outer_axes = iter(others), len(kept) + len(reduced)
+    first, second = (chain.map(lambda _: next(operands)) for chain in (work.before, work.after))
+    before, inputs = fuse("before", first, outer_axes, source.dtype)
+    after, outputs = fuse("after", second, outer_axes, first.dtype(source.dtype))
+    indexing, indices = look_up(work.lookup.map(lambda _: next(operands)))
     # `sweep` masks only its last vector, but a team masks all or none.
-    is_ragged = lanes > 1 and (team == 1 or last[0] % lanes > 0)
-    sweeping = Sweeping(
-        layout, is_ragged, work.reduction, access(source, 0), type_of(target.dtype), before, after
-    )
-    kernel, grid = sweep(sweeping), (*(extent for extent, _ in kept), parts)
+    is_ragged = lanes > 1 and (team == 1 or last.extent % lanes > 0)
+    form = Sweeping(layout, is_ragged, work.reduction, access(source, 0), indexing, before, after)
+    kernel, grid = sweep(form), (*(axis.extent for axis in kept), parts)
     if team > 1:
         *outer, results = grid[:-1] if layout.reduces_lanes else grid
-        kernel, grid = (
-            reduce_in_teams(sweeping, team),
-            (*outer, ceil_divide(results * team, GROUP_SIZE)),
-        )
+        kernel = reduce_in_teams(form, team)
+        grid = (*outer, ceil_divide(results * team, GROUP_SIZE))
+    whole = with_indexed_axes(source, work.source, len(indexing.accesses))
     context.steps.append(
         Step(
             kernel,
             grid,
-            {"source": source, "target": target, "span": span, **inputs, **outputs},
-            traffic=sum(view.distinct_bytes for view in views),
+            {"source": whole, "target": target, "span": span, **inputs, **outputs, **indices},
+            traffic=sum(view.distinct_bytes for view in views) + source.nbytes * bool(indices),
             flops=source.size * (len(work.before.formula.terms) + 1),
         )
     )

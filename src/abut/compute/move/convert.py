@@ -10,6 +10,7 @@ import numpy as np
 from abut.ir.dtypes import DType
 from abut.lang import (
     F32,
+    F64,
     I32,
     I64,
     U8,
@@ -24,7 +25,7 @@ from abut.lang import (
     type_of,
 )
 
-_F16, _F64 = Type("float", 16), Type("float", 64)
+_F16 = Type("float", 16)
 
 
 class Conversion(NamedTuple):
@@ -66,7 +67,7 @@ class Conversion(NamedTuple):
             value = (value.cast(F32) - quants[1]) * quants[0]
         if self.quantises:
             return quantise(value.cast(F32), quants[2], quants[3], self.target)
-        return _encode(value, self.target)
+        return encode(value, self.target)
 
 
 def quantise(real: Value, scale: Value, zero_point: Value, dtype: DType) -> Value:
@@ -92,7 +93,7 @@ def _decode(value: Value, dtype: DType) -> Value:
     return value
 
 
-def _encode(value: Value, dtype: DType) -> Value:
+def encode(value: Value, dtype: DType) -> Value:
     match dtype.name:
         case "bool":
             return value.differs(0).cast(U8)
@@ -103,7 +104,7 @@ def _encode(value: Value, dtype: DType) -> Value:
             quiet_nan = (bits & 0x8000_0000) | 0x7FC0_0000
             return (select(real.equals(real), rounded, quiet_nan) >> 16).cast(U16)
         case "float16":
-            real = _round_to_odd(value) if value.type.scalar == _F64 else value.cast(F32)
+            real = _round_to_odd(value) if value.type.scalar == F64 else value.cast(F32)
             return real.cast(_F16).bitcast(U16)
     if value.type.kind == "float" and dtype.kind != "f":
         # Through a wider signed integer, so that a value out of range wraps as it does in NumPy.
@@ -116,6 +117,6 @@ def _encode(value: Value, dtype: DType) -> Value:
 def _round_to_odd(double: Value) -> Value:
     """A float32 that rounds to the same float16 as `double` does, which the nearest may not."""
     nearest = double.cast(F32)
-    back = nearest.cast(_F64)
+    back = nearest.cast(F64)
     truncated = nearest.bitcast(U32) - (back.apply("abs") > double.apply("abs")).cast(U32)
     return (truncated | back.differs(double).cast(U32)).bitcast(F32)

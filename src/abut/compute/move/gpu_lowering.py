@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abut.compute.limits import BINDING_SLACK, Refusal, check_type
+from abut.compute.limits import BINDING_SLACK, TypeRefusal, check_type
 from abut.compute.move import gpu_kernel as kernels
 from abut.compute.move.batch import (
     Axis,
@@ -100,7 +100,7 @@ def lower_batch(batch: Batch, sites: Sites, device: Target) -> list[Step]:
 def _check_conversion(conversion: Conversion, device: Target) -> None:
     source, target = conversion[:2]
     if not can_cast(source, target, device):
-        raise Refusal(f"a {device.kind} device cannot cast {source} to {target}")
+        raise TypeRefusal(f"a {device.kind} device cannot cast {source} to {target}")
     if not conversion.is_copy:
         check_type(source, device)
         check_type(target, device)

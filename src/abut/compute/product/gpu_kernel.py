@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from abut.compute.counting import digits, divide
 from abut.compute.map.functions import evaluate
-from abut.compute.strips import Fused, Fusion, Strip, row_at, windows
+from abut.compute.strips import Access, Fused, Fusion, Strip, row_at, windows
 from abut.lang import BOOL, F32, Builder, Pointer, Value, Variable, fma, kernel, minimum, select
 
 LANES = 4  # channels and outputs are padded to a multiple
@@ -63,7 +63,7 @@ def convolve(k: Builder, tile: Tile, form: Form, before: Fusion, after: Fusion) 
     A sum has `terms`, which count the padding of each tap's channels. The weights may lack that of
     the last tap.
     """
-    target, epilogue = k.writes("target"), Fused(k, "after", after, 4)
+    target, epilogue = k.writes("target", after.result.stored), Fused(k, "after", after, 4)
     shared, terms = k.shared(F32, tile.shared_floats), k.size("terms")
     across, down = tile.columns // tile.own_columns, tile.rows // tile.own_rows
 
@@ -231,11 +231,11 @@ class _Pixels(_Feed):
                     is_inside.value &= (cell >= 0) & (cell < source.extent(axis))
                 offset = select(is_inside.value, offset + tap, 0)
             cells = source.at(0, 0, 0, self._group) + offset
-            value.value = strip.load_spaced(cells, form.spacing, lambda: source.stride(4))
+            value.value = strip.load_as(cells, Access(F32, form.spacing), source, 4)
         operands = self._prologue.operands.items()
         for (tensor, access), value in zip(operands, self._operands, strict=True):
             cells = tensor.at(0, 0, 0, self._group)
-            value.value = strip.load_spaced(cells, access.spacing, lambda: tensor.stride(4))
+            value.value = strip.load_as(cells, access, tensor, 4)
 
     def stage(self) -> None:
         operands = [operand.value for operand in self._operands]

@@ -51,7 +51,8 @@ def convolve(
 
     `skips_padding` passes over a tap where a whole tile finds padding, as wide dilations often do.
     """
-    host, source, target = Host(k), k.reads("source"), k.writes("target")
+    host, type = Host(k), panels.type
+    source, target = k.reads("source", type), k.writes("target", after.result.stored)
     epilogue = Fused(k, "after", after, 4)
     block, channels, outputs = k.size("block"), source.extent(4), target.extent(4)
     taps = windows(k)[0].size * windows(k)[1].size
@@ -68,7 +69,7 @@ def convolve(
             _repeat_last_entries(k, tables, taps, count)
 
         first_output = panel * panels.width
-        weights = k.reads("weights").at(group) + first_output * taps * channels
+        weights = k.reads("weights", type).at(group) + first_output * taps * channels
         group_start = group * source.stride(3)
         for vectors, is_ragged in panels.shapes(k, outputs - first_output):
             width, heights = vectors * panels.lanes, panels.heights(vectors, TILE_HEIGHTS)
@@ -76,10 +77,10 @@ def convolve(
             turns = (count + (heights[0] - 1)) // heights[0] * taps * channels
             lookahead = Lookahead(k, weights + size, size, turns)
             for first, height in row_tiles(k, count, heights):
-                sums = Sums(k, height, vectors, panels.lanes)
+                sums = Sums(k, height, vectors, panels.lanes, type)
                 for tap in k.range(taps):
                     table = tables.of_tap(tap) + first
-                    rows = [host.pointer(table[row], F32) + group_start for row in range(height)]
+                    rows = [host.pointer(table[row], type) + group_start for row in range(height)]
                     tap_weights = weights + tap * channels * width
                     if depth.is_whole:
                         for plane in range(depth.unroll):
@@ -106,7 +107,7 @@ def convolve(
                     outlets.append((strip, epilogue.on(strip, row_at(0, 0, 0, group))))
                 for row, totals in enumerate(sums.rows):
                     found = {
-                        tensor: host.pointer(tables.of(tensor)[first + row], F32)
+                        tensor: host.pointer(tables.of(tensor)[first + row], tensor.pointer.type)
                         + group * tensor.stride(3)
                         for tensor in tables.written
                     }
@@ -143,8 +144,11 @@ def _fill_tables(k: Builder, tables: _Tables, source: Tensor, first: Value, coun
         steps = k.iota(_ADDRESSES) * step
         return lambda start, index: steps + (start + index * step)
 
-    ramps = {tensor: ramp(tensor.stride(2) * 4) for tensor in tables.written}
-    source_ramp, column_ramp = ramp(source.stride(2) * x_stride * 4), ramp(x_stride)
+    ramps = {
+        tensor: ramp(tensor.stride(2) * tensor.pointer.type.itemsize) for tensor in tables.written
+    }
+    source_ramp = ramp(source.stride(2) * x_stride * source.pointer.type.itemsize)
+    column_ramp = ramp(x_stride)
     for entry, length, image, y, x in _runs(k, tables.written[0], first, count):
         for tensor in tables.written:
             start = host.address(tensor.at(image, y, x))

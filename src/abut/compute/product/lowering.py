@@ -18,6 +18,7 @@ from abut.compute.product.reshaping import (
     with_wide_groups,
 )
 from abut.compute.product.sharing import Product, odd_lines, share
+from abut.compute.product.sweeping import lower_as_sweep
 from abut.compute.window.lowering import lower_depthwise
 from abut.compute.winograd import gpu_lowering as gpu_winograd
 from abut.compute.winograd.lowering import choose_method, lower_winograd
@@ -25,15 +26,27 @@ from abut.ir.operations import Chain, Convolution, Sweep
 from abut.ir.spec import FLOAT32, round_up
 from abut.ir.step import Step
 from abut.ir.view import View
+from abut.lang import type_of
 
 _FEW_CHANNELS = 4  # an image's own channels, which are read where they lie
 _SMALL_BLOCK = 96
+_FEW_ROWS = 4
 _PIXEL_CYCLES = 0.1  # to fetch one channel of a pixel that another core may have made
 
 
 def lower_convolution(context: Context, work: Convolution) -> None:
     groups, _, _, channels, outputs = work.weights.shape
-    if groups > 1 and channels == outputs == 1 and work.target.is_contiguous_along(3):
+    is_depthwise = groups > 1 and channels == outputs == 1 and work.target.is_contiguous_along(3)
+    is_float = work.weights.dtype == FLOAT32
+    if _reads_weights_once(work) or not (is_float or (context.device.is_cpu and not is_depthwise)):
+        lower_as_sweep(context, work)
+        return
+    if not is_float:
+        _lower_direct(
+            context, with_long_rows(replace(work, source=context.contiguous(work.source)))
+        )
+        return
+    if is_depthwise:
         lower_depthwise(context, work)
         return
     if context.device.is_cpu:
@@ -55,6 +68,13 @@ def lower_convolution(context: Context, work: Convolution) -> None:
         lower_winograd(context, work, method)
     else:
         _lower_direct(context, with_long_rows(work))
+
+
+def _reads_weights_once(work: Convolution) -> bool:
+    """Whether run-time weights meet so few rows that packing them would take longer."""
+    is_product = is_pointwise(work) and not work.before.formula.terms
+    rows = math.prod(work.target.shape[:3])
+    return is_product and not work.weights.is_constant and rows <= _FEW_ROWS
 
 
 def _lower_for_gpu(context: Context, work: Convolution) -> None:
@@ -79,10 +99,15 @@ def _lower_direct(context: Context, work: Convolution) -> None:
     if work.weights.nbytes < device.core_cache // 3 and pixels > 4 * _SMALL_BLOCK:
         most = min(most, _SMALL_BLOCK)
     product = Product(pixels, groups, outputs, most, _PIXEL_CYCLES * (1 + is_staged), TILE_HEIGHTS)
-    panels, block, grid = share(product, device)
+    narrow = replace(device, vector_bytes=device.vector_bytes * 4 // source.dtype.itemsize)
+    panels, block, grid = share(product, narrow)
+    panels = panels._replace(type=type_of(source.dtype))
     weights = pack_weights(context, work.weights, panels)
+    if pixels < _FEW_ROWS:
+        panels = panels._replace(most_rows=pixels)
 
-    (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
+    before, inputs = fuse("before", work.before, passing=source.dtype)
+    after, others = fuse("after", work.after, passing=source.dtype)
     table_bytes = round_up((taps + 1 + len(others)) * (block + TABLE_SLACK) * 8, 64)
     staged_pitch = odd_lines(channels)
     depth = Depth(channels, True) if channels <= _FEW_CHANNELS else Depth(2 - channels % 2, False)
@@ -115,4 +140,4 @@ def _padding_bytes(work: Convolution) -> int:
     if is_pointwise(work):
         return 0
     shape, strides = work.source.shape, work.source.strides
-    return (shape[3] - 1) * strides[3] + (shape[4] - 1) * strides[4] + 4
+    return (shape[3] - 1) * strides[3] + (shape[4] - 1) * strides[4] + work.source.dtype.itemsize

@@ -7,7 +7,7 @@ import numpy as np
 from abut.compute.context import Context
 from abut.compute.product.tile import Panels
 from abut.ir.move import Move
-from abut.ir.spec import FLOAT32, Array, round_up
+from abut.ir.spec import Array, round_up
 from abut.ir.view import View
 
 
@@ -15,7 +15,7 @@ def packed(weights: Array, panels: Panels) -> Array:
     """From (group, ..., output) to (group, panel, ..., lane), flat within each group."""
     groups, *inner, outputs = weights.shape
     rows = weights.size // groups // outputs
-    result = np.zeros((groups, rows * round_up(outputs, panels.lanes)), FLOAT32)
+    result = np.zeros((groups, rows * round_up(outputs, panels.lanes)), weights.dtype)
     for first in range(0, outputs, panels.width):
         part = weights[..., first : first + panels.width]
         width = round_up(part.shape[-1], panels.lanes)
@@ -30,7 +30,7 @@ def pack_weights(context: Context, weights: View, panels: Panels) -> View:
         return context.pack(weights, panels, lambda values: packed(values, panels))
     groups, *inner, outputs = weights.shape
     rows = weights.size // groups // outputs
-    result = View.dense((groups, rows * round_up(outputs, panels.lanes)), FLOAT32)
+    result = View.dense((groups, rows * round_up(outputs, panels.lanes)), weights.dtype)
     whole, rest = divmod(outputs, panels.width)
     moves = []
     for first, count, used in ((0, whole, panels.width), (whole * panels.width, 1, rest)):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from abut.lang import F32, Builder, Host, Pointer, Value, Variable, fma
+from abut.lang import F32, Builder, Host, Pointer, Type, Value, Variable, fma
 
 MOST_ROWS = 12  # each row needs an address register
 LINE = 16  # floats in a cache line
@@ -21,6 +21,8 @@ class Panels(NamedTuple):
     vectors: int
     last_vectors: int  # the last panel may be narrower
     is_ragged: bool  # and its last vector may be only partly used
+    type: Type = F32  # of the operands and the sums
+    most_rows: int = MOST_ROWS
 
     @property
     def width(self) -> int:
@@ -29,6 +31,7 @@ class Panels(NamedTuple):
     def heights(self, vectors: int, count: int) -> list[int]:
         """`count` heights of tile, evenly spaced, from the most rows that the registers hold."""
         tallest = min((self.registers - vectors - 1) // vectors, MOST_ROWS) // 2 * 2
+        tallest = min(tallest, self.most_rows)
         return sorted({-(-tallest * part // count) for part in range(1, count + 1)}, reverse=True)
 
     def shapes(self, k: Builder, channels_left: Value) -> Iterator[tuple[int, bool]]:
@@ -52,10 +55,10 @@ def row_tiles(k: Builder, count: Value, heights: Sequence[int]) -> Iterator[tupl
 class Sums:
     """One register tile."""
 
-    def __init__(self, k: Builder, rows: int, vectors: int, lanes: int) -> None:
+    def __init__(self, k: Builder, rows: int, vectors: int, lanes: int, type: Type = F32) -> None:
         self.vectors, self.lanes = vectors, lanes
         self.rows = [
-            [k.variable(0.0, F32.vector(lanes)) for _ in range(vectors)] for _ in range(rows)
+            [k.variable(0.0, type.vector(lanes)) for _ in range(vectors)] for _ in range(rows)
         ]
 
     def load(self, source: Pointer, pitch: int) -> None:

@@ -36,7 +36,7 @@ class _Column(NamedTuple):
 @kernel
 def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fusion) -> None:
     """`kind` is "maximum", "mean" or "weighted". Views are (image, y, x, channel)."""
-    source, target = k.reads("source"), k.writes("target")
+    source, target = k.reads("source"), k.writes("target", after.result.stored)
     prologue, epilogue = Fused(k, "before", before, 3), Fused(k, "after", after, 3)
     (height, y_stride, y_dilation, top_padding), (width, _, _, left_padding) = windows(k)
     neutral = k.constant(-math.inf if kind == "maximum" else 0.0, F32.vector(slide.lanes))

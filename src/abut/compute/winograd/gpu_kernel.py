@@ -42,7 +42,11 @@ def _cells(
 
 @kernel
 def collect(k: Builder, patch: Patch, after: Fusion) -> None:
-    points, target, epilogue = k.reads("points"), k.writes("target"), Fused(k, "after", after, 3)
+    points, target, epilogue = (
+        k.reads("points"),
+        k.writes("target", after.result.stored),
+        Fused(k, "after", after, 3),
+    )
     for image, row, column, channel in k.tasks(4):
         strip = Strip(k, channel, 1)
         leave = epilogue.on(strip)

@@ -31,10 +31,14 @@ class Foresight:
     """
 
     def __init__(
-        self, k: Builder, patch: Patch, width: int, task: Task, is_last_panel: Value
+        self, k: Builder, patch: Patch, width: int, task: Task, after: Fusion, is_last_panel: Value
     ) -> None:
         self.k, self.patch, self.width, self.count = k, patch, width, task.size
-        self.source, self.target, host = k.reads("source"), k.writes("target"), Host(k)
+        self.source, self.target, host = (
+            k.reads("source"),
+            k.writes("target", after.result.stored),
+            Host(k),
+        )
         self.inputs, self.outputs = (k.local(INDEX, MOST_PATCHES) for _ in range(2))
         (top, left), (down, across) = k.sizes("padding", 2), k.sizes("dilations", 2)
         for number, corner in corners(k, patch, task.first, task.size):
@@ -58,9 +62,10 @@ class Foresight:
             )
             for row in k.range(first_row, minimum(first_row + height, self.count)):
                 for channel in range(0, self.width, LINE):
-                    host.prefetch(host.pointer(self.outputs[row], F32) + written + channel, level=2)
-                for start in k.range(0, self.channels, LINE):
-                    host.prefetch(host.pointer(self.inputs[row], F32) + read + start, level=2)
+                    start = host.pointer(self.outputs[row], self.target.pointer.type)
+                    host.prefetch(start + written + channel, level=2)
+                for first in k.range(0, self.channels, LINE):
+                    host.prefetch(host.pointer(self.inputs[row], F32) + read + first, level=2)
 
 
 def corners(
@@ -151,7 +156,11 @@ def spread_inputs(
 def collect_outputs(
     k: Builder, patch: Patch, after: Fusion, corner: list[Value], strip: Strip, products: Pointer
 ) -> None:
-    target, (image, top, left), pitch = k.writes("target"), corner, k.sizes("pitches", 3)[2]
+    target, (image, top, left), pitch = (
+        k.writes("target", after.result.stored),
+        corner,
+        k.sizes("pitches", 3)[2],
+    )
     leave = Fused(k, "after", after, 3).on(strip)
 
     def product(point: int) -> Value:

@@ -23,8 +23,8 @@ from abut.ir.joining import normalize_axis
 from abut.ir.network import Engine, Node, blamed_on
 from abut.ir.spec import FLOAT32, Array, Quant, Shape, Spec
 from abut.ir.view import View
+from abut.operators.application import NeedsHost, apply_rules
 from abut.operators.scope import Scope
-from abut.passes.sizes import apply_rules
 from abut.passes.stages import known_inputs
 
 OPSET, _IR_VERSION = 21, 10
@@ -272,18 +272,23 @@ class Draft:
         }
         shapes = {name: self._specs[name].shape for name in read if name not in inline}
         outputs = list(map(helper.make_empty_tensor_value_info, node.outputs))
-        network = import_model(Content(self._model([node.to_onnx()], shapes, outputs, {}), inline))
-        views = {
-            x: View.dense(shapes[x.name], self._specs[x.name].dtype)
-            for x in network.inputs.values()
-        }
+        model = self._model([node.to_onnx()], shapes, outputs, {})
+        network = import_model(Content(model, inline)).network
+        views = {x: View.dense(shapes[x.name], self._specs[x.name].dtype) for x in network.inputs}
         for part in network.nodes:
             if not all(x.is_static for x in known_inputs(part)):
                 raise UnsupportedError(
                     f"node {node.name!r} takes a shape from run-time data; a Graph cannot"
                 )
             if part.function is None or part.engine is Engine.SHAPES:
-                apply_rules(Scope(), [part], views)
+                try:
+                    if part.engine is Engine.CONTROL:
+                        raise NeedsHost
+                    apply_rules(Scope(), [part], views)
+                except NeedsHost:
+                    raise UnsupportedError(
+                        f"node {node.name!r} has shapes that only a run can tell; a Graph cannot"
+                    ) from None
                 continue
             # Its shapes may depend on data. Those that zeros give stand in.
             self._has_fixed_shapes = False
@@ -294,7 +299,7 @@ class Draft:
             with blamed_on(part):
                 results = [View.dense(x.shape, x.dtype) for x in part.function(*arrays)]
             views.update(zip(part.writes(), results, strict=True))
-        return [views.get(value) or value.view for value in network.outputs.values()]
+        return [views.get(value) or value.view for value in network.outputs]
 
 
 def _specs_of(tensors: Sequence[Tensor | None]) -> list[Spec | None]:

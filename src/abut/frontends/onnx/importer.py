@@ -1,307 +1,309 @@
-"""Turns an ONNX model into a network: checks each node, picks its engine, and folds constants."""
+"""Turns an ONNX model into a network of abut's operators. Nothing after it knows of ONNX."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import onnx
-from numpy.typing import DTypeLike
 
-from abut.frontends.onnx import schemas
+from abut.frontends.onnx import (  # noqa: F401 (some only fill the table of rewrites)
+    functions,
+    legacy,
+    microsoft,
+    microsoft_attention,
+    rewriting,
+    schemas,
+    subgraphs,
+    versions,
+)
+from abut.frontends.onnx.assembler import Assembler, is_computable, is_half
 from abut.frontends.onnx.ordering import named_in_order
-from abut.frontends.onnx.reading import Content
-from abut.frontends.onnx.reference import Reference
-from abut.ir.dtypes import DType
+from abut.frontends.onnx.reading import Content, weights_of
+from abut.frontends.onnx.shortcuts import Shortcuts
+from abut.frontends.onnx.upgrades import has_operator, upgrade
 from abut.ir.errors import ModelError, UnsupportedError
 from abut.ir.network import Engine, Network, Node, Port, Value, blamed_on
-from abut.ir.spec import FLOAT32, Array
-from abut.operators import RULES
-from abut.operators.engines import (
-    HALVES,
-    assign_engine,
-    is_identity,
-    is_numeric,
-    needs_no_arithmetic,
-)
-from abut.operators.limits import check_memory
+from abut.ir.spec import FLOAT32
+from abut.operators.limits import MOST_NESTING
 from abut.operators.views import OPEN_ENDS
-from abut.passes.sizes import fold
 
-OLDEST_OPSET = 7
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-# What older opsets give as attributes, in the order in which newer ones take it as inputs.
-_FORMER_ATTRIBUTES = {
-    "Clip": ("min", "max"),
-    "Pad": ("pads", "value"),
-    "Slice": ("starts", "ends", "axes"),
-    "Split": ("split",),
-    "Squeeze": ("axes",),
-    "TopK": ("k",),
-    "Unsqueeze": ("axes",),
-    "Upsample": ("scales",),
-    **{op: ("axes",) for op in RULES if op.startswith("Reduce")},
-}
+# abut has these for the types that it computes with, and the reference has them for the others.
+_CONVERSIONS = ("Cast", "DequantizeLinear", "QuantizeLinear")
 
 
-def import_model(content: Content) -> Network:
-    model, weights = content
-    if model.functions:
-        from onnx.inliner import inline_local_functions
+class Imported(NamedTuple):
+    network: Network
+    inputs: list[Port]
+    outputs: list[Port]
+    defaults: list[Port]  # the initializers that a caller may replace
+    notes: list[str]
 
-        try:
-            model = inline_local_functions(model)
-        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-            raise ModelError(f"the model's functions are malformed: {error}") from error
-    opsets = {entry.domain.removesuffix("ai.onnx"): entry.version for entry in model.opset_import}
-    if not OLDEST_OPSET <= opsets.get("", OLDEST_OPSET) < 2**31:
-        raise UnsupportedError(
-            f"the model has opset {opsets['']}; expected {OLDEST_OPSET} or later"
-        )
-    return _Importer(opsets, weights).network(model.graph)
+
+class _Place(NamedTuple):
+    """Where a node stands: the network that it goes into, and what names and opsets mean there."""
+
+    assembler: Assembler
+    names: ChainMap[str, Value | None]
+    opsets: dict[str, int]
+    prefix: str = ""
+    depth: int = 0
+
+
+def import_model(content: Content, fed: Collection[str] = ()) -> Imported:
+    """The initializers named in `fed` are inputs instead."""
+    model, opsets = content.model, _opsets(content.model.opset_import)
+    if not 0 < (opset := opsets.get("", versions.OLDEST_OPSET)) < 2**31:
+        raise UnsupportedError(f"the model has opset {opset}; expected one that ONNX has")
+    importer = _Importer({(f.domain, f.name, f.overload): f for f in model.functions})
+    functions.check_size(model.graph, importer.functions)
+    if opset < versions.OLDEST_OPSET:
+        model, opsets[""] = versions.converted(content, opset), versions.OLDEST_OPSET
+    graph, assembler = model.graph, Assembler()
+    weights = content.weights | weights_of(graph)
+    names: dict[str, Value | None] = {name: Value.of(name, x) for name, x in weights.items()}
+    inputs, defaults = list[Port](), list[Port]()
+    for info in {info.name: info for info in graph.input}.values():
+        is_input = info.name not in weights or info.name in fed
+        port = schemas.port_of(info.name, info.type)
+        if is_input:
+            names[info.name] = assembler.input(importer.typed(info.name, info.type))
+            inputs.append(port)
+        elif port.dtype is not None:
+            defaults.append(port)
+    declared = {info.name: schemas.port_of(info.name, info.type) for info in graph.output}
+    found = importer.read(_Place(assembler, ChainMap(names), opsets), graph.node, list(declared))
+    results = [
+        _as_declared(assembler, port, x) for port, x in zip(declared.values(), found, strict=True)
+    ]
+    outputs = [
+        importer.completed(port, value)
+        for port, value in zip(declared.values(), results, strict=True)
+    ]
+    network, notes = assembler.network(results), []
+    if assembler.totals.has_widened:
+        notes.append("16-bit floats are computed in float32")
+    if importer.has_dequantized:
+        notes.append("quantised operators are computed in float32")
+    return Imported(network, inputs, outputs, defaults, notes)
+
+
+def _opsets(entries: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {entry.domain.removesuffix("ai.onnx"): entry.version for entry in entries}
+
+
+def _as_declared(assembler: Assembler, port: Port, value: Value | None) -> Value:
+    """Only the type counts. Exporters often leave a size from the one input that they saw."""
+    if value is None:
+        raise ModelError("an output of the model has no name")
+    if port.dtype is None or value.dtype is None or port.dtype == value.dtype:
+        return value
+    if value.dtype == FLOAT32 and is_half(Value(port.name, port.dtype)):
+        return assembler.cast(value, port.dtype)
+    raise ModelError(f"output {port.name!r} is declared {port.dtype}, but is {value.dtype}")
 
 
 class _Importer:
-    def __init__(self, opsets: dict[str, int], weights: dict[str, Array]) -> None:
-        self.opsets = opsets
-        self.values = {name: Value.of(name, array) for name, array in weights.items()}
-        self.types: dict[Value, onnx.TypeProto] = {}
-        self.sequences: dict[Value, list[Value]] = {}
-        self.casts: dict[tuple[Value, DType], Value] = {}
-        # The float32 values that stand for 16-bit ones. They go by name, since a Cast to float32
-        # gives the same value a name that does not.
-        self.halves: dict[str, DType] = {}
-        self.has_widened = False
-        self.nodes: list[Node] = []
-        self.folded_bytes = 0
-
-    def network(self, graph: onnx.GraphProto) -> Network:
-        if graph.sparse_initializer:
-            raise UnsupportedError("the model has sparse initializers; expected dense ones")
-        inputs = {}
-        for info in graph.input:
-            if info.name not in self.values:
-                self.values[info.name] = self.typed(info.name, info.type)
-                inputs[schemas.port_of(info.name, info.type)] = self.values[info.name]
-        nodes = named_in_order(graph, set(self.values))
-        used = {name for _, proto in nodes for name in schemas.input_names(proto)}
-        used.update(info.name for info in graph.output)
-        for name, proto in nodes:
-            # Old exporters name a mask or indices that nothing reads, and that no kernel makes.
-            if proto.op_type in ("Dropout", "MaxPool") and used.isdisjoint(proto.output[1:]):
-                del proto.output[1:]
-            node = Node(proto.op_type, name, [], [], opset=self.opsets.get("", 0))
-            with blamed_on(node):
-                self.add(node, proto)
-        ports = [schemas.port_of(info.name, info.type) for info in graph.output]
-        network = Network(inputs, dict(map(self.output, ports)), self.nodes)
-        network.prune()
-        if self.has_widened:
-            network.notes.append("16-bit floats are computed in float32")
-        if any(node.op_type == "DequantizeLinear" for node in graph.node):
-            network.notes.append("quantised operators are computed in float32")
-        return network
-
-    def output(self, port: Port) -> tuple[Port, Value]:
-        if port.name not in self.values:
-            raise ModelError("an output of the model has no name")
-        value = self.values[port.name]
-        declared = self.halves.get(port.name) if port.dtype is None else port.dtype
-        if declared is not None and declared in HALVES and value.dtype == FLOAT32:
-            value = self.cast(value, declared)
-        if port.dtype is not None and value.dtype is not None and port.dtype != value.dtype:
-            raise ModelError(f"output {port.name!r} is declared {port.dtype}, but is {value.dtype}")
-        return replace(port, dtype=port.dtype if value.dtype is None else value.dtype), value
+    def __init__(self, own_functions: functions.Functions) -> None:
+        self.functions, self.has_dequantized = own_functions, False
+        self._types: dict[Value, onnx.TypeProto] = {}
+        self._shortcuts = Shortcuts()
 
     def typed(self, name: str, type: onnx.TypeProto) -> Value:
         port, type = schemas.without_sizes(type)
         value = Value(name, port.dtype, None if port.shape is None else len(port.shape))
-        self.types[value] = type
+        self._types[value] = type
         return value
 
     def type_of(self, value: Value) -> onnx.TypeProto:
-        if isinstance(value.constant, np.ndarray):
+        if value.constant is not None:
             return schemas.tensor_type(value.constant.dtype, value.constant.shape)
-        if value in self.types or value.dtype is None:
-            return self.types.get(value, onnx.TypeProto())
+        if value in self._types or value.dtype is None:
+            return self._types.get(value, onnx.TypeProto())
         return schemas.tensor_type(
             value.dtype, None if value.rank is None else (None,) * value.rank
         )
 
-    def add(self, node: Node, proto: onnx.NodeProto) -> None:
-        proto.domain = proto.domain.removesuffix("ai.onnx")
-        if proto.domain and (proto.domain, node.op) != ("com.microsoft", "QLinearConcat"):
-            node.op = f"{proto.domain}.{node.op}"
-        node.attributes = {one.name: schemas.attribute_value(one) for one in proto.attribute}
-        if node.op == "Constant" and isinstance(node.attributes.get("value"), np.ndarray):
-            self.values.update(
-                {name: Value.of(name, node.attributes["value"]) for name in proto.output}
-            )
-            return
-        read = self.widened(
-            node, {name: self.values[name] for name in schemas.input_names(proto) if name}
-        )
-        node.inputs = [read.get(name) for name in proto.input]
-        types = {name: self.type_of(value) for name, value in read.items()}
-        inferred = self.output_types(node, proto, read, types)
-        node.outputs = [
-            self.typed(name, inferred.get(name, onnx.TypeProto())) if name else None
-            for name in proto.output
-        ]
-        self.values.update({value.name: value for value in node.writes()})
-        if self.has_widened and not proto.domain:
-            self.mark_halves(node, proto)
-        if len(inferred) < len(node.writes()) or not self.add_native(node):
-            node.inputs, node.engine = list(read.values()), Engine.REFERENCE
-            node.function = Reference(proto, self.opsets, types)
-            self.append(node)
+    def completed(self, port: Port, value: Value) -> Port:
+        found = schemas.port_of(port.name, self.type_of(value))
+        return replace(found, shape=port.shape) if found.kind else port
 
-    def widened(self, node: Node, read: dict[str, Value]) -> dict[str, Value]:
-        """Halves become float32 for all but data movement, and for that where some already have."""
-        if node.op == "CastLike" or "Sequence" in node.op or _has_subgraphs(node):
-            # These depend on their inputs' declared types, so they get halves back.
-            return {
-                name: self.cast(x, self.halves[name]) if name in self.halves else x
-                for name, x in read.items()
-            }
-        if needs_no_arithmetic(node.op) and self.halves.keys().isdisjoint(read):
-            return read
-        wide = {name: self.cast(x, FLOAT32) for name, x in read.items() if x.dtype in HALVES}
-        self.has_widened |= bool(wide)
-        return read | wide
+    def read(
+        self, place: _Place, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
+    ) -> list[Value | None]:
+        """Adds the nodes that the outputs need, and gives those."""
+        if place.depth > 2 * MOST_NESTING:  # ONNX's own functions add a few levels
+            raise UnsupportedError(f"functions nest deeper than the limit of {MOST_NESTING}")
+        ordered = named_in_order(nodes, outputs, place.names)
+        used = {*outputs, *(name for _, proto in ordered for name in schemas.input_names(proto))}
+        for name, proto in ordered:
+            inputs = [place.names.get(one) if one else None for one in proto.input]
+            with blamed_on(Node(_full_name(proto), place.prefix + name, [], [])):
+                results = self._translate(place, proto, place.prefix + name, inputs, used)
+            for output, value in zip(proto.output, results, strict=False):
+                if output and value is not None:
+                    place.names[output] = value
+        return [place.names.get(name) for name in outputs]
 
-    def mark_halves(self, node: Node, proto: onnx.NodeProto) -> None:
-        """An output stands for a half if its schema gives it the type of an input that does."""
-        schema, halves = schemas.schema_of(node.op, node.opset), {}
-        kinds = schemas.constraints(schema.inputs, len(node.inputs))
-        for kind, name, value in zip(kinds, proto.input, node.inputs, strict=True):
-            if value is not None and value.dtype == FLOAT32:
-                declared = self.halves.get(name, self.values[name].dtype)
-                if declared is not None and declared in HALVES:
-                    halves[kind] = declared
-        kinds = schemas.constraints(schema.outputs, len(node.outputs))
-        for kind, value in zip(kinds, node.outputs, strict=True):
-            if value is not None and value.dtype == FLOAT32 and kind in halves:
-                self.halves[value.name] = halves[kind]
-
-    def output_types(
+    def _translate(
         self,
-        node: Node,
+        place: _Place,
         proto: onnx.NodeProto,
-        read: dict[str, Value],
-        types: dict[str, onnx.TypeProto],
-    ) -> dict[str, onnx.TypeProto]:
-        if node.op == "QLinearConcat":
-            return dict.fromkeys(proto.output, self.type_of(_quantised_concat_part(node)))
-        if node.op == "Slice" and _runs_back_to_an_open_end(node):
-            return schemas.output_types(proto, self.opsets, types, {})  # or it would count as empty
-        constants = {
-            name: x.constant
-            for name, x in read.items()
-            if isinstance(x.constant, np.ndarray)
-            and schemas.is_shape_like(x.constant.dtype, x.constant.shape)
-        }
-        return schemas.output_types(proto, self.opsets, types, constants)
+        name: str,
+        inputs: list[Value | None],
+        used: Collection[str],
+    ) -> Sequence[Value | None]:
+        if (function := self.functions.get(functions.key_of(proto))) is not None:
+            return self._call(place, function, proto, name, inputs)
+        domain, op = proto.domain.removesuffix("ai.onnx"), proto.op_type
+        if domain not in place.opsets:
+            raise ModelError(f"the model imports no opset of the domain {domain!r}")
+        attributes = {one.name: schemas.attribute_value(one) for one in proto.attribute}
+        if (domain, op) == ("", "Constant"):
+            return [Value.of(output, schemas.constant_of(attributes)) for output in proto.output]
+        opset, rewrite = place.opsets[domain], rewriting.REWRITES.get((domain, op))
+        outputs = [Value(one, None) if one in used and one else None for one in proto.output]
+        node = Node(op, name, list(inputs), outputs, attributes)
+        if rewrite is not None and not onnx.defs.has(op, opset, domain):
+            return self._rewrite(place, node, rewrite)
 
-    def add_native(self, node: Node) -> bool:
-        """Adds the node, or what stands for it, unless only the reference can run it."""
-        self.modernise(node)
-        has_ends = node.inputs and node.outputs and None not in (node.inputs[0], node.outputs[0])
-        if not has_ends or not is_numeric(node):
-            return False
-        if is_identity(node):
-            self.values[node.result.name] = node.data
-        elif assign_engine(node):
-            self.append(node)
-        else:
-            return False
-        return True
+        schema, proto = schemas.schema_of(op, opset, domain), _as_called(proto, domain, inputs)
+        node.attributes = {key: x for key, x in attributes.items() if key in schema.attributes}
+        if not domain and op in ("If", "Loop", "Scan"):
+            schemas.check_form(proto, place.opsets, schema)
+            return self._control(place, node, opset)
+        types = {one: self.type_of(x) for one, x in zip(proto.input, inputs, strict=True) if x}
+        inferred = schemas.output_types(proto, place.opsets, types, _shape_data(proto, node))
+        node.outputs = [
+            value and self.typed(value.name, inferred.get(value.name, onnx.TypeProto()))
+            for value in outputs
+        ]
+        if any(value.dtype is None for value in node.reads()):
+            self._forget_ranks(node)
+        self.has_dequantized |= op == "DequantizeLinear"
+        if not domain and (result := self._shortcuts.result(place.assembler, node)) is not None:
+            return [result]
+        is_narrow = op in _CONVERSIONS and not all(map(is_computable, node.reads() + node.writes()))
+        if (not domain or op == "ZipMap") and has_operator(op) and not is_narrow:
+            return self._add(place.assembler, node, opset)
+        if rewrite is not None:
+            return self._rewrite(place, node, rewrite)
+        described = [types.get(one, onnx.TypeProto()) for one in proto.input]
+        if (function := functions.definition(schema, opset, proto, described)) is not None:
+            return self._call(place, function, proto, name, inputs)
+        return self._refer(place, node, proto, types)
 
-    def modernise(self, node: Node) -> None:
-        """Rewrites old and indirect spellings, so that a rule need know only one."""
-        names = _FORMER_ATTRIBUTES.get(node.op, ())
-        if any(name in node.attributes for name in names):
-            node.inputs += [_as_input(node, name) for name in names]
-        elif node.op == "CastLike":
-            node.op, node.inputs = "Cast", node.inputs[:1]
-        elif node.op in ("SequenceConstruct", "SequenceEmpty"):
-            self.sequences[node.result] = node.reads()
-        elif node.op == "SequenceInsert" and node.data in self.sequences and node.input(2) is None:
-            self.sequences[node.result] = [*self.sequences[node.data], node.reads()[1]]
-        elif node.op == "ConcatFromSequence" and self.sequences.get(node.data):
-            node.inputs = list(self.sequences[node.data])
+    def _forget_ranks(self, node: Node) -> None:
+        """For a node of whose results nothing makes sure that they have the inferred ranks."""
+        for value in node.writes():
+            if value.dtype is not None:
+                value.rank = None
+                del self._types[value]
 
-    def append(self, node: Node) -> None:
-        """Appends a node to run, unless it can be folded now."""
-        reads, writes = node.reads(), node.writes()
-        runs_on_host = node.function is not None or needs_no_arithmetic(node.op)
-        can_fold = runs_on_host and not node.op.startswith(_RANDOM) and not _has_subgraphs(node)
-        if can_fold and all(value.constant is not None for value in reads):
-            self.define(writes, _folded(node))
-            return
-        is_static = node.op in ("Shape", "Size") or all(value.is_static for value in reads)
-        if is_static and can_fold and is_numeric(node):
-            node.engine = Engine.SHAPES
-            for value in writes:
-                value.is_static = True
-        self.nodes.append(node)
+    def _add(self, assembler: Assembler, node: Node, opset: int) -> Sequence[Value | None]:
+        if node.op != "Split":  # whose number of outputs is part of its meaning
+            del node.outputs[max(n for n, x in enumerate(node.outputs) if x) + 1 :]
+        results = list(node.outputs)
+        upgrade(assembler, node, opset)
+        assembler.add(node)
+        return results
 
-    def define(self, values: Sequence[Value], constants: Sequence[Any]) -> None:
-        for value, constant in zip(values, constants, strict=True):
-            value.constant, value.is_static = constant, True
-            if isinstance(constant, np.ndarray):
-                value.dtype, value.rank = constant.dtype, constant.ndim
-                self.folded_bytes += constant.nbytes
-        check_memory(self.folded_bytes, "folding the model's constants")
+    def _refer(
+        self, place: _Place, node: Node, proto: onnx.NodeProto, types: dict[str, onnx.TypeProto]
+    ) -> Sequence[Value | None]:
+        from abut.frontends.onnx.reference import Reference  # few models need it
 
-    def cast(self, value: Value, dtype: DType) -> Value:
-        if (value, dtype) not in self.casts:
-            self.casts[value, dtype] = result = Value(value.name, dtype, value.rank)
-            self.append(Node("Cast", f"{value.name} as {dtype}", [value], [result]))
-        return self.casts[value, dtype]
+        self._forget_ranks(node)
+        proto.output[:] = [value.name if value else "" for value in node.outputs]
+        node.op = _full_name(proto)
+        place.assembler.add_host(node, Reference(proto, place.opsets, types), Engine.REFERENCE)
+        return node.outputs
+
+    def _call(
+        self,
+        place: _Place,
+        function: onnx.FunctionProto,
+        proto: onnx.NodeProto,
+        name: str,
+        inputs: Sequence[Value | None],
+    ) -> list[Value | None]:
+        names = dict(zip(function.input, [*inputs, *[None] * len(function.input)], strict=False))
+        opsets = place.opsets | _opsets(function.opset_import)
+        inner = _Place(
+            place.assembler, place.names.new_child(names), opsets, f"{name}/", place.depth + 1
+        )
+        wanted = [
+            own if one else "" for own, one in zip(function.output, proto.output, strict=False)
+        ]
+        return self.read(inner, functions.called(function, proto), wanted)
+
+    def _rewrite(
+        self, place: _Place, node: Node, function: rewriting.Rewrite
+    ) -> list[Value | None]:
+        inner = place._replace(opsets={"": rewriting.OPSET})
+
+        def translate(proto: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value | None]:
+            if any(attribute.HasField("g") for attribute in proto.attribute):
+                raise ModelError("an attribute is a graph; expected numbers or text")
+            return self._translate(inner, proto, node.name, inputs, proto.output)
+
+        return rewriting.apply_rewrite(function, rewriting.Writer(place.assembler, node, translate))
+
+    def _control(self, place: _Place, node: Node, opset: int) -> list[Value]:
+        def read(inner: Assembler, graph: onnx.GraphProto, inputs: Sequence[Value]) -> list[Value]:
+            names: dict[str, Value | None] = {
+                name: Value.of(name, array) for name, array in weights_of(graph).items()
+            }
+            for info, value in zip(graph.input, inputs, strict=False):
+                names[info.name] = value
+                if value.dtype is None and info.type.WhichOneof("value"):
+                    self._types[value] = info.type
+            own = place._replace(assembler=inner, names=place.names.new_child(names))
+            results = self.read(own, graph.node, [info.name for info in graph.output])
+            if None in results:
+                raise ModelError(f"an output of its graph {graph.name!r} has no name")
+            return list(filter(None, results))
+
+        graphs = subgraphs.Subgraphs(read, self._types)
+        if node.op == "Scan":
+            return subgraphs.scan(graphs, place.assembler, node, opset)
+        build = subgraphs.branch if node.op == "If" else subgraphs.loop
+        return build(graphs, place.assembler, node)
 
 
-def _has_subgraphs(node: Node) -> bool:
-    return any(isinstance(value, onnx.GraphProto) for value in node.attributes.values())
+def _full_name(proto: onnx.NodeProto) -> str:
+    return ".".join(filter(None, (proto.domain.removesuffix("ai.onnx"), proto.op_type)))
 
 
-def _runs_back_to_an_open_end(node: Node) -> bool:
-    ends, steps = (np.ravel(node.constant(position)).tolist() for position in (2, 4))
-    return any(
-        end in OPEN_ENDS and step and step < 0 for end, step in zip(ends, steps, strict=False)
+def _as_called(
+    proto: onnx.NodeProto, domain: str, inputs: Sequence[Value | None]
+) -> onnx.NodeProto:
+    """A copy with a name of its own for each input. A function's caller may have left some out."""
+    names = ["" if value is None else f"input {place}" for place, value in enumerate(inputs)]
+    return onnx.NodeProto(
+        op_type=proto.op_type,
+        domain=domain,
+        input=names,
+        output=proto.output,
+        attribute=proto.attribute,
     )
 
 
-def _as_input(node: Node, attribute: str) -> Value | None:
-    if (given := node.attributes.get(attribute)) is None:
-        return None
-    dtype: DTypeLike | None = np.int64
-    if attribute == "scales":
-        dtype = FLOAT32
-    elif isinstance(given, float):
-        dtype = node.data.dtype
-    return Value.of(attribute, np.array(given, dtype))
-
-
-def _folded(node: Node) -> Sequence[Any]:
-    if node.function is not None:
-        return node.function(*(value.constant for value in node.reads()))
-    return [view.values() for view in fold(node, {value: value.view for value in node.reads()})]
-
-
-def _quantised_concat_part(node: Node) -> Value:
-    """The first part of a QLinearConcat, which ONNX has no schema to check."""
-    kinds = [value and value.dtype for value in node.inputs]
-    stored = kinds[1] if len(kinds) >= 5 else None
-    expected = [FLOAT32, stored] + [stored, FLOAT32, stored] * (len(kinds) // 3)
-    if (
-        str(stored) not in ("uint8", "int8")
-        or list(map(str, kinds)) != list(map(str, expected))
-        or not isinstance(node.attributes.get("axis"), int)
-    ):
-        raise ModelError(
-            "expected an axis, a scale and an 8-bit zero point, then each part with its own"
-        )
-    return node.reads()[2]
+def _shape_data(proto: onnx.NodeProto, node: Node) -> dict[str, np.typing.NDArray[np.integer]]:
+    """The constants from which ONNX may infer a rank, or the length of a shape."""
+    if node.op == "Slice":
+        ends, steps = (np.ravel(node.constant(position)).tolist() for position in (2, 4))
+        if any(
+            end in OPEN_ENDS and step and step < 0 for end, step in zip(ends, steps, strict=False)
+        ):
+            return {}  # or it would count as empty
+    return {
+        name: x.constant
+        for name, x in zip(proto.input, node.inputs, strict=True)
+        if x
+        and x.constant is not None
+        and schemas.is_shape_like(x.constant.dtype, x.constant.shape)
+    }

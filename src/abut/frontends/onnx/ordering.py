@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import graphlib
+from collections import ChainMap
+from collections.abc import Sequence
+from typing import Any
 
 import onnx
 
 from abut.frontends.onnx.schemas import input_names
-from abut.ir.errors import ModelError, UnsupportedError
-from abut.operators.limits import MOST_NODES
+from abut.ir.errors import ModelError
 
 
-def named_in_order(graph: onnx.GraphProto, given: set[str]) -> list[tuple[str, onnx.NodeProto]]:
-    """The nodes that the outputs need, each with a name that no other has."""
-    if len(graph.node) > MOST_NODES:
-        raise UnsupportedError(
-            f"the model has {len(graph.node):,} nodes; the limit is {MOST_NODES:,}"
-        )
-    nodes, names, makers = list(graph.node), _unique_names(graph), dict[str, int]()
+def named_in_order(
+    listed: Sequence[onnx.NodeProto], outputs: Sequence[str], given: ChainMap[str, Any]
+) -> list[tuple[str, onnx.NodeProto]]:
+    """The nodes that the outputs need, each with a name. A graph may hide an outer value."""
+    nodes, makers = list(listed), dict[str, int]()
+    names = [one.name or next(iter(one.output), "") or one.op_type or "node" for one in nodes]
     for number, node in enumerate(nodes):
         for value in filter(None, node.output):
             if (
-                value in given
+                value in given.maps[0]
                 or makers.setdefault(value, number) != number
                 or list(node.output).count(value) > 1
             ):
@@ -29,14 +30,14 @@ def named_in_order(graph: onnx.GraphProto, given: set[str]) -> list[tuple[str, o
                     f"node {names[number]!r} makes {value!r}, which is made elsewhere too"
                 )
 
-    def needs(values: list[str], reader: str) -> list[int]:
+    def needs(values: Sequence[str], reader: str) -> list[int]:
         for value in values:
             if value and value not in given and value not in makers:
                 raise ModelError(f"{reader} is {value!r}, which nothing makes")
         return [makers[value] for value in values if value in makers]
 
     sources: dict[int, list[int]] = {}
-    waiting = needs([value.name for value in graph.output], "an output of the model")
+    waiting = needs(outputs, "an output of the graph")
     while waiting:
         if (number := waiting.pop()) not in sources:
             sources[number] = needs(
@@ -51,13 +52,3 @@ def named_in_order(graph: onnx.GraphProto, given: set[str]) -> list[tuple[str, o
         except graphlib.CycleError as error:
             raise ModelError(f"node {names[error.args[1][0]]!r} is part of a cycle") from None
     return [(names[number], nodes[number]) for number in order]
-
-
-def _unique_names(graph: onnx.GraphProto) -> list[str]:
-    names: dict[str, None] = {}
-    for number, node in enumerate(graph.node):
-        name = node.name or next(iter(node.output), "") or node.op_type or "node"
-        while name in names:
-            name = f"{name}#{number}"
-        names[name] = None
-    return list(names)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import NamedTuple, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from abut.frontends.onnx.schemas import array_of
+from abut.frontends.onnx.schemas import array_of, dense, stored_bytes
 from abut.ir.errors import DTypeError, ModelError
 from abut.ir.spec import Array
 from abut.operators.limits import check_memory
@@ -45,7 +45,7 @@ def read_model(source: Source, external_data: ExternalData = None) -> Content:
         try:
             model.ParseFromString(bytes(source))
         except DecodeError as error:
-            raise ModelError(f"{what} is not ONNX, or is cut short") from error
+            raise ModelError(f"{what} is not ONNX, is cut short, or nests too deeply") from error
     else:
         raise DTypeError(
             f"source is a {type(source).__name__}; expected a path, bytes, a ModelProto or a Graph"
@@ -54,24 +54,45 @@ def read_model(source: Source, external_data: ExternalData = None) -> Content:
         raise ModelError(f"{what} is empty, or not ONNX: it has no graph with outputs")
     # Protobuf hands over as bytes any string that is not valid text.
     names: list[object] = [*(entry.domain for entry in model.opset_import), *_names(model.graph)]
+    names += [name for function in model.functions for name in _function_names(function)]
     if damaged := [name for name in names if not isinstance(name, str)]:
         raise ModelError(f"{what} is damaged: the name {damaged[0]!r} is not UTF-8")
     if isinstance(external_data, str | os.PathLike):
         folders = [Path(external_data).resolve()]
     files = external_data if isinstance(external_data, Mapping) else None
-    for tensor in _tensors(model.graph):
+    defaults = [one for function in model.functions for one in function.attribute_proto]
+    nodes = [node for function in model.functions for node in function.node]
+    for tensor in (
+        *_tensors(model.graph),
+        *_held([*defaults, *(a for n in nodes for a in n.attribute)]),
+    ):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _load_external(tensor, folders, files)
-    weights = {tensor.name: array_of(tensor) for tensor in model.graph.initializer}
+    weights = weights_of(model.graph)
     model.graph.ClearField("initializer")
+    model.graph.ClearField("sparse_initializer")
     # A message never gives memory back, so the rest is copied to a new one.
     return Content(copy.deepcopy(model), weights)
+
+
+def weights_of(graph: onnx.GraphProto) -> dict[str, Array]:
+    weights = {tensor.name: array_of(tensor) for tensor in graph.initializer}
+    return weights | {sparse.values.name: dense(sparse) for sparse in graph.sparse_initializer}
 
 
 def _names(graph: onnx.GraphProto) -> Iterator[object]:
     yield from (value.name for value in (*graph.input, *graph.output))
     yield from (tensor.name for tensor in graph.initializer)
-    for node in graph.node:
+    yield from _node_names(graph.node)
+
+
+def _function_names(function: onnx.FunctionProto) -> Iterator[object]:
+    yield from (*function.input, *function.output, *(one.domain for one in function.opset_import))
+    yield from _node_names(function.node)
+
+
+def _node_names(nodes: Iterable[onnx.NodeProto]) -> Iterator[object]:
+    for node in nodes:
         yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
         for attribute in node.attribute:
             yield attribute.name
@@ -80,12 +101,17 @@ def _names(graph: onnx.GraphProto) -> Iterator[object]:
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.TENSOR:
-                yield attribute.t
-            elif attribute.type == onnx.AttributeProto.GRAPH:
-                yield from _tensors(attribute.g)
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _held(attribute for node in graph.node for attribute in node.attribute)
+
+
+def _held(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in attributes:
+        if attribute.type == onnx.AttributeProto.TENSOR:
+            yield attribute.t
+        elif attribute.type == onnx.AttributeProto.GRAPH:
+            yield from _tensors(attribute.g)
 
 
 def _load_external(
@@ -96,16 +122,17 @@ def _load_external(
     what = f"the external data {location!r} of tensor {tensor.name!r}"
     try:
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", -1))
+        length = stored_bytes(tensor) if length < 0 else length
         if offset < 0:
             raise ValueError(f"its offset is {offset}")
         if files is None:
             with _locate(location, folders).open("rb") as file:
                 file.seek(offset)
                 left = os.fstat(file.fileno()).st_size - offset
-                check_memory(wanted := left if length < 0 else min(length, left), what)
+                check_memory(wanted := min(length, left), what)
                 data = file.read(max(wanted, 0))
         elif location in files:
-            data = bytes(files[location][offset : None if length < 0 else offset + length])
+            data = bytes(files[location][offset : offset + length])
         else:
             raise ValueError(f"external_data has only {sorted(files)}")
     except (OSError, ValueError, OverflowError) as error:

@@ -8,15 +8,18 @@ import numpy as np
 
 from abut.ir.errors import ShapeError
 from abut.ir.joining import normalize_axis
-from abut.ir.network import Node
 from abut.ir.spec import Array
+from abut.operators.registry import host
 
 
-def top_k(node: Node, x: Array, k: Array) -> tuple[Array, Array]:
-    axis, count = normalize_axis(node.attributes.get("axis", -1), x.ndim), k.item()
+@host("TopK")
+def top_k(
+    x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Array, Array]:
+    axis, count = normalize_axis(axis, x.ndim), k.item()
     if not 0 <= count <= x.shape[axis]:
         raise ShapeError(f"k is {count}; expected 0 to {x.shape[axis]}")
-    rows, wants_largest = np.moveaxis(x, axis, -1), bool(node.attributes.get("largest", 1))
+    rows, wants_largest = np.moveaxis(x, axis, -1), bool(largest)
     if count == 1 and wants_largest:
         order = rows.argmax(-1, keepdims=True)
     elif x.size and 0 < count * 4 < x.shape[axis]:

@@ -1,0 +1,1 @@
+"""Writing at positions that come from data."""

@@ -1,0 +1,156 @@
+"""Operators on quantised tensors. Products add up exactly in int32, and the rest is in float32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from abut.frontends.onnx.rewriting import Results, Writer, refuse, rewrite
+from abut.ir.errors import ModelError
+from abut.ir.network import Value
+from abut.ir.spec import FLOAT32, INT32
+
+MICROSOFT = "com.microsoft"
+_ONE = np.float32(1)
+
+
+def _centered(w: Writer, x: Value, zero: Value | None, axis: int) -> Value:
+    if not x.is_kind("iu") or (zero is not None and zero.dtype != x.dtype):
+        raise ModelError(f"an operand is {x.dtype}; expected integers, with a zero point alike")
+    if zero is None:
+        return w.cast(x, INT32)
+    return w.own("Center", x, zero, like=Value("", INT32, x.rank), axis=axis)
+
+
+@rewrite("ConvInteger")
+def integer_convolution(
+    w: Writer,
+    x: Value,
+    weights: Value,
+    x_zero: Value | None = None,
+    zeros: Value | None = None,
+    bias: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    operands = _centered(w, x, x_zero, 1), _centered(w, weights, zeros, 0)
+    return w.own("Conv", *operands, bias, like=operands[0], **attributes)
+
+
+@rewrite("MatMulInteger")
+def integer_product(
+    w: Writer, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
+    return w.MatMul(_centered(w, a, a_zero, -2), _centered(w, b, b_zero, -1))
+
+
+def _requantized(
+    w: Writer, sums: Value, scales: tuple[Value, ...], zero: Value, axis: int
+) -> Value:
+    """`scales` are the two operands' and the result's."""
+    first, second, own = (w.cast(scale, FLOAT32) for scale in scales)
+    real = w.DequantizeLinear(sums, w.Div(w.Mul(first, second), own), axis=axis)
+    return w.QuantizeLinear(real, _ONE, zero)
+
+
+@rewrite("QLinearConv")
+def quantized_convolution(w: Writer, *inputs: Value, **attributes: Any) -> Value:
+    x, x_scale, x_zero, weights, scales, zeros, scale, zero, *bias = inputs
+    sums = integer_convolution(w, x, weights, x_zero, zeros, *bias, **attributes)
+    return _requantized(w, sums, (x_scale, scales, scale), zero, 1)
+
+
+@rewrite("QLinearMatMul")
+def quantized_product(w: Writer, *inputs: Value) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    refuse(**{"a scale for each row": a_scale.constant is not None and a_scale.constant.size > 1})
+    sums = integer_product(w, a, b, a_zero, b_zero)
+    return _requantized(w, sums, (w.Reshape(a_scale, [1]), b_scale, scale), zero, -1)
+
+
+@rewrite("DynamicQuantizeLinear")
+def quantize_dynamically(w: Writer, x: Value) -> Results:
+    low, high = w.Min(w.ReduceMin(x, keepdims=0), 0), w.Max(w.ReduceMax(x, keepdims=0), 0)
+    scale = w.Where(w.Equal(low, high), _ONE, w.Div(w.Sub(high, low), 255))
+    zero = w.QuantizeLinear(w.Neg(low), scale)
+    return w.QuantizeLinear(x, scale, zero), scale, zero
+
+
+def _quantized_like(w: Writer, real: Value, scale: Value, zero: Value | None, like: Value) -> Value:
+    return w.QuantizeLinear(real, scale, zero or np.zeros((), like.dtype))
+
+
+@rewrite("QLinearAdd", "QLinearMul", domain=MICROSOFT)
+def binary(
+    w: Writer,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+) -> Value:
+    reals = w.DequantizeLinear(a, a_scale, a_zero), w.DequantizeLinear(b, b_scale, b_zero)
+    (real,) = w.several(w.node.op.removeprefix("QLinear"), 1, *reals)
+    return _quantized_like(w, real, scale, zero, a)
+
+
+@rewrite("QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT)
+@rewrite("QLinearLeakyRelu", "QLinearSigmoid", domain=MICROSOFT)
+def unary(
+    w: Writer,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    channels_last: int = 0,
+    **attributes: Any,
+) -> Value:
+    refuse(channels_last=channels_last)
+    op, real = w.node.op.removeprefix("QLinear"), w.DequantizeLinear(x, x_scale, x_zero)
+    return _quantized_like(w, w.several(op, 1, real, **attributes)[0], scale, zero, x)
+
+
+@rewrite("QGemm", domain=MICROSOFT)
+def quantized_gemm(
+    w: Writer,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    addend: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    operands = _centered(w, a, a_zero, 0), _centered(w, b, b_zero, 0 if transB else 1)
+    sums = w.Gemm(*operands, addend, transA=transA, transB=transB)
+    factor = w.Mul(w.Mul(a_scale, alpha), b_scale)
+    if scale is None:
+        return w.DequantizeLinear(sums, factor)
+    return _quantized_like(
+        w, w.DequantizeLinear(sums, w.Div(factor, scale)), w.Identity(_ONE), zero, a
+    )
+
+
+@rewrite("QLinearConcat", domain=MICROSOFT)
+def quantized_concat(w: Writer, *inputs: Value | None, axis: int) -> Value:
+    kinds = [value and value.dtype for value in inputs]
+    stored = kinds[1] if len(kinds) >= 5 else None
+    expected = [FLOAT32, stored] + [stored, FLOAT32, stored] * (len(kinds) // 3)
+    if str(stored) not in ("uint8", "int8") or list(map(str, kinds)) != list(map(str, expected)):
+        raise ModelError("expected a scale and an 8-bit zero point, then each part with its own")
+    values = list(filter(None, inputs))
+    if all(x.constant is not None for place, x in enumerate(values) if place % 3 != 2):
+        return w.own("QLinearConcat", *values, like=values[2], axis=axis)
+    reals = (w.DequantizeLinear(*values[place : place + 3]) for place in range(2, len(values), 3))
+    return w.Concat(*(w.QuantizeLinear(real, *values[:2]) for real in reals), axis=axis)

@@ -1,0 +1,81 @@
+"""Applies the operators' rules to a list of nodes, for one set of input shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from abut.ir.network import Attachment, Node, Value, blamed_on
+from abut.ir.operations import NO_CHAIN, Chain
+from abut.ir.view import View
+from abut.operators.checks import fit
+from abut.operators.registry import OPERATORS
+from abut.operators.scope import Scope
+
+SHAPE_READERS = ("ScanLength", "Shape", "Size")  # they read no element
+
+
+class NeedsHost(Exception):
+    """An If or a Loop cannot be part of a compiled program, as shows only once shapes are known."""
+
+    node: Node  # the outermost, filled in on the way up
+
+
+def apply_rules(scope: Scope, nodes: Sequence[Node], views: dict[Value, View]) -> None:
+    """Records the nodes' operations in `scope`, and adds their outputs to `views`."""
+    outer = scope.node
+    try:
+        for node in nodes:
+            for value in node.reads():
+                if value.constant is not None:
+                    views[value] = value.view
+            with blamed_on(node):
+                results = apply_rule(scope, node, views)
+            views.update(zip(node.writes(), results, strict=True))
+    except NeedsHost as need:
+        need.node = node
+        raise
+    finally:
+        scope.node = outer
+
+
+def apply_rule(scope: Scope, node: Node, views: Mapping[Value, View]) -> list[View]:
+    """Gives a view for each value that the node writes."""
+    scope.node, scope.effort = node, scope.effort + 1
+    if node.function is not None:
+        if not all(views[value].is_constant for value in node.reads()):
+            raise NeedsHost
+        return list(map(View.over, node.function(*(views[x].values() for x in node.reads()))))
+    if node.formula is not None:
+        x, *operands = (views[value] for value in node.reads())
+        return [scope.apply(Chain(node.formula, tuple(operands)), x)]
+
+    def chain(attachment: Attachment) -> Chain:
+        return Chain(attachment.formula, tuple(views[value] for value in attachment.operands))
+
+    operator = OPERATORS[node.op]
+    inputs: list[Any] = [value and views[value] for value in node.inputs]
+    keywords = dict(node.attributes)
+    if node.bodies:
+        keywords["bodies"] = node.bodies
+    elif not all(views[x].is_constant for x in filter(None, map(node.input, operator.known))):
+        raise NeedsHost
+    if node.after is not None:
+        keywords["after"] = chain(node.after)
+    if node.before is not None:
+        before, shape = chain(node.before), inputs[0].shape
+        if not fit(before.operands, shape):  # it was fused before shapes were known
+            inputs[0], before = scope.apply(before, inputs[0]), NO_CHAIN
+        keywords["before"] = before.map(lambda operand: operand.broadcast(shape))
+    result = operator.function(scope, *inputs, **keywords)
+    results = result if isinstance(result, list) else [result]
+    written = [
+        # A normalisation's statistics may have a type of their own.
+        view
+        if not value.is_numeric or view.dtype == value.dtype
+        else scope.copy(view, None, value.dtype)
+        for value, view in zip(node.outputs, results, strict=False)
+        if value is not None
+    ]
+    scope.applied.append((node, written))
+    return written
