@@ -56,6 +56,8 @@ def wild_grid(**attributes):
 
 NORM = (("Mul", "ps"), ("Add", "ps"), ("Relu",))
 ONES, IMAGE, VOLUME = [1, 1, 1, 1], (2, 19, 9, 11), (2, 6, 5, 7, 9)
+PLACES = np.random.default_rng(0).integers(-19, 19, (2, 5, 7))
+
 CASES = {
     "first layer": convolution((2, 3, 21, 18), 20, (7, 7), strides=[2, 2], pads=[3, 3, 3, 3]),
     "first layer, normalised": convolution((1, 3, 9, 9), 16, (3, 3), before=NORM, pads=ONES),
@@ -233,6 +235,37 @@ CASES = {
     "position of the largest": single("ArgMax", {"a": IMAGE}, axis=1, keepdims=0),
     "position among few": single("ArgMax", {"a": (2, 37, 3)}, axis=2),
     "position of the smallest": single("ArgMin", {"a": (3, 4101)}, axis=-1, select_last_index=1),
+    "gather by input": single("Gather", {"a": IMAGE, "b": PLACES[0]}, axis=1),
+    "gather of elements": single("GatherElements", {"a": (2, 5, 19), "b": PLACES}, axis=-1),
+    "gather of rows": single("GatherND", {"a": (19, 19, 37), "b": PLACES[..., :2]}),
+    "scatter of elements": single(
+        "ScatterElements",
+        {"a": (2, 5, 19), "b": PLACES, "c": PLACES.shape},
+        axis=2,
+        reduction="add",
+    ),
+    "scatter of rows": single(
+        "ScatterND", {"a": (19, 37), "b": np.array([[-1], [0]]), "c": (2, 37)}
+    ),
+    "running sum": single("CumSum", {"a": IMAGE}, {"b": 1}, reverse=1, exclusive=1),
+    "running sum along rows": single("CumSum", {"a": PLACES}, {"b": -1}),
+    "one hot": single("OneHot", {"a": PLACES}, {"b": 19, "c": floats(2, 5)}),
+    "triangle": single("Trilu", {"a": IMAGE}, {"b": -1}),
+    "comparison": single("Less", {"a": PLACES, "b": PLACES[0, 0]}),
+    "choice": single("Where", {"a": PLACES > 0, "b": PLACES.shape, "c": (5, 1)}),
+    "product of integers": single("MatMul", {"a": PLACES, "b": PLACES[0].T.copy()}),
+    "sine": single("Sin", {"a": IMAGE}),
+    "cubic": single("Resize", {"a": IMAGE}, {"c": floats(1, 1, 1.7, 0.6)}, mode="cubic"),
+    "antialiased": single("Resize", {"a": IMAGE}, {"d": [2, 19, 4, 3]}, mode="linear", antialias=1),
+    "grid, cubic": grid_sample(IMAGE, (3, 7), mode="cubic"),
+    "grid of a volume": single("GridSample", {"a": VOLUME, "b": (VOLUME[0], 2, 3, 5, 3)}),
+    "columns to image": single("Col2Im", {"a": (2, 18, 12)}, {"b": [4, 6], "c": [2, 3]}),
+    "regions": single(
+        "RoiAlign",
+        {"a": IMAGE, "b": floats([-3, 1, 30, 6], [2, 2, 2.5, 9]), "c": np.array([1, 0])},
+        output_height=2,
+        output_width=3,
+    ),
     "attention": single(
         "Attention", {"a": (2, 6, 7, 9), "b": (2, 3, 19, 9), "c": (2, 3, 19, 5)}, opset=23
     ),

@@ -40,7 +40,8 @@ BODIES = {
         part = Slice(x, zero, stop) each = ReduceSum(part, zero) new = Add(old, each)""",
     "with a node on the host": """on = Identity(go) found = NonZero(old) f = Cast<to=1>(found)
         each = ReduceSum(f) new = Sub(old, each)""",
-    "with a branch": """on = Identity(go) total = ReduceSum<keepdims=0>(old) low = Less(total, limit)
+    "with a branch": """on = Identity(go) total = ReduceSum<keepdims=0>(old)
+        low = Less(total, limit)
         new = If(low) <then_branch = t () => (a) { b = Abs(old) a = Add(b, b) },
                        else_branch = e () => (c) { c = Identity(outer) }>
         each = Neg(new)""",
@@ -116,7 +117,7 @@ def test_a_long_loop_is_one_program():
 @pytest.mark.parametrize("call", ["Loop(n, yes, x)", 'Loop("", yes, x)'])
 def test_a_bad_index_ends_a_loop(call, device):
     model = loop("on = Identity(go) row = Gather(x, i) new = Add(old, row)", call, stacks=False)
-    with pytest.raises(abut.ShapeError, match="'row' .*index is 3; expected one from -3 to 2"):
+    with pytest.raises(abut.ShapeError, match=r"'row' .*index is 3; expected one from -3 to 2"):
         abut.load(model, device=device)(X, np.array(10**12))
 
 
@@ -131,7 +132,8 @@ def test_a_loop_that_fills_a_sequence(device):
     model = parsed(
         """(float[3, 5] x, int64 n) => (y, parts) { empty = SequenceEmpty()
             parts = Loop(n, yes, empty) <body = b (int64 i, bool go, seq(float) old) => (on, new) {
-                on = Identity(go) row = Gather(x, i) part = Tanh(row) new = SequenceInsert(old, part)
+                on = Identity(go) row = Gather(x, i) part = Tanh(row)
+                new = SequenceInsert(old, part)
             }>
             y = ConcatFromSequence<axis=0, new_axis=1>(parts) }""",
         **NUMBERS,
@@ -236,12 +238,14 @@ def nested(depth, op):
     graph = "v0 = Add(x, x)"
     for level in range(1, depth + 1):
         inner = f"g () => (v{level - 1}) {{ {graph} }}"
-        graph = f"v{level} = If(flag) <then_branch = {inner}, else_branch = g () => (o) {{ o = Neg(x) }}>"
+        graph = f"""v{level} = If(flag) <then_branch = {inner},
+            else_branch = g () => (o) {{ o = Neg(x) }}>"""
         if op == "Loop":
             head = f"(int64 i{level}, bool go{level}) => (on{level}, s{level})"
             body = inner.partition("{")[2][:-1]
             graph = f"""v{level} = Loop(one, yes) <body = g {head} {{ {body}
-                on{level} = Identity(go{level}) s{level} = ReduceSum<keepdims=0>(v{level - 1}) }}>"""
+                on{level} = Identity(go{level})
+                s{level} = ReduceSum<keepdims=0>(v{level - 1}) }}>"""
     return parsed(f"(float[3, 5] x, bool flag) => (v{depth}) {{ {graph} }}", **NUMBERS)
 
 

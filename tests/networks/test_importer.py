@@ -25,7 +25,8 @@ IMAGE = {"x": normal(1, 3, 8, 8)}
 def test_a_declared_output_size_may_be_stale():
     model = parsed(
         """(float[1, 3, h, w] x) => (float[128, 4] y) {
-            c = Conv<strides = [8, 8]>(x, k) t = Transpose<perm = [2, 3, 0, 1]>(c) y = Reshape(t, s) }""",
+            c = Conv<strides = [8, 8]>(x, k) t = Transpose<perm = [2, 3, 0, 1]>(c)
+            y = Reshape(t, s) }""",
         k=weights(8, 3, 8, 8),
         s=[-1, 4],
     )
@@ -37,7 +38,8 @@ def test_a_declared_output_size_may_be_stale():
     "text",
     [
         "t = Shape(x) s = Mul(t, twice) y = Resize(x, nothing, nothing, s)",
-        "s = Shape(x) f = Cast<to=1>(s) m = Mul(f, more) r = Floor(m) n = Cast<to=7>(r) y = Resize(x, , , n)",
+        """s = Shape(x) f = Cast<to=1>(s) m = Mul(f, more) r = Floor(m) n = Cast<to=7>(r)
+        y = Resize(x, , , n)""",
     ],
     ids=["as tf2onnx writes it", "as torchvision does"],
 )
@@ -50,7 +52,8 @@ def test_resizes_that_inference_rejects(text):
 @pytest.mark.parametrize("window", ["", "window"])
 def test_short_time_transforms(shape, window):
     onesided = int(shape[2:] != (2,))
-    text = f"(float{list(shape)} x) => (y) {{ y = STFT<onesided = {onesided}>(x, step, {window}, size) }}"
+    text = f"""(float{list(shape)} x) => (y) {{
+        y = STFT<onesided = {onesided}>(x, step, {window}, size) }}"""
     check(parsed(text, 17, step=4, size=8, window=normal(8)), {"x": normal(*shape)})
 
 
@@ -113,6 +116,28 @@ def test_opsets_before_7(opset):
     assert_close(abut.load(network(opset)).run(IMAGE), expected(network(7), IMAGE))
 
 
+EARLY = {
+    "Add<broadcast = 1, axis = 1>(x, v)": lambda x, v: x + v[:, None, None],
+    "Sub<broadcast = 1>(x, v)": lambda x, v: x - v,
+    "Pow<broadcast = 1, axis = 2>(x, v)": lambda x, v: x ** v[:, None],
+    "PRelu(x, v)": lambda x, v: np.where(x < 0, x * v[:, None, None], x),
+    'Cast<to = "INT32">(x)': lambda x, v: x.astype(np.int32),
+    "Concat(x, x)": lambda x, v: np.concatenate([x, x], 1),
+    "Pad<paddings = [0, 0, 1, 0, 0, 0, 0, 2]>(x)": lambda x, v: np.pad(
+        x, [(0, 0), (0, 0), (1, 0), (0, 2)]
+    ),
+    "Upsample<height_scale = 2.0, width_scale = 1.0>(x)": lambda x, v: x.repeat(2, 2),
+    "GlobalLpPool<p = 1.0>(x)": lambda x, v: abs(x).sum((2, 3), keepdims=True),
+}
+
+
+@pytest.mark.parametrize("call", EARLY)
+def test_the_first_opset_with_a_free_batch_axis(call):
+    model = parsed(f"(float[N, 3, 3, 3] x, float[3] v) => (y) {{ y = {call} }}", 1)
+    x, v = 3 * normal(2, 3, 3, 3), floats(1, 2, 3)
+    assert_close(abut.load(model).run({"x": x, "v": v}), {"y": EARLY[call](x, v)})
+
+
 def test_a_batch_norm_for_each_pixel():
     parameters = dict(zip("bcde", abs(normal(4, 3, 8, 8)), strict=True))
     check(*single("BatchNormalization", {"a": (2, 3, 8, 8)}, parameters, opset=7, spatial=0))
@@ -126,7 +151,8 @@ def test_layer_norms_before_their_opset(op):
 def test_a_batch_norm_with_momentum_inside_a_branch():
     """PyTorch always writes `momentum`, which does not mean training."""
     branch = "g () => (t) { t = BatchNormalization<momentum = 0.9>(x, s, s, s, v) }"
-    text = f"(float[1, 3, 8, 8] x, bool c) => (y) {{ y = If(c) <then_branch = {branch}, else_branch = {branch}> }}"
+    text = f"""(float[1, 3, 8, 8] x, bool c) => (y) {{
+        y = If(c) <then_branch = {branch}, else_branch = {branch}> }}"""
     check(parsed(text, 13, s=normal(3), v=floats(1, 2, 3)), IMAGE | {"c": np.array(True)})
 
 
@@ -150,10 +176,12 @@ def test_sparse_initializers(indices):
 WITH_FUNCTIONS = """<ir_version: 10, opset_import: ["" : 17, "local" : 1]>
     main (float[400] x) => (y, z) { y = local.Outer(x) z = local.Outer<slope = 0.1>(x, x) }
     <domain: "local", opset_import: ["local" : 1, "other" : 1, "" : 17]>
-    Outer <slope: float = 0.5> (a, low) => (b) { c = other.Inner<alpha: float = @slope>(a) b = Clip(c, ) }
+    Outer <slope: float = 0.5> (a, low) => (b) {
+        c = other.Inner<alpha: float = @slope>(a) b = Clip(c, ) }
     <domain: "other", opset_import: ["" : 17]>
     Inner <alpha> (a) => (b) {
-        k = Constant<value = float[1] {2}>() c = LeakyRelu<alpha: float = @alpha>(a) b = Mul(c, k) }"""
+        k = Constant<value = float[1] {2}>()
+        c = LeakyRelu<alpha: float = @alpha>(a) b = Mul(c, k) }"""
 
 
 def test_functions_with_defaults_imports_and_external_data(tmp_path):
@@ -172,7 +200,8 @@ def test_functions_with_defaults_imports_and_external_data(tmp_path):
 def test_a_function_may_be_called_without_an_optional_input():
     text = """<ir_version: 10, opset_import: ["" : 17, "local" : 1]>
         main (float[4] x, float top) => (y, z) { y = local.F(x) z = local.F(x, , top) }
-        <domain: "local", opset_import: ["" : 17]> F (a, low, high) => (b) { b = Clip(a, low, high) }"""
+        <domain: "local", opset_import: ["" : 17]>
+        F (a, low, high) => (b) { b = Clip(a, low, high) }"""
     check(onnx.parser.parse_model(text), {"x": normal(4), "top": np.array(0.1, np.float32)})
 
 
@@ -184,7 +213,8 @@ def test_functions_that_never_end_or_that_explode_are_refused_at_once(calls, wor
     )
     for level in range(21):
         nodes = body.format(inner=level - bool(calls)) if level else f"v{calls or 1} = Neg(v0)"
-        text += f'<domain: "local", opset_import: ["" : 17]> F{level} (v0) => (v{calls or 1}) {{ {nodes} }}'
+        text += '<domain: "local", opset_import: ["" : 17]>'
+        text += f" F{level} (v0) => (v{calls or 1}) {{ {nodes} }}"
     with pytest.raises(abut.UnsupportedError, match=words):
         abut.load(onnx.parser.parse_model(text))
 

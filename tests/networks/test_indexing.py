@@ -67,7 +67,7 @@ def test_the_first_bad_index_is_the_one_that_is_named(device):
     nodes = [node("Gather", "table rows", "first"), node("Gather", "x first", "second")]
     inputs = {"table": np.array([9, 0]), "rows": np.array([1]), "x": normal(3)}
     model = abut.load(model_of(nodes, inputs, "second"), device=device)
-    with pytest.raises(abut.ShapeError, match="'first' .*index is 5"):
+    with pytest.raises(abut.ShapeError, match=r"'first' .*index is 5"):
         model.run(inputs | {"rows": np.array([5])})
 
 

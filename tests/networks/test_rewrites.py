@@ -45,7 +45,7 @@ CASES = {
         {"a": (5, 2, 3), "b": (4, 2, 3)},
         {"transBatchA": 1, "transBatchB": 1, "transB": 1},
     ),
-    "TransposeMatMul": ({"a": (5, 3), "b": (5,)}, {"transA": 1, "transB": 1}),
+    "TransposeMatMul": ({"a": (5, 3), "b": (2, 5)}, {"transA": 1, "transB": 1}),
     "Gelu": ({"a": ROWS}, {}),
     "BiasGelu": ({"a": ROWS, "b": WIDTH}, {}),
     "FastGelu": ({"a": ROWS, "b": WIDTH}, {}),
@@ -143,7 +143,7 @@ def test_grouped_attention(length, past, lasts, is_packed, options):
 def test_an_option_that_a_rewrite_lacks_is_refused():
     with pytest.raises(abut.UnsupportedError, match=r"com.microsoft.Attention.*with do_rotary"):
         abut.load(microsoft("Attention", PROJECTED, num_heads=2, do_rotary=1)[0])
-    with pytest.raises(abut.ModelError, match="num_heads is 2.0; expected int"):
+    with pytest.raises(abut.ModelError, match=r"num_heads is 2\.0; expected int"):
         abut.load(microsoft("Attention", PROJECTED, num_heads=2.0)[0])
 
 

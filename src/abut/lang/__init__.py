@@ -17,6 +17,7 @@ from abut.lang.values import (
     library,
     maximum,
     minimum,
+    rounded,
     select,
 )
 
@@ -47,6 +48,7 @@ __all__ = [
     "library",
     "maximum",
     "minimum",
+    "rounded",
     "select",
     "trace",
     "type_of",

@@ -189,6 +189,13 @@ def fma(left: Operand, right: Operand, addend: Operand) -> Value:
     return operands[0].recorder.record(Value, "fma", operands[0].type, *operands)
 
 
+def rounded(value: Value) -> Value:
+    """A float as it stands. GPU compilers would else merge its operation with later ones."""
+    if value.type.kind != "float":
+        return value
+    return value.recorder.record(Value, "rounded", value.type, value)
+
+
 def library(function: str, *operands: Value) -> Value:
     """A function of floats from C's library, on a target that has a "math library"."""
     values = _unify(*operands)

@@ -154,7 +154,7 @@ class Runner:
             fresh.append(value)
         values.update(plan.constants)
         if plan.checked:
-            arrays.append(fault := np.empty(3, INT32))
+            arrays.append(fault := np.zeros(3, INT32))
         device, executable = self.devices[plan.stretch.choice], plan.executable
         arena = device.take_arena(executable.arena_bytes)
         stream = None if library is None else library.stream()

@@ -228,6 +228,8 @@ class _Renderer:
             function = f"llvm.{_INTRINSICS[op]}.{_suffix(instruction.type)}"
             return self.call(function, type, *((type, self.name(value)) for value in operands))
         match op:
+            case "rounded":  # LLVM merges nothing unless it is told to
+                return self.name(operands[0])
             case "negate":
                 return self.emit(f"fneg {self.typed(operands[0])}")
             case "select":

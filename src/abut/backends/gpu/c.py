@@ -109,6 +109,7 @@ class OpenClC(_C):
     """The kernel takes the arguments, and then a buffer for each pointer."""
 
     GROUP, THREAD = "(unsigned)get_group_id(0)", "(unsigned)get_local_id(0)"
+    ZERO = "(unsigned)get_group_id(2)"
     BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
     LONG, GLOBAL, SHARED, VECTOR = "long", "__global ", "__local ", "({type})({words})"
 
@@ -128,6 +129,7 @@ class CudaC(_C):
     """
 
     GROUP, THREAD = "blockIdx.x", "threadIdx.x"
+    ZERO = "blockIdx.z"
     BARRIER = "__syncthreads();"
     LONG, GLOBAL, SHARED, VECTOR = "long long", "", "", "make_{type}({words})"
 

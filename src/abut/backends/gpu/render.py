@@ -83,6 +83,7 @@ class Renderer(ABC):
     GROUP: str
     THREAD: str
     BARRIER: str
+    ZERO: str  # an unsigned word that no compiler knows to be 0
     HAS_SPARE_GROUPS = False  # a launch may have more groups than it needs
 
     @abstractmethod
@@ -255,6 +256,10 @@ class Renderer(ABC):
                 return names[0]
             case "select":
                 return self.select(*names)
+            case "rounded":
+                word = U64 if source == F64 else U32
+                zero = self.convert(self.ZERO, U32, word)
+                return self._bits(f"{self._bits(names[0], source, word)} ^ {zero}", word, source)
             case "negate":
                 return f"-({names[0]})"
             case "cast":

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from abut.backends.gpu.render import ENTRY, Address, Renderer
 from abut.ir.spec import ceil_divide
-from abut.lang import BOOL, I32, U32, Function, Instruction, Type
+from abut.lang import BOOL, I32, I64, U32, U64, Function, Instruction, Type
 
 _ELEMENTS = {4: "u32", 8: "vec2<u32>", 16: "vec4<u32>"}
 _ATOMIC = "atomic<u32>"
@@ -43,6 +43,7 @@ def _name(type: Type) -> str:
 class _Wgsl(Renderer):
     GROUP, THREAD = "(group.y * groups.x + group.x)", "thread"
     BARRIER = "workgroupBarrier();"
+    ZERO = "group.z"
     HAS_SPARE_GROUPS = True
 
     def __init__(self, function: Function, aligned: Sequence[bool], memories: Sequence[Memory]):
@@ -86,6 +87,8 @@ class _Wgsl(Renderer):
         return f"{_name(type)}(from_bits({int.from_bytes(struct.pack('>f', value))}u))"
 
     def convert(self, name: str, source: Type, target: Type) -> str:
+        if (source, target) in ((U32, I64), (I32, U64)):  # Naga would extend by the target's sign
+            name = f"{_name(U64 if source == U32 else I64)}({name})"
         return name if source == target else f"{_name(target)}({name})"
 
     def reinterpret(self, name: str, source: Type, target: Type) -> str:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from abut.lang import F32, I32, U32, Builder, Value, fma, maximum, minimum, select
+from abut.lang import F32, I32, U32, Builder, Value, fma, maximum, minimum, rounded, select
 
 _SQUARINGS = 6
 # ln 2 in two parts; the first has few enough bits that its product with an exponent is exact.
@@ -38,7 +38,7 @@ def _power_of_two(exponent: Value) -> Value:
 def exp(x: Value) -> Value:
     x = minimum(maximum(x, -105.0), 90.0)
     whole = (x * math.log2(math.e)).apply("round")
-    mantissa = _polynomial(fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x)), _EXP_FIT)
+    mantissa = _polynomial(fma(whole, -_LN2_LOW, rounded(fma(whole, -_LN2_HIGH, x))), _EXP_FIT)
     n = select(whole.equals(whole), whole, 0.0).cast(I32)  # the mantissa carries any NaN
     # Two factors reach the subnormals and infinity, which one exponent field cannot.
     return mantissa * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
@@ -151,7 +151,7 @@ def _quarter_turns(x: Value) -> tuple[Value, Value]:
     whole = (select(is_small, x, 0.0) * (2 / math.pi)).apply("round")
     near = x
     for part in _RIGHT_ANGLE:
-        near = fma(whole, -part, near)
+        near = rounded(fma(whole, -part, near))
     quarters, rest = k.variable(whole.cast(I32)), k.variable(near)
     with k.when(size.fold(maximum) >= _LARGE_ANGLE_BITS):
         turn = _fraction_of_a_turn(maximum(size, _LARGE_ANGLE_BITS))

@@ -13,7 +13,7 @@ from abut.compute.move.convert import encode
 from abut.ir.dtypes import DType
 from abut.ir.formula import Formula, Term
 from abut.ir.spec import FLOAT64
-from abut.lang import BOOL, F32, Operand, Value, fma, library, maximum, minimum, select
+from abut.lang import BOOL, F32, Operand, Value, library, maximum, minimum, rounded, select
 
 _EXPONENT_BITS = 6  # a larger power of anything but 0, 1 or -1 overflows every integer type
 
@@ -112,9 +112,10 @@ def _rounding(name: str) -> Callable[[Value], Value]:
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "same": lambda x: x,
-    "add": Value.__add__,
-    "subtract": Value.__sub__,
-    "multiply": Value.__mul__,
+    # Each rounds, as its node does in ONNX. With a fused multiply-add, x * x - x * x is not 0.
+    "add": lambda x, y: rounded(x + y),
+    "subtract": lambda x, y: rounded(x - y),
+    "multiply": lambda x, y: rounded(x * y),
     "divide": _divide,
     "remainder": _remainder,
     "negate": Value.__neg__,
@@ -152,10 +153,6 @@ def evaluate(formula: Formula, inputs: Sequence[Value]) -> Value:
             return _number(operands[0], term.literal)
         if term.function == "cast":
             return _cast(operands[0], np.dtype(term.dtype))
-        if term.function == "add" and term.slots[0] >= formula.arity:
-            product = formula.terms[term.slots[0] - formula.arity]
-            if product.function == "multiply":
-                return fma(slots[product.slots[0]], slots[product.slots[1]], operands[1])
         return FUNCTIONS[term.function](*operands)
 
     return formula.evaluate(inputs, compute)[-1]

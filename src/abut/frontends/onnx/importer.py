@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -60,8 +61,6 @@ def import_model(content: Content, fed: Collection[str] = ()) -> Imported:
         raise UnsupportedError(f"the model has opset {opset}; expected one that ONNX has")
     importer = _Importer({(f.domain, f.name, f.overload): f for f in model.functions})
     functions.check_size(model.graph, importer.functions)
-    if opset < versions.OLDEST_OPSET:
-        model, opsets[""] = versions.converted(content, opset), versions.OLDEST_OPSET
     graph, assembler = model.graph, Assembler()
     weights = content.weights | weights_of(graph)
     names: dict[str, Value | None] = {name: Value.of(name, x) for name, x in weights.items()}
@@ -167,6 +166,9 @@ class _Importer:
         opset, rewrite = place.opsets[domain], rewriting.REWRITES.get((domain, op))
         outputs = [Value(one, None) if one in used and one else None for one in proto.output]
         node = Node(op, name, list(inputs), outputs, attributes)
+        if not domain and versions.is_outdated(op, opset):
+            modern = functools.partial(versions.modern, opset)
+            return self._rewrite(place, node, modern, versions.OLDEST_OPSET)
         if rewrite is not None and not onnx.defs.has(op, opset, domain):
             return self._rewrite(place, node, rewrite)
 
@@ -201,7 +203,7 @@ class _Importer:
         for value in node.writes():
             if value.dtype is not None:
                 value.rank = None
-                del self._types[value]
+                self._types.pop(value, None)
 
     def _add(self, assembler: Assembler, node: Node, opset: int) -> Sequence[Value | None]:
         if node.op != "Split":  # whose number of outputs is part of its meaning
@@ -241,9 +243,9 @@ class _Importer:
         return self.read(inner, functions.called(function, proto), wanted)
 
     def _rewrite(
-        self, place: _Place, node: Node, function: rewriting.Rewrite
+        self, place: _Place, node: Node, function: rewriting.Rewrite, opset: int = rewriting.OPSET
     ) -> list[Value | None]:
-        inner = place._replace(opsets={"": rewriting.OPSET})
+        inner = place._replace(opsets={"": opset})
 
         def translate(proto: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value | None]:
             if any(attribute.HasField("g") for attribute in proto.attribute):
