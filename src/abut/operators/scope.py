@@ -210,8 +210,8 @@ def scalar(number: float, dtype: DType = FLOAT32) -> View:
 
 def positions(extent: int, axis: int, rank: int, dtype: DType = INT32) -> View:
     """0, 1, 2 and so on along one axis of `rank`."""
-    check_shape((extent,), 8)
-    counted = View.of_constant(np.arange(extent).astype(dtype))
+    check_shape((extent,), 2 * dtype.itemsize)  # with room for what is made from it
+    counted = View.of_constant(np.arange(extent, dtype=dtype))
     return counted.with_unit_axes(other for other in range(rank) if other != axis % rank)
 
 
