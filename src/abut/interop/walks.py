@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -32,7 +33,7 @@ _TORCH_FUNCTIONS = (
 
 @functools.cache
 def load_walk(array_type: type, device: str = "cpu") -> Walk | None:
-    """Compiles the walk for arrays or for tensors. None for a PyTorch that it cannot read."""
+    """Compiles the walk for arrays or for tensors. None where it could not read them."""
     return _load(walk(_HEAD_BYTES, array_type is not np.ndarray), array_type, device)
 
 
@@ -41,14 +42,43 @@ def load_measure(array_type: type) -> Measure | None:
 
 
 def _load(routine: Kernel, array_type: type, device: str) -> Callable[..., Any] | None:
+    particulars = () if array_type is np.ndarray else _torch_particulars(device)
+    if not (_has_usual_objects() and all(particulars)):
+        return None
     from abut.backends.cpu.builtin import builtin
 
-    functions = map(_torch_function, _TORCH_FUNCTIONS)
-    particulars = () if array_type is np.ndarray else (*_dispatch_keys(device), *functions)
-    if not all(particulars):
-        return None
     basics = (id(None), id(True), id(array_type), tuple.__basicsize__, id(_EMPTY))
     return builtin(routine, reader.Context(*basics, *particulars))
+
+
+def _words(address: int, first: int, count: int) -> list[int]:
+    return list((ctypes.c_int64 * count).from_address(address + 8 * first))
+
+
+def _has_usual_objects() -> bool:
+    """Whether tuples, arrays and their types have their fields where the routines read them."""
+    if sys.implementation.name != "cpython" or sys.maxsize != (1 << 63) - 1:
+        return False
+    dtype = np.dtype(np.int16, metadata={})
+    array = np.empty((3, 5), dtype).T
+    pair = (array, dtype)
+    kind, data, rank, shape, strides, _, descriptor = _words(id(array) + _HEAD_BYTES, -1, 7)
+    _, code, _, itemsize, _, metadata = _words(id(dtype) + _HEAD_BYTES, 0, 6)
+    return (
+        _words(id(pair) + tuple.__basicsize__, 0, 2) == [id(array), id(dtype)]
+        and (kind, data, descriptor) == (id(np.ndarray), array.ctypes.data, id(array.dtype))
+        and (rank & 0xFFFF_FFFF, code >> 32, code >> 16 & 0xFF) == (2, dtype.num, ord("="))
+        and (itemsize, bool(metadata)) == (2, True)
+        and _words(shape, 0, 2) + _words(strides, 0, 2) == [*array.shape, *array.strides]
+    )
+
+
+def _torch_particulars(device: str) -> tuple[int, ...]:
+    """The rest of a `Context`. None of it is public, and a zero stands for what is missing."""
+    try:
+        return (*_dispatch_keys(device), *map(_torch_function, _TORCH_FUNCTIONS))
+    except (AttributeError, OSError, RuntimeError, TypeError):
+        return (0,)
 
 
 def _torch_function(name: str) -> int:
@@ -84,17 +114,13 @@ def _has_usual_fields(keys_word: int) -> bool:
     torch = loaded_torch()
     low = torch.empty_strided((2, 3, 5), (1, 70, 11), dtype=torch.float64, device="cpu")
     high = torch.empty_strided((2,) * 6, (3, 4, 5, 6, 7, 8), dtype=torch.int16, device="cpu")
-
-    def words(address: int, first: int, count: int) -> list[int]:
-        return list((ctypes.c_int64 * count).from_address(address + 8 * first))
-
     low_keys, high_keys = (tensor._cdata + 8 * keys_word for tensor in (low, high))
     # The types are 7 and 2 in PyTorch's stable numbering. The device is the CPU, index -1.
-    types = [words(keys, reader.TENSOR_TYPE, 1)[0] & 0xFFFF_FFFF for keys in (low_keys, high_keys)]
+    types = [_words(keys, reader.TENSOR_TYPE, 1)[0] & 0xFFFF_FFFF for keys in (low_keys, high_keys)]
     return (
         types == [0xFF00_0007, 0xFF00_0002]
-        and words(low_keys, reader.RANK, 4) == [3, 2, 3, 5]
-        and words(low_keys, reader.STRIDES, 3) == [1, 70, 11]
-        and words(high_keys, reader.RANK, 1) == [reader.INLINE_RANK + 1]
-        and words(words(high_keys, reader.SIZES, 1)[0], 0, 12) == [*high.shape, *high.stride()]
+        and _words(low_keys, reader.RANK, 4) == [3, 2, 3, 5]
+        and _words(low_keys, reader.STRIDES, 3) == [1, 70, 11]
+        and _words(high_keys, reader.RANK, 1) == [reader.INLINE_RANK + 1]
+        and _words(_words(high_keys, reader.SIZES, 1)[0], 0, 12) == [*high.shape, *high.stride()]
     )
