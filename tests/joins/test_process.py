@@ -1,4 +1,4 @@
-"""Joins in a long-lived process: the pool, memory, threads, forks and the compiler."""
+"""Joins in a long-lived process: memory, threads, forks and the compiler."""
 
 import multiprocessing
 import sys
@@ -11,36 +11,9 @@ from support import assert_same, random_array, run_python
 
 import abut
 from abut.backends.cpu import compiler
-from abut.interop import pool
 
 BYTE = np.dtype("u1")
 MEBIBYTE = 1 << 20
-
-
-def test_a_block_returns_only_when_its_last_view_is_gone():
-    result = pool.empty((MEBIBYTE,), BYTE)
-    address, view = result.ctypes.data, memoryview(result[10:].reshape(2, -1).T)
-    del result
-    other = pool.empty((MEBIBYTE,), BYTE)
-    assert other.ctypes.data != address
-    del view
-    assert pool.empty((MEBIBYTE,), BYTE).ctypes.data == address
-
-
-def test_a_block_is_at_most_a_quarter_larger_than_its_result():
-    for nbytes in np.geomspace(pool.LEAST_BYTES, 64 * MEBIBYTE, 200).astype(int).tolist():
-        assert nbytes <= len(pool.empty((nbytes,), BYTE).base) <= 1.25 * nbytes
-
-
-def test_idle_memory_is_capped_and_can_be_released(monkeypatch):
-    abut.release_memory()
-    monkeypatch.setattr(pool._pool, "limit", 5 * MEBIBYTE)
-    for size in (1, 2, 3, 6):
-        pool.empty((size * MEBIBYTE,), BYTE)
-    held = [capacity // MEBIBYTE for capacity, blocks in pool._pool.idle.items() for _ in blocks]
-    assert sorted(held) == [2, 3]
-    abut.release_memory()
-    assert not any(pool._pool.idle.values())
 
 
 def test_an_impossible_result_is_a_memory_error(kernels):
@@ -78,17 +51,18 @@ def test_a_small_join_compiles_nothing_once_the_compiler_is_loaded():
     assert printed.strip() == "0"
 
 
-def test_a_small_block_is_renewed_only_when_its_last_view_is_gone():
-    view = pool.empty((pool.LEAST_BYTES,), BYTE)[1:]
-    address = pool.empty((pool.LEAST_BYTES,), BYTE).ctypes.data
-    assert address != view.ctypes.data - 1
-    assert pool.empty((pool.LEAST_BYTES,), BYTE).ctypes.data == address
-
-
 @pytest.mark.parametrize("step", [1, 2])
-def test_a_result_never_takes_the_type_of_an_earlier_join(kernels, step):
+def test_metadata_is_kept_where_numpy_keeps_it_and_never_comes_from_an_earlier_join(kernels, step):
     for dtype in (np.dtype("H", metadata={"unit": "m"}), np.dtype("H")) * 2:
-        assert abut.concatenate([np.zeros(3001, dtype)[::step]] * 2).dtype.metadata is None
+        arrays = [np.zeros(3001, dtype)[::step]] * 2
+        for inputs, options in (
+            (arrays, {}),
+            (arrays[:1], {}),
+            ([np.ones(9, "B")], {"dtype": dtype}),
+        ):
+            expected = np.concatenate(inputs, **options).dtype.metadata
+            assert abut.concatenate(inputs, **options).dtype.metadata == expected
+            assert abut.concatenate(inputs, pad="end", **options).dtype.metadata == expected
 
 
 def test_large_and_repeated_joins_reach_the_kernels(launches):
@@ -178,6 +152,42 @@ def test_forked_workers_never_share_a_block(kernels):
     with multiprocessing.get_context("fork").Pool(2) as workers:
         assert workers.map_async(join_and_check, range(6), 1).get(60) == list(range(6))
     assert_same(inherited[1], random_array((500, 500)))
+
+
+def test_a_child_may_be_forked_while_another_thread_loads_the_compiler():
+    run_python("""
+        import os, signal, sys, threading, numpy as np, abut
+        importing, forked = threading.Event(), threading.Event()
+
+        class Pause:
+            def find_spec(self, name, *_):
+                if name == "abut.backends.cpu.builtin":
+                    return self.spec
+
+            def create_module(self, spec):
+                return None
+
+            def exec_module(self, module):
+                importing.set()
+                forked.wait()
+                self.loader.exec_module(module)
+
+        import importlib.util
+        pause = Pause()
+        spec = importlib.util.find_spec("abut.backends.cpu.builtin")
+        pause.spec, pause.loader, spec.loader = spec, spec.loader, pause
+        sys.meta_path.insert(0, pause)
+        large = [np.ones(1 << 22)] * 2
+        thread = threading.Thread(target=abut.concatenate, args=[large])
+        thread.start()
+        importing.wait()
+        if not (child := os.fork()):
+            signal.alarm(20)
+            os._exit(0 if np.array_equal(abut.concatenate(large), np.concatenate(large)) else 1)
+        forked.set()
+        thread.join()
+        assert os.waitpid(child, 0)[1] == 0
+    """)
 
 
 def test_another_thread_may_change_the_list(kernels):

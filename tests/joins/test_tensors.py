@@ -1,8 +1,11 @@
 """PyTorch tensors in and out."""
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.nn.functional import pad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import abut
 
@@ -65,6 +68,89 @@ def test_gradients_flow():
     assert leaf.grad.tolist() == [5, 5]
     with torch.no_grad():
         assert not abut.concatenate([plain, leaf]).requires_grad
+
+
+def placed(parts):
+    whole = torch.full((5, 7), 9.0, dtype=torch.float64)
+    whole[:2, 1:4], whole[3:4, 2:7] = parts
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("ours", "pytorchs"),
+    [
+        (
+            lambda x: abut.concatenate(x, pad="center", fill=9, dtype=torch.float64),
+            lambda x: torch.cat([pad(x[0], (1, 1), value=9), x[1]]).double(),
+        ),
+        (
+            lambda x: abut.stack([*x, x[0][:0]], -2, pad="end"),
+            lambda x: torch.stack(
+                [pad(x[0], (0, 2)), pad(x[1], (0, 0, 0, 1)), torch.zeros(2, 5)], 1
+            ),
+        ),
+        (lambda x: abut.assemble(x, [(0, 1), (3, 2)], shape=(5, 7), fill=9, dtype="f8"), placed),
+        (
+            lambda x: abut.concatenate([x[0], x[1][:, :3]], out=torch.empty(3, 3).double()),
+            lambda x: torch.cat([x[0], x[1][:, :3]]).double(),
+        ),
+        (
+            lambda x: abut.concatenate(
+                [x[0][0], abut.Quantized(torch.tensor([7]).byte(), abut.Quant(0.5, 1)), x[1][0]],
+                dtype=torch.float32,
+            ),
+            lambda x: torch.cat([x[0][0], torch.tensor([3.0]), x[1][0]]),
+        ),
+        (
+            lambda x: torch.cat(
+                [*abut.split(x[0], [1, -1], 1), *abut.split(x[1].T, [4, 2])[0].view(1, 2, 2)], 1
+            ),
+            lambda x: torch.cat([x[0], x[1][0, :4].view(2, 2)], 1),
+        ),
+    ],
+)
+def test_gradients_with_options_are_pytorchs(ours, pytorchs):
+    leaves = [torch.rand(shape, requires_grad=True) for shape in ((2, 3), (1, 5))]
+    found, expected = ours(leaves), pytorchs(leaves)
+    assert_equal(found, expected)
+    weights = torch.rand_like(expected)
+    gradients = (torch.autograd.grad(one, leaves, weights) for one in (found, expected))
+    assert_equal(*gradients)
+
+
+class ElementCount(TorchDispatchMode):
+    """Of every new tensor."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        if isinstance(result, torch.Tensor) and not function.is_view:
+            self.total += result.numel()
+        return result
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda x: abut.concatenate(x, dtype=torch.float64),
+        lambda x: abut.stack([*x, x[0][1:]], pad="end"),
+        lambda x: abut.assemble(x, [(11 * index,) for index in range(len(x))], fill=0),
+        lambda x: torch.cat(abut.split(torch.cat(x), len(x))),
+        lambda x: torch.cat(abut.split(torch.cat(x), len(x), copy=True)),
+    ],
+)
+def test_the_backward_pass_is_linear(join):
+    joined = join([torch.ones(10, requires_grad=True) for _ in range(100)])
+    with ElementCount() as elements:
+        joined.sum().backward()
+    assert elements.total < 10 * joined.numel()
+
+
+def test_casts_of_tensors_ignore_numpys_error_state():
+    tensor = torch.tensor([1e6, 1e-12])
+    with np.errstate(all="raise"):
+        assert_equal(abut.concatenate([tensor], dtype=torch.float16), tensor.half())
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from abut.ir.view import Buffer, View, dense_strides, reshaped_strides
 
 if TYPE_CHECKING:
     from abut.backends.gpu.backend import GpuBackend
+
+Site: TypeAlias = tuple[str, Span, int]
 
 _NOWHERE = Buffer(0)
 
@@ -41,6 +43,7 @@ class DeviceArray:
         self.library, self.owner = library, owner  # the owner keeps the memory alive
         self.block, self.offset = start
         self.shape, self.strides, self.dtype = shape, strides, dtype
+        self.site: Site | None = None  # what `locate` has given
 
     @property
     def device(self) -> str:
@@ -67,11 +70,11 @@ class DeviceArray:
         dense = zip(self.shape, self.strides, dense_strides(self.shape, self.itemsize), strict=True)
         return not self.size or all(extent == 1 or one == other for extent, one, other in dense)
 
-    @functools.cached_property
-    def site(self) -> tuple[str, Span, int]:
+    def locate(self) -> Site:
         """For joins: its shape, strides and type as one key, its bank, and its address there."""
         bank, address = self.library.backend.bank(self.block, self.offset)
-        return _header(self.shape, self.strides, self.dtype), bank, address
+        self.site = _header(self.shape, self.strides, self.dtype), bank, address
+        return self.site
 
     def span(self) -> Span:
         """From the lowest byte to the highest."""
@@ -97,16 +100,10 @@ class DeviceArray:
             is_integer = isinstance(item, int | np.integer) and not isinstance(item, bool)
             if not (is_integer or item is None or item is ... or isinstance(item, slice)):
                 raise DTypeError(f"an index is {item!r}; expected integers, slices, ... or None")
-        ghost, start = self._ghost
+        ghost, start = _ghost(self.shape, self.strides)
         view = ghost[items if ... in items else (*items, ...)]
         shift = view.ctypes.data - start if view.size else 0
         return self._view(view.shape, view.strides, shift)
-
-    @functools.cached_property
-    def _ghost(self) -> tuple[Array, int]:
-        """An array and its address, on which NumPy works out views. No element is ever touched."""
-        ghost = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), self.shape, self.strides)
-        return ghost, ghost.ctypes.data
 
     def transpose(self, *axes: Any) -> DeviceArray:
         # Axis i has extent i, so that the shape after NumPy's transpose is the permutation.
@@ -195,6 +192,13 @@ class Library:
 
 
 own_library = functools.cache(Library)
+
+
+@functools.lru_cache(256)
+def _ghost(shape: Shape, strides: Shape) -> tuple[Array, int]:
+    """An array and its address, on which NumPy works out views. No element is ever touched."""
+    ghost = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
+    return ghost, ghost.ctypes.data
 
 
 @functools.lru_cache(256)

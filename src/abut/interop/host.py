@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from abut.ir.dtypes import loaded_torch, numpy_dtype, tensor_types, torch_dtype
+from abut.ir.errors import DTypeError
 from abut.ir.spec import Array, Shape
+
+_NUMPYS_HANDLER = np.ndarray.__array_function__
 
 
 def is_tensor(value: object) -> bool:
@@ -30,14 +33,21 @@ def is_plain_tensor(tensor: Any, device: str = "cpu") -> bool:
 
 
 def is_torch_recording() -> bool:
-    """Whether PyTorch must see each operation: to trace, transform or differentiate it forwards."""
+    """Whether PyTorch must see each operation: to trace, transform or differentiate it forwards.
+
+    Only private names tell. Where one has gone, the answer that is always safe is yes.
+    """
     torch = loaded_torch()
-    return bool(
-        torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    try:
+        internals = torch._C
+        return bool(
+            internals._is_tracing()
+            or internals._are_functorch_transforms_active()
+            or internals._len_torch_dispatch_stack()
+            or torch.autograd.forward_ad._current_level >= 0
+        )
+    except (AttributeError, TypeError):
+        return True
 
 
 def mark_written(tensor: Any) -> None:
@@ -65,6 +75,36 @@ def as_numpy(value: Any) -> Array:
             return np.asarray(value)
         return np.asarray(tensor.numpy())
     return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asanyarray(value)
+
+
+def overrides_numpy(value: Any) -> bool:
+    """Whether NumPy's functions hand it to its own library, as they do Dask's arrays and pint's."""
+    handler = getattr(type(value), "__array_function__", _NUMPYS_HANDLER)
+    return handler is not _NUMPYS_HANDLER
+
+
+def is_only_dlpack(value: Any) -> bool:
+    """Whether NumPy's functions know no better than to convert it."""
+    return hasattr(value, "__dlpack__") and not hasattr(value, "__array_function__")
+
+
+def as_bare(value: Any, name: str) -> Array:
+    """A plain NumPy array. Refuses what would lose its meaning as one, such as units or a mask."""
+    # NumPy's own joins give a subclass's type to their result if it has priority.
+    is_kept = isinstance(value, np.ndarray) and value.__array_priority__ > 0
+    if is_kept or overrides_numpy(value):
+        raise DTypeError(
+            f"{name} is a {type(value).__name__}, of which only the bare values would be kept; "
+            "expected a plain array, such as numpy.asarray makes"
+        )
+    array = np.asarray(as_numpy(value) if is_tensor(value) or is_only_dlpack(value) else value)
+    declared = getattr(value, "dtype", None)
+    if array.dtype.kind == "f" and getattr(declared, "kind", None) in ("i", "u"):
+        raise DTypeError(
+            f"{name} holds {declared}, which NumPy would round to {array.dtype}; "
+            "expected no missing values"
+        )
+    return array
 
 
 def as_tensor(array: Array) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from abut.backends import registry
 from abut.backends.gpu.memory import ADDRESS_SPACE, Block
 from abut.interop.device import DeviceArray, Library
-from abut.interop.host import as_numpy, byte_strides, is_tensor
+from abut.interop.host import as_bare, byte_strides, is_tensor
 from abut.ir.dtypes import DType, numpy_dtype, torch_dtype
 from abut.ir.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from abut.ir.spec import Shape
@@ -25,9 +25,10 @@ def is_on_device(array: Any) -> bool:
     return type(array) is DeviceArray or _is_cupy(array) or is_pyopencl(array)
 
 
-def as_array(value: Any) -> Any:
-    """A tensor or an array on a device as it is, and anything else as a NumPy array."""
-    return value if is_tensor(value) or is_on_device(value) else as_numpy(value)
+def as_array(value: Any, name: str) -> Any:
+    """A tensor or an array on a device as it is, and anything else as a plain NumPy array."""
+    is_ready = type(value) is np.ndarray or is_tensor(value) or is_on_device(value)
+    return value if is_ready else as_bare(value, name)
 
 
 def library_of(array: Any) -> Library | None:
@@ -83,7 +84,11 @@ class Torch(_OnCuda):
         return sys.modules["torch"].empty_like(array)
 
     def stream(self) -> int:
-        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.ordinal))
+        torch = sys.modules["torch"]
+        try:
+            return int(torch._C._cuda_getCurrentRawStream(self.ordinal))
+        except (AttributeError, TypeError):  # the public way takes several microseconds
+            return int(torch.cuda.current_stream(self.ordinal).cuda_stream)
 
 
 @functools.lru_cache(256)

@@ -47,8 +47,8 @@ class Header(NamedTuple):
 class Reader:
     """Starts a routine that has `count` arguments.
 
-    The routine returns None for an array of another type, and for a special tensor. If its last
-    argument is True, a tensor that requires a gradient is special.
+    The routine returns None for an array of another type or with metadata, and for a special
+    tensor. If its last argument is True, a tensor that requires a gradient is special.
     """
 
     def __init__(self, k: Builder, count: int, head_bytes: int, tensors: bool) -> None:
@@ -82,12 +82,12 @@ class Reader:
         return self.host.pointer(first + self.head_bytes)[5]
 
     def is_plain_number(self, descriptor: Value) -> Value:
-        """Whether it is one of NumPy's own numbers, in native byte order and without metadata."""
+        """Whether it is one of NumPy's own numbers, in native byte order."""
         fields = self.host.pointer(descriptor + self.head_bytes)
         order, number = (fields[1] >> 16) & 0xFF, fields[1] >> 32
         is_native = order.equals(ord("=")) | order.equals(ord("|"))
         is_number = (number >= 0) & ((number <= _LAST_COMPLEX) | number.equals(_HALF))
-        return is_native & is_number & fields[5].equals(0)
+        return is_native & is_number
 
     def _prefetch_array(self, near: Value, middle: Value) -> None:
         fields = self.host.pointer(middle + self.head_bytes)
@@ -113,6 +113,7 @@ class Reader:
         # PyArray_Descr's are typeobj; kind, type, byteorder and type_num in a word; flags; elsize;
         # alignment; metadata.
         descriptor = self.host.pointer(fields[5] + self.head_bytes)
+        self.refuse_if(descriptor[5].differs(0))  # NumPy has rules for when metadata is kept
         rank = (fields + 1).reinterpret(I32)[0].cast(INDEX)
         shape, strides = self.host.pointer(fields[2]), self.host.pointer(fields[3])
         return Header(fields[0], descriptor[1], descriptor[3], rank, shape, strides, 1)

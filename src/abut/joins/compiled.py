@@ -7,6 +7,7 @@ caller has NumPy or PyTorch do the work.
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,11 +15,11 @@ import numpy as np
 
 from abut.backends.interface import Place
 from abut.compute.move.lowering import dense_step
-from abut.interop import pool, walk
+from abut.interop import casts, pool, walk
 from abut.interop.headers import Headers, overlaps
 from abut.interop.host import as_tensor, byte_strides, is_plain_tensor, is_torch_recording
 from abut.interop.walks import Measure, Walk, load_measure, load_walk
-from abut.ir.dtypes import DType, ForeignTypeError, loaded_torch, without_metadata
+from abut.ir.dtypes import DType, ForeignTypeError, loaded_torch
 from abut.ir.spec import Array, Quant, Shape
 from abut.ir.step import Step
 from abut.ir.view import Buffer, View
@@ -46,13 +47,15 @@ class Readers(NamedTuple):
 class _Ready(NamedTuple):
     program: CpuProgram
     allocation: tuple[Shape, DType, Shape | None, int]  # the arguments of `pool.allocate`
-    quant: Quant | None = None
+    quant: Quant | None
+    may_signal: bool  # NumPy may find fault with a value that it casts
 
 
 _Key = tuple[Request, type, bytes]
 readers: dict[type, Readers] = {}  # for each kind of array that the kernels take by now
 _programs: dict[_Key, _Ready] = {}
 _kept_weight = 0
+_loading: list[int] = []  # a process id for each thread that is loading the compiler
 
 
 def try_join(request: Request, parts: tuple[Any, ...], whole: Any, can_wait: bool = False) -> Any:
@@ -63,6 +66,8 @@ def try_join(request: Request, parts: tuple[Any, ...], whole: Any, can_wait: boo
     kind = type(parts[0])
     tensors = kind is not np.ndarray
     if kind not in readers or (tensors and is_torch_recording()):
+        return None
+    if request.dtype is not None and request.dtype.metadata is not None:  # keys ignore that
         return None
     rank, gradients = parts[0].ndim, tensors and loaded_torch().is_grad_enabled()
     table = np.empty(walk.table_words(len(parts), rank), _WORD)
@@ -76,7 +81,9 @@ def try_join(request: Request, parts: tuple[Any, ...], whole: Any, can_wait: boo
         return None
     if ready is None:
         return None
-    program, allocation, quant = ready
+    program, allocation, quant, may_signal = ready
+    if may_signal and casts.are_signals_heeded():
+        return None
     result = pool.allocate(*allocation) if whole is None else None
     program.launch(table.item(walk.OWN_ADDRESS), result)
     if result is not None:
@@ -95,10 +102,17 @@ def wake(request: Request, parts: tuple[Any, ...]) -> bool:
 
 
 def load_readers(kind: type) -> None:
-    if kind not in readers and (read := load_walk(kind)) and (measure := load_measure(kind)):
-        # Now, since a small join does not wait for its kernel.
-        cpu_backend().prepare([dense_step(TABLE, 1, 0, cpu_backend().target)], PLACES)
-        readers[kind] = Readers(read, measure)
+    # A child that was forked meanwhile would wait for ever on the modules that were half imported.
+    if kind in readers or set(_loading) - {os.getpid()}:
+        return
+    _loading.append(os.getpid())
+    try:
+        if (read := load_walk(kind)) and (measure := load_measure(kind)):
+            # Now, since a small join does not wait for its kernel.
+            cpu_backend().prepare([dense_step(TABLE, 1, 0, cpu_backend().target)], PLACES)
+            readers[kind] = Readers(read, measure)
+    finally:
+        _loading.pop()
 
 
 def may_compile(steps: Iterable[Step], spent: int) -> bool:
@@ -142,7 +156,7 @@ def _plan(key: _Key, headers: Headers, whole: Any, spent: int) -> _Ready | None:
     if not has_kernels(join, backend.target):
         return None
     strides = join.strides
-    allocation = (output.shape, without_metadata(output.dtype), strides, output.nbytes)
+    allocation = (output.shape, output.dtype, strides, output.nbytes)
     if whole is None:
         pool.allocate(*allocation)  # a result that cannot exist fails now, not after planning
     else:
@@ -150,7 +164,10 @@ def _plan(key: _Key, headers: Headers, whole: Any, spent: int) -> _Ready | None:
     steps = lower_join(request, join, strides, _OPERANDS, backend.target)
     if not may_compile(steps, spent):
         return None
-    return _Ready(backend.prepare(steps, PLACES), allocation, output.quant)
+    signals = kind is np.ndarray and any(
+        casts.may_signal(source, output.dtype) for source in direct.cast_types(join, request)
+    )
+    return _Ready(backend.prepare(steps, PLACES), allocation, output.quant, signals)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from abut.compute.move.choice import WOVEN_ROW_BYTES, are_shuffled
 from abut.compute.move.lowering import dense_step
 from abut.interop.host import as_tensor, is_torch_recording, mark_written
 from abut.interop.pool import LEAST_BYTES, allocate
-from abut.ir.dtypes import DType, ForeignTypeError, loaded_torch, numpy_dtype, without_metadata
+from abut.ir.dtypes import DType, ForeignTypeError, loaded_torch, numpy_dtype
 from abut.ir.errors import ArgumentError
 from abut.ir.spec import Shape, Spec
 from abut.joins import compiled, effort
@@ -159,4 +159,4 @@ def _kernel_type(given: Any) -> DType | None:
         dtype = numpy_dtype(given)
     except ForeignTypeError:
         return None
-    return without_metadata(dtype) if is_kernel_type(dtype) else None
+    return dtype if is_kernel_type(dtype) else None

@@ -10,7 +10,7 @@ from typing import Any
 
 from abut.backends import registry
 from abut.interop.device import DeviceArray, Library, own_library
-from abut.interop.host import as_numpy, is_plain_tensor, is_tensor, like
+from abut.interop.host import as_bare, as_numpy, is_plain_tensor, is_tensor, like
 from abut.interop.libraries import is_on_device, is_pyopencl, library_of
 from abut.ir.errors import DeviceError, UnsupportedError
 from abut.ir.spec import Array
@@ -32,7 +32,7 @@ def to_device(array: Any, device: str | Sequence[str]) -> Any:
     library = own_library(registry.open_gpu(name))
     if (owner := library_of(array)) is library:
         return array
-    values = as_numpy(array) if owner is None else owner.adopt(array).numpy()
+    values = as_bare(array, "the array") if owner is None else owner.adopt(array).numpy()
     if not is_kernel_type(values.dtype):
         raise UnsupportedError(f"a GPU holds numbers in native byte order, not {values.dtype}")
     return library.upload([values])[0]
@@ -105,14 +105,18 @@ def _by_way_of(name: str, request: Request, inputs: tuple[Any, ...], out: Any) -
     if is_tensor(inputs[0]) and not all(map(is_plain_tensor, inputs)):
         raise UnsupportedError(f"an input needs PyTorch to see the join, which {name} would hide")
     # The rules see the arrays as the caller has them, and nothing is sent if they object.
-    join = direct.resolve_arrays(request, inputs, out)
+    tensors = is_tensor(inputs[0])
+    arrays = list(map(as_numpy, inputs)) if tensors else direct.bare_inputs(inputs)
+    join = direct.resolve_arrays(request, inputs if tensors else arrays, out)
     output, library = join.output, own_library(registry.open_gpu(name))
     for dtype in (output.dtype, *join.headers.dtypes):
         if not is_kernel_type(dtype):
             raise UnsupportedError(f"a GPU joins numbers in native byte order, not {dtype}")
+    if not tensors:
+        direct.rehearse(join, request, arrays)
     whole: DeviceArray = library.empty(output.shape, output.dtype, join.strides)
     settled = request._replace(dtype=None, casting="unsafe", quant=output.quant, device=())
-    resident.try_join(library, settled, library.upload(list(map(as_numpy, inputs))), whole)
+    resident.try_join(library, settled, library.upload(arrays), whole)
     values: Array = whole.numpy()
     if out is not None:
         as_numpy(out)[...] = values

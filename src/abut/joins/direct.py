@@ -2,83 +2,136 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from abut.interop import pool
+from abut.interop import casts, pool
 from abut.interop.headers import Headers
-from abut.interop.host import as_numpy, byte_strides, is_plain_tensor, is_tensor, like
+from abut.interop.host import (
+    as_bare,
+    as_numpy,
+    as_tensor,
+    byte_strides,
+    is_plain_tensor,
+    is_tensor,
+    like,
+    overrides_numpy,
+)
 from abut.ir import joining
-from abut.ir.dtypes import loaded_torch, numpy_dtype, torch_dtype
+from abut.ir.dtypes import DType, loaded_torch, numpy_dtype
 from abut.ir.errors import Error
-from abut.ir.spec import Array, Spec
+from abut.ir.spec import FLOAT32, Array, Quant, Spec
+from abut.joins import recorded
 from abut.joins.quantized import Quantized, requantise
-from abut.joins.request import Join, Request, resolve
+from abut.joins.request import Join, Request, regions, resolve
 
 _TORCH_CASTINGS = ("same_kind", "unsafe")  # the rules that its promotion always satisfies
+_OVERLAP_WORK = 1000  # steps to spend on showing that interleaved arrays share no element
 
 
 def join(request: Request, arrays: Sequence[Any], out: Any) -> Any:
     """`arrays` are all tensors, or none is."""
     tensors = is_tensor(arrays[0])
-    has_options = (
-        request.dtype is not None or out is not None or request.casting not in _TORCH_CASTINGS
-    )
-    if not request.is_plain or (tensors and has_options):
-        return _assign(request, arrays, out)
+    if tensors:
+        if not request.is_copy or out is not None or request.casting not in _TORCH_CASTINGS:
+            return _join_tensors(request, arrays, out)
+    elif not request.is_plain:
+        return _join_arrays(request, bare_inputs(arrays), out)
+    elif out is not None and not _suits_numpy(arrays, out):
+        return _join_arrays(request, list(map(np.asarray, arrays)), out)
     try:
         result = _call_torch(request, arrays) if tensors else _call_numpy(request, arrays, out)
     except (ValueError, TypeError, IndexError, RuntimeError):
-        # The rules name the input at fault. If they find none, the library's error has to do.
-        try:
-            resolve_arrays(request, arrays, out)
-        except Error as error:
-            raise error from None
+        _find_fault(request, arrays, out)
         raise
     return _in_order(result, request, arrays) if out is None else result
 
 
 def resolve_arrays(request: Request, arrays: Sequence[Any], out: Any) -> Join:
     tensors = is_tensor(arrays[0])
-    arrays = arrays if tensors else list(map(np.asarray, arrays))
+    arrays = arrays if tensors else list(map(_described, arrays))
     shapes = joining.shape_table([array.shape for array in arrays])
     strides = joining.shape_table([byte_strides(array) for array in arrays])
     headers = Headers.of(shapes, strides, [array.dtype for array in arrays])
     return resolve(request, headers, spec_of(out), tensors)
 
 
+def bare_inputs(arrays: Sequence[Any]) -> list[Array]:
+    """For a join that NumPy has no function for, and so cannot hand to the inputs' own library."""
+    return [
+        array if type(array) is np.ndarray else as_bare(array, f"input {index}")
+        for index, array in enumerate(arrays)
+    ]
+
+
+def _described(array: Any) -> Array:
+    """An array with its shape and type. Converting a lazy one would compute it, or read a file."""
+    if isinstance(array, np.ndarray):
+        return array
+    if isinstance(getattr(array, "dtype", None), np.dtype) and hasattr(array, "shape"):
+        return np.broadcast_to(np.empty((), array.dtype), array.shape)
+    return np.asarray(array)
+
+
+def _find_fault(request: Request, arrays: Sequence[Any], out: Any) -> None:
+    """The rules name the input at fault. If they find none, the library's error has to do."""
+    try:
+        resolve_arrays(request, arrays, out)
+    except Error as error:
+        raise error from None
+    except (TypeError, ValueError):  # such as a lazy array whose extents are not known yet
+        return
+
+
 def spec_of(array: Any) -> Spec | None:
     return None if array is None else Spec(array.shape, numpy_dtype(array.dtype))
 
 
-def regions(join: Join, request: Request) -> list[tuple[Any, ...]]:
-    """For each input, the index that gives its part of the output, in the input's own shape."""
-    origins, shapes = join.layout.inputs
-    bounds = zip(origins.T.tolist(), (origins + shapes).T.tolist(), strict=True)
-    indices: list[Any] = [map(slice, starts, stops) for starts, stops in bounds]
-    if request.kind == "stack":
-        indices[request.axis] = range(len(origins))
-    return list(zip(*indices, [...] * len(origins), strict=True))
+def fill_gaps(join: Join, whole: Array) -> None:
+    for origin, shape in join.layout.gaps():
+        index: Any = tuple(map(slice, origin, map(operator.add, origin, shape)))
+        whole[index] = join.fill
+
+
+def cast_types(join: Join, request: Request) -> list[DType]:
+    """Those that are cast as NumPy casts them. Quantising has a rule for every value."""
+    if join.output.quant is not None:
+        return []
+    return [*join.headers.dtypes, FLOAT32] if request.quants else join.headers.dtypes
+
+
+def rehearse(join: Join, request: Request, arrays: Sequence[Array]) -> None:
+    """Raises whatever NumPy would over the values that the join casts, and writes nothing."""
+    dtype = join.output.dtype
+    if not any(casts.may_fail(source, dtype) for source in cast_types(join, request)):
+        return
+    for array, quant in zip(arrays, request.quants or [None] * len(arrays), strict=True):
+        for piece in casts.pieces(array):
+            requantise(piece, quant, None, dtype).astype(dtype)
+
+
+def _suits_numpy(arrays: Sequence[Any], out: Array) -> bool:
+    """NumPy would overwrite an input that overlaps `out`, and can fail a cast half-way through."""
+    return any(map(overrides_numpy, arrays)) or all(
+        isinstance(array, np.ndarray) and array.dtype == out.dtype and not _overlaps(array, out)
+        for array in arrays
+    )
+
+
+def _overlaps(array: Array, whole: Array) -> bool:
+    return np.may_share_memory(array, whole, _OVERLAP_WORK)  # type: ignore[arg-type]
 
 
 def _call_numpy(request: Request, arrays: Sequence[Any], out: Any) -> Any:
     function: Any = np.stack if request.kind == "stack" else np.concatenate
-    if out is None:
-        if request.dtype is None and request.casting == "same_kind":  # all that some types take
-            return function(arrays, request.axis)
-        return function(arrays, request.axis, dtype=request.dtype, casting=request.casting)
-    # NumPy would overwrite an input that overlaps `out`, and can fail a cast half-way through.
-    is_safe = all(
-        getattr(array, "dtype", None) is out.dtype and not np.may_share_memory(array, out)
-        for array in arrays
-    )
-    target = out if is_safe else np.empty_like(out)
-    function(arrays, request.axis, target, dtype=request.dtype, casting=request.casting)
-    if not is_safe:
-        out[...] = target
-    return out
+    # Other libraries' arrays take few of the keywords, so only those that matter are passed.
+    options: dict[str, Any] = {} if out is None else {"out": out}
+    if request.dtype is not None or request.casting != "same_kind":
+        options |= {"dtype": request.dtype, "casting": request.casting}
+    return function(arrays, request.axis, **options)
 
 
 def _call_torch(request: Request, tensors: Sequence[Any]) -> Any:
@@ -105,33 +158,62 @@ def _in_order(result: Any, request: Request, arrays: Sequence[Any]) -> Any:
     return like(ordered, result)
 
 
-def _assign(request: Request, arrays: Sequence[Any], out: Any) -> Any:
-    """Input by input: by PyTorch if it has to see the assignments, and otherwise by NumPy."""
-    join, example = resolve_arrays(request, arrays, out), arrays[0]
-    dtype, quant = join.output.dtype, join.output.quant
-    operands = arrays if out is None else [*arrays, out]
-    is_quantised = request.quants or quant is not None
-    if is_tensor(example) and not is_quantised and not all(map(is_plain_tensor, operands)):
-        result = whole = example.new_empty(join.output.shape, dtype=torch_dtype(dtype))
-        fill = None if join.fill is None else join.fill.item()
-    else:
-        arrays, fill = list(map(as_numpy, arrays)), join.fill
-        whole = None if out is None else as_numpy(out)
-        if whole is None or any(np.may_share_memory(whole, array) for array in arrays):
-            whole = _allocate(join)
-            result = like(whole, example)
-        else:
-            result = out
-    if is_quantised:
-        quants = request.quants or [None] * len(arrays)
-        arrays = [requantise(x, q, quant, dtype) for x, q in zip(arrays, quants, strict=True)]
-    if join.layout.unfilled is not None:
-        whole[...] = fill
-    for index, array in zip(regions(join, request), arrays, strict=True):
-        whole[index] = array
-    if out is not None and result is not out:
-        out[...], result = result, out
+def _join_tensors(request: Request, tensors: Sequence[Any], out: Any) -> Any:
+    """By PyTorch if it has to see the join, and otherwise by NumPy."""
+    join, operands = resolve_arrays(request, tensors, out), [*tensors, *[out] * (out is not None)]
+    quant = join.output.quant
+    if quant is None and not all(map(is_plain_tensor, operands)):
+        result = recorded.join(request, join, tensors)
+        return _in_order(result, request, tensors) if out is None else out.copy_(result)
+    whole = _allocate(join) if out is None else as_numpy(out)
+    arrays = list(map(as_numpy, tensors))
+    with np.errstate(all="ignore"):  # as in PyTorch's own casts
+        _assign(
+            request, join, arrays if out is None else _apart(request, join, arrays, whole), whole
+        )
+    result = as_tensor(whole) if out is None else out
     return result if quant is None else Quantized(result, quant)
+
+
+def _join_arrays(request: Request, arrays: Sequence[Array], out: Any) -> Any:
+    join = resolve_arrays(request, arrays, out)
+    if out is None:
+        _assign(request, join, arrays, out := _allocate(join))
+    else:
+        rehearse(join, request, arrays)
+        _assign(request, join, _apart(request, join, arrays, out), out)
+    return out if join.output.quant is None else Quantized(out, join.output.quant)
+
+
+def _apart(request: Request, join: Join, arrays: Sequence[Array], out: Array) -> Sequence[Array]:
+    """With a copy of each input that overlaps `out`, unless it lies in its own place already."""
+    whole = np.asarray(out)
+    return [
+        array.copy("K") if _overlaps(array, whole) and not _coincide(array, whole[index]) else array
+        for index, array in zip(regions(join, request), arrays, strict=True)
+    ]
+
+
+def _coincide(one: Array, other: Array) -> bool:
+    """Of two arrays with one shape."""
+    return (
+        one.dtype == other.dtype
+        and one.ctypes.data == other.ctypes.data
+        and one.squeeze().strides == other.squeeze().strides
+    )
+
+
+def _assign(request: Request, join: Join, arrays: Sequence[Array], whole: Array) -> None:
+    """Input by input, and with no large temporary."""
+    dtype, target = join.output.dtype, join.output.quant
+    sources: Sequence[Quant | None] = request.quants or [None] * len(arrays)
+    fill_gaps(join, whole)
+    for index, array, source in zip(regions(join, request), arrays, sources, strict=True):
+        if source is None and target is None:
+            whole[index] = array
+            continue
+        for piece, place in casts.pieces(array, whole[index], writes_last=True):
+            place[...] = requantise(piece, source, target, dtype)
 
 
 def _allocate(join: Join) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from abut.interop.host import as_numpy, is_tensor, mark_written
+from abut.interop.host import as_numpy, is_only_dlpack, is_tensor, mark_written
 from abut.interop.libraries import check_writable, is_on_device
 from abut.ir.dtypes import loaded_torch
 from abut.ir.errors import DTypeError, ShapeError
@@ -86,7 +86,7 @@ def _check_one_library(inputs: tuple[Any, ...], out: Any, kinds: set[type]) -> N
 
 def _from_dlpack(_: Request, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """With other libraries' arrays as NumPy's, unless they take over NumPy's functions."""
-    alien = [hasattr(x, "__dlpack__") and not hasattr(x, "__array_function__") for x in inputs]
+    alien = list(map(is_only_dlpack, inputs))
     if not any(alien):
         return None
     return tuple(as_numpy(x) if flag else x for x, flag in zip(inputs, alien, strict=True))

@@ -202,6 +202,8 @@ def flattened(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _flat(array: Any) -> Any:
+    if isinstance(array, np.matrix):  # which would keep two axes
+        return np.ravel(array)
     needs_copy = type(array) is DeviceArray and not array.is_c_ordered
     return (concatenate([array], order="C") if needs_copy else array).reshape(-1)
 
@@ -211,7 +213,8 @@ def _apply(function: Callable[[Any], Any], array: Any) -> Any:
     if isinstance(array, Quantized):
         return Quantized(function(array.values), array.quant)
     # Such as Dask's arrays, which NumPy's functions leave to their own library.
-    return function(array if hasattr(array, "__array_function__") else as_array(array))
+    is_own = hasattr(array, "__array_function__")
+    return function(array if is_own else as_array(array, "an input"))
 
 
 def _with_axes(inputs: tuple[Any, ...], lifts: dict[int, tuple[Any, ...]]) -> tuple[Any, ...]:

@@ -18,7 +18,7 @@ from abut.ir.spec import Spec
 from abut.joins import dense, direct, functions, tiny
 from abut.joins.dispatch import as_inputs, join
 from abut.joins.quantized import Quantized
-from abut.joins.request import Expected, Request, resolve
+from abut.joins.request import Expected, Request, regions, resolve
 
 
 class Plan:
@@ -80,10 +80,9 @@ class Plan:
                     "expected the same type and quant, since nothing would convert a part"
                 )
         whole = pool.empty(output.shape, output.dtype)
-        for origin, shape in self._join.layout.gaps():
-            whole[tuple(map(slice, origin, np.add(origin, shape)))] = self._join.fill
-        regions = zip(direct.regions(self._join, self._request), self.inputs, strict=True)
-        parts = [whole[index].reshape(spec.shape) for index, spec in regions]
+        direct.fill_gaps(self._join, whole)
+        places = zip(regions(self._join, self._request), self.inputs, strict=True)
+        parts = [whole[index].reshape(spec.shape) for index, spec in places]
         if output.quant is None:
             return whole, parts
         return Quantized(whole, output.quant), [Quantized(part, output.quant) for part in parts]

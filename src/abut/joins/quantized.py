@@ -25,7 +25,7 @@ class Quantized:
     quant: Quant
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "values", as_array(self.values))
+        object.__setattr__(self, "values", as_array(self.values, "a Quantized array"))
         if not isinstance(self.quant, Quant):
             raise DTypeError(f"quant is {self.quant!r}; expected an abut.Quant")
         _check_storage(numpy_dtype(self.values.dtype), "a Quantized array")
@@ -73,7 +73,7 @@ def requantise(values: Array, source: Quant | None, target: Quant | None, dtype:
     """The kernels' conversion in NumPy, up to a final cast to `dtype`."""
     if source == target and (source is None or values.dtype == dtype):
         return values
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         real = values.astype(np.float32)
         if source is not None:
             real = (real - source.zero_point) * source.scale

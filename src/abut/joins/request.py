@@ -129,11 +129,27 @@ def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool 
         inputs = list(zip(dtypes, request.quants or [None] * len(dtypes), strict=True))
         dtype, quant = quantised_output(inputs, dtype, quant)
     else:
-        dtype = _promoted(headers.dtypes, tensors) if dtype is None else dtype
+        if dtype is None:
+            dtype = promoted(headers.dtypes, tensors)
+            # NumPy keeps the metadata of a lone input only, but equal types are listed once.
+            if dtype.metadata and is_number(dtype) and len(headers.types) > 1:
+                dtype = without_metadata(dtype)
+        elif dtype.kind in "SUMm" and out is None:
+            dtype = _completed(dtype, headers.dtypes)
         _check_casts(headers, dtype, request.casting, tensors)
     fill = None if request.fill is None else stored_fill(request.fill.value, dtype, quant)
     order = shared_order(headers.shapes, headers.strides) if request.order == "K" else None
     return Join(Spec(layout.shape, dtype, quant), layout, headers, order, fill)
+
+
+def regions(join: Join, request: Request) -> list[tuple[Any, ...]]:
+    """For each input, the index that gives its part of the output, in the input's own shape."""
+    origins, shapes = join.layout.inputs
+    bounds = zip(origins.T.tolist(), (origins + shapes).T.tolist(), strict=True)
+    indices: list[Any] = [map(slice, starts, stops) for starts, stops in bounds]
+    if request.kind == "stack":
+        indices[request.axis] = range(len(origins))
+    return list(zip(*indices, [...] * len(origins), strict=True))
 
 
 def _layout(request: Request, shapes: Array) -> joining.Layout:
@@ -164,18 +180,26 @@ def _compare(error: type[Error], noun: str, found: Sequence[Any], wanted: Sequen
         raise error(f"input {index} has {noun} {found[index]}; the plan expects {wanted[index]}")
 
 
-def _promoted(dtypes: Sequence[DType], tensors: bool) -> DType:
+def promoted(dtypes: Sequence[DType], tensors: bool) -> DType:
     try:
         if tensors and len(dtypes) > 1:
             return numpy_dtype(
                 functools.reduce(loaded_torch().promote_types, map(torch_dtype, dtypes))
             )
-        common = np.result_type(*dtypes)
-        # Equal types are listed once, so any metadata would be that of one input only.
-        return without_metadata(common) if common.metadata and is_number(common) else common
+        return np.result_type(*dtypes)
     except (TypeError, RuntimeError) as error:
         found = " and ".join(map(str, dtypes))
         raise DTypeError(f"the inputs' types {found} have no common type") from error
+
+
+def _completed(dtype: DType, sources: Sequence[DType]) -> DType:
+    """With the length or the unit that NumPy chooses where a type such as `str` has none."""
+    samples = [np.empty(0, source) for source in sources]
+    try:
+        return np.concatenate(samples, dtype=dtype, casting="unsafe").dtype
+    except TypeError as error:
+        found = " and ".join(map(str, sources))
+        raise DTypeError(f"the inputs' types {found} do not cast to {dtype}") from error
 
 
 def _check_casts(headers: Headers, dtype: DType, casting: Casting, tensors: bool) -> None:
@@ -191,7 +215,7 @@ def _check_casts(headers: Headers, dtype: DType, casting: Casting, tensors: bool
 
 
 def stored_fill(value: Any, dtype: DType, quant: Quant | None) -> Array:
-    """A float may be rounded, as any value of the output is, but not overflow."""
+    """A float may be rounded, as any value of the output is, but an integer has to be exact."""
     refusal = f"fill is {value!r}; expected a value that {dtype} can hold"
     if is_number(dtype) and not isinstance(value, numbers.Number):
         raise ArgumentError(refusal)
@@ -214,7 +238,7 @@ def _is_faithful(stored: Array, value: Any) -> bool:
         return bool(stored == np.array(value, kind))
     if kind in "Mm":  # a bare number counts in the output's unit
         return isinstance(value, int) or bool(np.isnat(stored) or stored == np.array(value, kind))
-    if kind in "biu":
+    if kind in "biu" or (isinstance(value, int) and is_number(stored.dtype)):
         return bool(stored.item() == value)
     return not (is_real(stored.dtype) and np.isinf(stored) and abs(value) != np.inf)
 

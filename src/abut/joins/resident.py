@@ -82,9 +82,8 @@ def try_join(library: Library, request: Request, parts: Sequence[Any], whole: An
 
     _check_devices(library, parts, whole)
     arrays = [*parts] if whole is None else [*parts, whole]
-    if type(library) is Torch and not (
-        request.quants or request.quant or _are_plain(arrays, parts)
-    ):
+    is_quantised = request.quant or (request.quants and all(request.quants))  # so has no gradient
+    if type(library) is Torch and not (is_quantised or _are_plain(arrays, parts)):
         return None
     library.before_use(arrays)
     result = _run(library, request, _read(library, list(map(library.adopt, parts)), whole), whole)
@@ -134,7 +133,7 @@ def _walk(library: Torch, parts: Sequence[Any], whole: Any) -> _Reading | None:
 
 
 def _read(library: Library, parts: Sequence[DeviceArray], whole: Any) -> _Reading:
-    described, spans, addresses = zip(*map(operator.attrgetter("site"), parts), strict=True)
+    described, spans, addresses = zip(*[x.site or x.locate() for x in parts], strict=True)
     banks = {bank: number for number, bank in enumerate(dict.fromkeys(spans))}
     bank_of = tuple(map(banks.__getitem__, spans)) if len(banks) > 1 else ()
 
@@ -143,7 +142,7 @@ def _read(library: Library, parts: Sequence[DeviceArray], whole: Any) -> _Readin
         return Headers.of(joining.shape_table(shapes), joining.shape_table(strides), dtypes)
 
     out = None if whole is None else library.adopt(whole)
-    key = (*described, None if out is None else out.site[0])
+    key = (*described, None if out is None else (out.site or out.locate())[0])
     overlap = out is not None and any(map(functools.partial(_may_overlap, out.span()), parts))
     table = np.array((0, 0, *addresses), np.int64)
     return _Reading(key, headers, overlap, table, int(np.bitwise_or.reduce(table)), banks, bank_of)

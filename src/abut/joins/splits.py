@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from abut.interop import pool
-from abut.interop.host import as_numpy, as_tensor, is_plain_tensor, is_tensor
+from abut.interop.host import as_numpy, as_tensor, is_only_dlpack, is_plain_tensor, is_tensor
 from abut.interop.libraries import as_array, is_on_device
 from abut.ir.errors import ShapeError
 from abut.ir.joining import normalize_axis
@@ -34,8 +34,12 @@ def split(
         extent, leading = whole.shape[axis], (slice(None),) * axis
         cuts = _cuts(indices_or_sections, extent, axis)
         if is_tensor(whole):
-            return tuple(whole.tensor_split(cuts, axis))
-        return [whole[(*leading, slice(*pair))] for pair in itertools.pairwise([0, *cuts, extent])]
+            return _tensor_parts(whole, cuts, axis)
+        parts = itertools.starmap(slice, itertools.pairwise([0, *cuts, extent]))
+        if isinstance(whole, np.ndarray) or is_on_device(whole):
+            return [whole[(*leading, part)] for part in parts]
+        swapped = np.swapaxes(whole, 0, axis)  # all that NumPy's own split asks of an array
+        return [np.swapaxes(swapped[part], 0, axis) for part in parts]
 
     return _parts(array, axis, views, "concatenate", copy)
 
@@ -49,6 +53,16 @@ def unstack(array: Any, *, axis: int = 0, copy: bool = False) -> tuple[Any, ...]
         return tuple(whole.transpose((axis, *range(axis), *range(axis + 1, whole.ndim))))
 
     return tuple(_parts(array, axis, views, "stack", copy))
+
+
+def _tensor_parts(whole: Any, cuts: Sequence[int], axis: int) -> Sequence[Any]:
+    if whole.requires_grad:
+        # Of separate slices, each would get a gradient as large as the whole.
+        extent = whole.shape[axis]
+        sizes = [len(range(extent)[a:b]) for a, b in itertools.pairwise([0, *cuts, extent])]
+        if sum(sizes) == extent:
+            return tuple(whole.split_with_sizes(sizes, axis))
+    return tuple(whole.tensor_split(cuts, axis))
 
 
 def _cuts(indices_or_sections: Any, extent: int, axis: int) -> Sequence[int]:
@@ -71,7 +85,9 @@ def _parts(
     if isinstance(array, Quantized):
         parts = _parts(array.values, axis, views, undone_by, copy)
         return [Quantized(part, array.quant) for part in parts]
-    tensors, array = is_tensor(array), as_array(array)
+    tensors = is_tensor(array)
+    if not _keeps_its_kind(array):
+        array = as_array(array, "the array")
     axis = normalize_axis(axis, array.ndim)
     if not copy:
         return list(views(array, axis))
@@ -79,9 +95,18 @@ def _parts(
         return devices.split(Request(undone_by, axis, splits=True), array, views(array, axis))
     if tensors and (array.ndim == 1 or not is_plain_tensor(array)):
         return [view.clone() for view in views(array, axis)]
+    if not tensors and not isinstance(array, np.ndarray):
+        return [view.copy() if hasattr(view, "copy") else view for view in views(array, axis)]
     whole = as_numpy(array)
     parts = _copies(Request(undone_by, axis, splits=True), whole, views(whole, axis))
     return list(map(as_tensor, parts)) if tensors else parts
+
+
+def _keeps_its_kind(array: Any) -> bool:
+    """Whether NumPy would cut it with its own methods, as it does pandas's nullable arrays."""
+    if hasattr(array, "__array_function__"):
+        return True
+    return hasattr(array, "swapaxes") and not is_only_dlpack(array)
 
 
 def _copies(request: Request, whole: Array, views: Sequence[Array]) -> list[Array]:

@@ -1,0 +1,130 @@
+"""Arrays that are more than their values keep the rest, or are refused."""
+
+import dask.array
+import numpy as np
+import pandas as pd
+import pint
+import pytest
+from support import assert_same, run_python
+
+import abut
+
+UNITS = pint.UnitRegistry()
+LENGTHS = [np.ones(2) * UNITS.m, np.ones(2) * UNITS.km]
+
+
+def never_computed(length):
+    return dask.array.ones(length).map_blocks(lambda _: pytest.fail("computed"), meta=np.ones(0))
+
+
+@pytest.mark.parametrize("name", ["concatenate", "stack", "vstack", "column_stack"])
+def test_units_are_kept(name, route):
+    found, expected = (getattr(library, name)(LENGTHS) for library in (abut, np))
+    assert found.units == expected.units
+    assert_same(found.magnitude, expected.magnitude)
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda x: abut.stack([np.ones(1), x], pad="end"),
+        lambda x: abut.assemble([x], [(0,)]),
+        lambda x: abut.concatenate([x], dtype="u1", quant=abut.Quant(1)),
+        lambda x: abut.plan(abut.stack, [abut.Spec((2,), "f8")])([x]),
+        lambda x: abut.Quantized(x.astype("u1"), abut.Quant(1)),
+    ],
+)
+@pytest.mark.parametrize(
+    "array", [LENGTHS[1], np.ma.array([1.0, 2], mask=[0, 1]), never_computed(2)]
+)
+def test_what_would_be_lost_is_refused(join, array):
+    with pytest.raises(abut.DTypeError, match="only the bare values"):
+        join(array)
+
+
+def test_units_do_not_go_to_a_gpu(gpu):
+    with pytest.raises(abut.DTypeError, match="input 0 is a Quantity"):
+        abut.stack(LENGTHS, device=gpu)
+    with pytest.raises(abut.DTypeError, match="is a Quantity"):
+        abut.to_device(LENGTHS[0], gpu)
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_parts_keep_their_kind(copy):
+    nullable = pd.array([2**53 + 1, None], "Int64")
+    for part, expected in zip(
+        abut.split(nullable, 2, copy=copy), np.split(nullable, 2), strict=True
+    ):
+        pd.testing.assert_extension_array_equal(part, expected)
+    assert abut.unstack(nullable, copy=copy)[0] == 2**53 + 1
+
+    grid = np.arange(6).reshape(2, 3) * UNITS.km
+    for part in (
+        abut.split(grid, [1, 2], 1, copy=copy)[1],
+        abut.unstack(grid, axis=1, copy=copy)[1],
+    ):
+        assert part.units == UNITS.km and part.magnitude.ravel().tolist() == [1, 4]
+        assert np.shares_memory(part.magnitude, grid.magnitude) != copy
+
+    assert abut.split(np.ma.array([1, 2], mask=[0, 1]), 2, copy=copy)[1].mask.all()
+    assert [part.shape for part in abut.split(never_computed(4), [1], copy=copy)] == [(1,), (3,)]
+
+
+def test_a_series_is_not_rounded():
+    assert_same(abut.split(pd.Series([1, 2], dtype="Int64"), 2)[1], np.array([2]))
+    with pytest.raises(abut.DTypeError, match="holds Int64"):
+        abut.split(pd.Series([2**53 + 1, None], dtype="Int64"), 2)
+
+
+def test_a_matrix_is_flattened():
+    assert abut.concatenate([np.eye(2).view(np.matrix)] * 2, None).tolist() == [1, 0, 0, 1] * 2
+
+
+def test_an_error_computes_nothing():
+    with pytest.raises(abut.ShapeError, match=r"input 1 has shape \(3,\)"):
+        abut.stack([never_computed(2), never_computed(3)])
+    lazy = never_computed(2)
+    with pytest.raises(ValueError, match="same shape"):
+        abut.stack([lazy, lazy[lazy > 0]])
+    with pytest.raises(TypeError, match="'out'"):
+        abut.concatenate([lazy], out=np.zeros(2))
+
+
+def test_joins_do_without_any_of_pytorchs_private_names():
+    run_python("""
+        import torch, abut
+        from abut.interop import walks
+        from abut.joins import compiled
+
+        tensors = [torch.rand(1 << 22), torch.rand(1 << 22)]
+        for owner, name in [
+            (torch._C, "_dispatch_keys"),
+            (torch._C, "__file__"),
+            (torch._C, "_is_tracing"),
+            (torch._C, "_are_functorch_transforms_active"),
+            (torch._C, "_len_torch_dispatch_stack"),
+            (torch.autograd.forward_ad, "_current_level"),
+        ]:
+            value = getattr(owner, name)
+            delattr(owner, name)
+            compiled.readers.clear()
+            walks.load_walk.cache_clear()
+            assert torch.equal(abut.concatenate(tensors), torch.cat(tensors))
+            assert torch.equal(abut.stack(tensors, pad="end"), torch.stack(tensors))
+            parts = abut.split(torch.stack(tensors), 2, copy=True)
+            assert torch.equal(parts[1][0], tensors[1])
+            setattr(owner, name, value)
+    """)
+
+
+def test_joins_do_without_the_usual_layout_of_objects():
+    run_python("""
+        import numpy as np, abut
+        from abut.interop import walks
+        from abut.joins import compiled
+
+        walks._HEAD_BYTES += 8
+        arrays = [np.arange(1 << 22)] * 2
+        assert np.array_equal(abut.concatenate(arrays), np.concatenate(arrays))
+        assert not compiled.readers
+    """)
