@@ -81,10 +81,67 @@ def test_bad_samples(samples, error, message):
         abut.collate(samples)
 
 
+@pytest.mark.parametrize(
+    ("values", "dtype", "changed"),
+    [
+        ([12345678901234567, 2**63 + 1], None, 2**63 + 1),
+        ([0.5, 2**53 + 1], None, 2**53 + 1),
+        ([1, 2**24 + 1, 0.5], None, 2**24 + 1),
+        ([True, -(2**70)], None, -(2**70)),
+        ([np.array([1, 2]), np.array([3, 50257])], torch.bfloat16, 50257),
+        ([torch.tensor([1, 2]), torch.tensor([70_000, 3])], torch.float16, 70_000),
+        ([np.array([0]), np.array([2**63 - 1])], torch.float64, 2**63 - 1),
+        ([np.array([0]), np.array([2**24 + 1])], torch.complex64, 2**24 + 1),
+        ([np.array([0]), np.array([-1])], torch.uint64, -1),
+        ([np.array([1]), np.array([256])], torch.uint8, 256),
+        ([np.uint8([1]), np.uint8([2])], torch.bool, 2),
+        ([torch.ones(1), *[torch.tensor([2**24 + 1])] * 40], None, 2**24 + 1),
+        ([np.ones((), "f4"), np.array(2**24 + 1)], None, 2**24 + 1),
+        ([np.ones(1, "f4"), [2**24 + 1]], None, 2**24 + 1),
+    ],
+)
+def test_no_integer_is_changed(values, dtype, changed):
+    samples = [{"text": ("name", value)} for value in values]
+    message = rf"field \['text'\]\[1\] of sample 1 holds {changed}, which"
+    with pytest.raises(abut.DTypeError, match=message):
+        abut.collate(samples, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int32])
+def test_integers_are_cast_where_that_is_exact(route, dtype):
+    samples = [torch.tensor([255, -(2**30), 50176]), torch.tensor([-256, 0, 3 << 20])]
+    assert_equal(abut.collate(samples, dtype=dtype), torch.stack(samples).to(dtype))
+    assert_equal(abut.collate([2**63 - 1, -(2**63)]), torch.tensor([2**63 - 1, -(2**63)]))
+    assert_equal(abut.collate([1, 0.5]), default_collate([1, 0.5]))
+
+
+def test_an_integer_fill_is_not_rounded():
+    with pytest.raises(abut.ArgumentError, match="fill is 50257"):
+        abut.collate([np.ones(1), np.ones(2)], pad="end", fill=50257, dtype=torch.bfloat16)
+
+
+def test_many_samples(route):
+    for convert in (np.asarray, torch.from_numpy):
+        samples = [convert(random_array((3, 5), "i2", seed)) for seed in range(40)]
+        assert_equal(abut.collate(samples), default_collate(samples))
+
+
+def test_workers_need_no_private_name(monkeypatch):
+    monkeypatch.setattr(torch.utils.data, "get_worker_info", object)
+    monkeypatch.delattr(torch.storage._StorageBase, "_new_shared")
+    batch = abut.collate([torch.ones(2), torch.zeros(2)])
+    assert batch.is_shared() and batch.tolist() == [[1, 1], [0, 0]]
+
+
 def test_without_pytorch_batches_are_arrays():
     printed = run_python("""
         import sys, numpy as np, abut
         _, labels = abut.collate([(np.zeros(1), 1), (np.ones(1), 2)])
         print(repr(labels), "torch" in sys.modules)
+        for samples in ([2**63 + 1, 1], [np.uint64([2**63 + 1]), np.int64([1])]):
+            try:
+                print(abut.collate(samples))
+            except abut.DTypeError:
+                pass
     """)
     assert printed.strip() == "array([1, 2]) False"

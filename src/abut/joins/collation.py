@@ -5,17 +5,22 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from abut.interop import casts
 from abut.interop.host import as_numpy, as_tensor, is_plain_tensor, is_tensor
-from abut.ir.dtypes import loaded_torch, numpy_dtype, torch_dtype
+from abut.ir.dtypes import DType, loaded_torch, numpy_dtype, torch_dtype
 from abut.ir.errors import DTypeError, ShapeError
-from abut.ir.spec import Spec
-from abut.joins import direct, functions, tiny
+from abut.ir.spec import Array, Spec
+from abut.joins import dense, direct, functions, tiny
 from abut.joins.dispatch import as_inputs, join
-from abut.joins.request import Request
+from abut.joins.request import Request, promoted
+
+_NUMBERS = (np.bool_, np.number, int, float)
+
+Field: TypeAlias = tuple[Any, ...]  # the keys and indices that lead from a sample to a value
 
 
 def collate(
@@ -23,41 +28,56 @@ def collate(
 ) -> Any:
     """Does what PyTorch's default `collate_fn` does, and pads and casts arrays on the way.
 
-    `pad`, `fill` and `dtype` are as in `stack`, but any cast is allowed, as by `Tensor.to`.
+    `pad`, `fill` and `dtype` are as in `stack`, but any cast is allowed that changes no integer.
     Numbers, such as labels, keep their types. In a program that has not imported PyTorch, the
     batches are NumPy arrays.
     """
-    return _collate(samples, functions.axis_request("stack", 0, dtype, "unsafe", "C", pad, fill))
+    request = functions.axis_request("stack", 0, dtype, "unsafe", "C", pad, fill)
+    return _collate(samples, request, ())
 
 
-def _collate(samples: Sequence[Any], request: Request) -> Any:
+def _collate(samples: Sequence[Any], request: Request, field: Field) -> Any:
     inputs = as_inputs(samples)
     first = inputs[0]
     if is_tensor(first) or isinstance(first, np.ndarray):
-        is_number = first.ndim == 0
-        return _stack(
-            inputs, request._replace(dtype=None, pad=None, fill=None) if is_number else request
-        )
+        if first.ndim == 0:
+            request = request._replace(dtype=None, pad=None, fill=None)
+        return _stack(inputs, request, field)
+    if isinstance(first, _NUMBERS):
+        return _numbers(inputs, field)
     if isinstance(first, str | bytes):
         return samples
-    if isinstance(first, np.bool_ | np.number | int | float):
-        return _numbers(inputs)
 
     if isinstance(first, Mapping):
-        fields = {key: _collate([one[key] for one in inputs], request) for key in first}
+        fields = {
+            key: _collate([one[key] for one in inputs], request, (*field, key)) for key in first
+        }
         return _rebuilt(first, fields, fields)
     if not isinstance(first, Sequence):
         raise DTypeError(
-            f"sample 0 holds a {type(first).__name__}; "
+            f"{_name(0, field)} holds a {type(first).__name__}; "
             "expected arrays, tensors, numbers or strings, in sequences or mappings"
         )
     for index, one in enumerate(inputs):
         if len(one) != len(first):
-            raise ShapeError(f"sample {index} has {len(one)} items; expected {len(first)}")
-    items = [_collate(column, request) for column in zip(*inputs, strict=True)]
+            raise ShapeError(f"{_name(index, field)} has {len(one)} items; expected {len(first)}")
+    columns = enumerate(zip(*inputs, strict=True))
+    items = [_collate(column, request, (*field, index)) for index, column in columns]
     if isinstance(first, tuple):
         return type(first)(*items) if hasattr(first, "_fields") else items
     return _rebuilt(first, items, dict(enumerate(items)))
+
+
+def _name(index: int, field: Field) -> str:
+    keys = "".join(f"[{key!r}]" for key in field)
+    return f"field {keys} of sample {index}" if field else f"sample {index}"
+
+
+def _changed_integer(index: int, field: Field, value: Any, dtype: Any) -> DTypeError:
+    return DTypeError(
+        f"{_name(index, field)} holds {value}, which {dtype} cannot; "
+        "expected a type that holds each integer exactly"
+    )
 
 
 def _rebuilt(example: Any, plain: Any, entries: dict[Any, Any]) -> Any:
@@ -72,30 +92,82 @@ def _rebuilt(example: Any, plain: Any, entries: dict[Any, Any]) -> Any:
     return plain
 
 
-def _numbers(inputs: tuple[Any, ...]) -> Any:
-    torch = loaded_torch()
+def _numbers(inputs: tuple[Any, ...], field: Field) -> Any:
+    torch, kinds = loaded_torch(), set(map(type, inputs))
+    if len(kinds) == 1:
+        with contextlib.suppress(OverflowError):
+            # Left to itself, NumPy makes floats or objects of integers that int64 cannot hold.
+            are_integers = isinstance(inputs[0], int) and kinds != {bool}
+            array = np.array(inputs, np.int64 if are_integers else None)
+            return array if torch is None else as_tensor(array)  # several times as fast
+    integers = {index: int(x) for index, x in enumerate(inputs) if isinstance(x, int | np.integer)}
+    for index, value in integers.items():
+        if not -(1 << 63) <= value < 1 << 63:
+            raise _changed_integer(index, field, value, "int64")
     if torch is None:
-        return np.array(inputs)
-    if len(set(map(type, inputs))) == 1:
-        return as_tensor(np.array(inputs))  # several times as fast
-    return torch.tensor(inputs, dtype=torch.float64 if isinstance(inputs[0], float) else None)
+        batch: Any = np.array(inputs)
+    else:
+        batch = torch.tensor(inputs, dtype=torch.float64 if isinstance(inputs[0], float) else None)
+    stored = batch.tolist()
+    for index, value in integers.items():
+        if stored[index] != value:
+            raise _changed_integer(index, field, value, numpy_dtype(batch.dtype))
+    return batch
 
 
-def _stack(inputs: tuple[Any, ...], request: Request) -> Any:
+def _stack(inputs: tuple[Any, ...], request: Request, field: Field) -> Any:
     torch, first = loaded_torch(), inputs[0]
+    tensors, is_copy = is_tensor(first), request.is_copy
+    in_worker = torch is not None and torch.utils.data.get_worker_info() is not None
+    # Most batches need no look at each sample from here: this takes only those of one type.
+    if is_copy and not in_worker and len(inputs) > tiny.MOST_INPUTS:
+        batch = dense.try_join(inputs, 0, True, None)
+        if batch is not None:
+            return batch if tensors or torch is None else as_tensor(batch)
+    try:
+        types = {one.dtype for one in inputs}
+    except AttributeError:  # such as lists among arrays
+        convert = np.asanyarray if torch is None else torch.as_tensor
+        return _stack(tuple(map(convert, inputs)), request, field)
+    if torch is not None and not tensors:
+        if len(types) > 1:  # for PyTorch's promotion
+            return _stack(tuple(map(torch.as_tensor, inputs)), request, field)
+        torch_dtype(first.dtype)  # refuses strings and objects before any work is done
+    if len(types) > 1 or request.dtype is not None:
+        _check_integers(inputs, types, request.dtype, field)
     if torch is None:
         return join(request, inputs, None)
-    tensors = is_tensor(first)
-    if not tensors:
-        if len({getattr(one, "dtype", None) for one in inputs}) > 1:
-            return _stack(tuple(map(torch.as_tensor, inputs)), request)  # for PyTorch's promotion
-        torch_dtype(first.dtype)  # refuses strings and objects before any work is done
-    if torch.utils.data.get_worker_info() is not None and (not tensors or is_plain_tensor(first)):
+    if in_worker and (not tensors or is_plain_tensor(first)):
         return _stack_in_worker(inputs, request, tensors)
     if not tensors:
         return as_tensor(np.asarray(join(request, inputs, None)))
-    batch = tiny.try_join(inputs, 0, True) if request.is_copy else None
+    batch = tiny.try_join(inputs, 0, True) if is_copy else None
     return join(request, inputs, None) if batch is None else batch
+
+
+def _check_integers(
+    inputs: tuple[Any, ...], types: set[Any], dtype: DType | None, field: Field
+) -> None:
+    """Raises if the cast to `dtype`, or else to the inputs' common type, would change one."""
+    sources = {given: numpy_dtype(given) for given in types}
+    if dtype is None:
+        dtype = promoted(list(sources.values()), is_tensor(inputs[0]))
+    for given, source in sources.items():
+        if not casts.may_change_integers(source, dtype):
+            continue
+        chosen = [(index, one) for index, one in enumerate(inputs) if one.dtype == given]
+        # Together, since a look at each costs more than its copy does.
+        if casts.first_changed(_flat_values([one for _, one in chosen]), dtype) is not None:
+            for index, one in chosen:
+                values = _flat_values([one])
+                if (position := casts.first_changed(values, dtype)) is not None:
+                    raise _changed_integer(index, field, values[position], dtype)
+
+
+def _flat_values(arrays: Sequence[Any]) -> Array:
+    if is_tensor(arrays[0]):
+        return as_numpy(loaded_torch().cat([one.reshape(-1) for one in arrays]).cpu())
+    return np.concatenate(arrays, None)
 
 
 def _stack_in_worker(inputs: tuple[Any, ...], request: Request, tensors: bool) -> Any:
@@ -118,5 +190,8 @@ def _stack_in_worker(inputs: tuple[Any, ...], request: Request, tensors: bool) -
 
 def _shared_tensor(spec: Spec) -> Any:
     torch = loaded_torch()
-    storage = torch.UntypedStorage._new_shared(spec.nbytes)
-    return torch.empty(0, dtype=torch_dtype(spec.dtype)).set_(storage, 0, spec.shape)
+    try:
+        storage = torch.UntypedStorage._new_shared(spec.nbytes)
+    except (AttributeError, TypeError):  # the public way copies the empty storage
+        storage = torch.UntypedStorage(spec.nbytes, device="cpu").share_memory_()
+    return torch.empty(0, dtype=torch_dtype(spec.dtype), device="cpu").set_(storage, 0, spec.shape)
