@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from abut.backends.gpu.process import Holder
+from abut.backends.idle import IdleBlocks
 from abut.ir.spec import round_up, size_class
 
 GRAIN = 256  # the size of every block, and the start of every array, is a multiple
@@ -43,63 +46,75 @@ ALL_MEMORY = Span(ADDRESS_SPACE, 0, 0)
 class Lease:
     """An array's memory. Each view of the array keeps it alive, and its end frees the span."""
 
-    __slots__ = ("_pool", "span")
+    __slots__ = ("_lender", "span")
 
-    def __init__(self, pool: DevicePool, span: Span) -> None:
-        self._pool, self.span = pool, span
+    def __init__(self, lender: _Slab | IdleBlocks[Span], span: Span) -> None:
+        self._lender, self.span = lender, span
 
     def __del__(self) -> None:
-        self._pool.give(self.span)
+        self._lender.give(self.span.nbytes, self.span)
+
+
+class _Slab:
+    """A block that small arrays share. Only their leases keep it alive.
+
+    A driver cannot take part of a block back, so freed spans serve again until the slab ends.
+    """
+
+    def __init__(self, whole: Lease) -> None:
+        self._whole, self._rest = whole, [whole.span]
+        self._idle: defaultdict[int, list[Span]] = defaultdict(list)
+
+    def take(self, capacity: int) -> Span | None:
+        try:
+            return self._idle[capacity].pop()
+        except IndexError:
+            return None
+
+    def carve(self, capacity: int) -> Span | None:
+        try:
+            rest = self._rest.pop()
+        except IndexError:  # another thread is carving
+            return None
+        fits = capacity <= rest.nbytes
+        self._rest.append(rest.part(capacity, rest.nbytes - capacity) if fits else rest)
+        return rest.part(0, capacity) if fits else None
+
+    def give(self, capacity: int, span: Span) -> None:
+        self._idle[capacity].append(span)
 
 
 class DevicePool:
-    """Small arrays share slabs, so that one binding reaches many. Freed spans are kept for reuse.
+    """Small arrays share slabs, so that one binding reaches many. Freed blocks are kept a while.
 
     A span may be reused while work on it is still queued, since the queue keeps its order. Spans
     return in any thread at any time, so each change is one operation on a list or a dictionary.
     """
 
     def __init__(self, allocate: Callable[[int], Span], largest: int, idle_limit: int) -> None:
-        self._allocate, self._largest, self._idle_limit = allocate, largest, idle_limit
-        self._idle: dict[int, list[Span]] = {}
-        self._idle_bytes = 0
-        self._spare: list[Span] = []  # what is left of the newest slab
-        self._slab_bytes = _FIRST_SLAB_BYTES
+        self._allocate, self._largest = allocate, largest
+        self._largest_slab = max(min(_LARGEST_SLAB_BYTES, idle_limit), _FIRST_SLAB_BYTES)
+        self._idle: IdleBlocks[Span] = IdleBlocks(idle_limit)
+        self._slabs: list[weakref.ref[_Slab]] = []
 
     def lease(self, nbytes: int) -> Lease:
         capacity = max(min(round_up(size_class(nbytes or 1), GRAIN), self._largest), nbytes)
-        try:
-            span = self._idle[capacity].pop()
-            self._idle_bytes -= capacity
-        except LookupError:
-            span = self._carve(capacity)
-        return Lease(self, span)
-
-    def give(self, span: Span) -> None:
-        if span.nbytes > self._idle_limit:
-            return
-        if self._idle_bytes + span.nbytes > self._idle_limit:
-            self.release()
-        self._idle.setdefault(span.nbytes, []).append(span)
-        self._idle_bytes += span.nbytes
+        if capacity > _MOST_IN_SLAB:
+            return self._lease_block(capacity)
+        for find in (_Slab.take, _Slab.carve):
+            for reference in self._slabs:
+                if (slab := reference()) and (span := find(slab, capacity)):
+                    return Lease(slab, span)
+        living = [reference for reference in self._slabs if reference()]
+        slab = _Slab(self._lease_block(min(_FIRST_SLAB_BYTES << len(living), self._largest_slab)))
+        self._slabs = [*living, weakref.ref(slab)]
+        return self.lease(nbytes)
 
     def release(self) -> None:
-        self._idle, self._idle_bytes, self._spare = {}, 0, []
-        self._slab_bytes = _FIRST_SLAB_BYTES
+        self._idle.clear()
 
-    def _carve(self, capacity: int) -> Span:
-        if capacity > _MOST_IN_SLAB:
-            return self._allocate(capacity)
-        try:
-            rest = self._spare.pop()
-        except IndexError:
-            rest = None
-        if rest is None or rest.nbytes < capacity:
-            rest = self._allocate(self._slab_bytes)
-            if 2 * self._slab_bytes <= min(_LARGEST_SLAB_BYTES, self._idle_limit):
-                self._slab_bytes *= 2
-        self._spare = [rest.part(capacity, rest.nbytes - capacity)]
-        return rest.part(0, capacity)
+    def _lease_block(self, capacity: int) -> Lease:
+        return Lease(self._idle, self._idle.take(capacity) or self._allocate(capacity))
 
 
 def in_batches(sizes: Sequence[int], limit: int) -> list[slice]:

@@ -1,0 +1,111 @@
+"""Which freed blocks a pool keeps for later results, and for how long.
+
+A block returns in a finaliser: in any thread, and in the middle of any function here. So there are
+no locks, and each change is one operation on a container. A race can only drop a block early.
+"""
+
+from __future__ import annotations
+
+import _thread
+import sys
+import time
+from collections import defaultdict, deque
+from typing import Generic, TypeVar
+
+Block = TypeVar("Block")
+
+SWEEP_SECONDS = 1.0  # a block goes at the second sweep that finds it idle
+TRIAL_BYTES = 32 << 20  # may wait beside fresh blocks, in sizes that have not been missed yet
+_REMEMBERED_SIZES = 8  # two doublings; a result that keeps growing passes through more
+
+
+class IdleBlocks(Generic[Block]):
+    """Blocks by capacity, each of which frees its memory when it is dropped.
+
+    When no block fits a request, those of other sizes are dropped, since the program has probably
+    moved on from them. A size that is soon missed after that is spared for as long as it is in use.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """With no blocks and no sweeping thread, as a forked child has to."""
+        self._is_swept, self._unattended_bytes = False, 0
+        self.clear()
+
+    def clear(self) -> None:
+        self._dropped: deque[int] = deque(maxlen=_REMEMBERED_SIZES)
+        self._spared: set[int] = set()
+        self._recent: defaultdict[int, list[Block]] = defaultdict(list)  # since the last sweep
+        self._stale: defaultdict[int, list[Block]] = defaultdict(list)
+        self.nbytes = 0
+
+    def set_limit(self, limit: int) -> None:
+        if limit != self._limit:
+            self._limit = limit
+            self._attend()
+
+    def take(self, capacity: int) -> Block | None:
+        """None tells the caller to get fresh memory, for which room has then been made."""
+        try:
+            block = (self._recent.get(capacity) or self._stale.get(capacity) or []).pop()
+        except IndexError:
+            self._make_room(capacity)
+            return None
+        self.nbytes -= capacity
+        return block
+
+    def give(self, capacity: int, block: Block) -> None:
+        self._recent[capacity].append(block)
+        self.nbytes += capacity
+        if self.nbytes > self._unattended_bytes:
+            self._attend()
+
+    def _make_room(self, capacity: int) -> None:
+        if capacity in self._dropped:
+            self._spared.add(capacity)
+        if self.nbytes <= TRIAL_BYTES:
+            return
+        on_trial = [(size, blocks) for size, blocks in self._shelves() if size not in self._spared]
+        if _bytes_of(on_trial) > TRIAL_BYTES:
+            for size, blocks in on_trial:
+                blocks.clear()
+                self._dropped.append(size)
+            self.nbytes = _bytes_of(self._shelves())
+
+    def _attend(self) -> None:
+        """Keeps to the limit, and sees to it that whatever is left will be swept."""
+        shelves = self._shelves()
+        self.nbytes = _bytes_of(shelves)
+        for size, blocks in reversed(shelves):
+            while blocks and self.nbytes > self._limit:
+                del blocks[:1]
+                self.nbytes -= size
+        if self.nbytes > 0 and not self._is_swept and not sys.is_finalizing():
+            self._is_swept = True
+            try:
+                # `threading` would take locks and wait, which a finaliser must not.
+                _thread.start_new_thread(self._sweep, ())
+            except RuntimeError:
+                self.start_afresh()
+        self._unattended_bytes = self._limit if self._is_swept else 0
+
+    def _sweep(self) -> None:
+        """Runs for as long as blocks keep returning."""
+        while self._recent or self._stale:
+            time.sleep(SWEEP_SECONDS)
+            self._stale, self._recent = self._recent, defaultdict(list)
+            self._spared = self._spared.intersection(list(self._stale))
+            self.nbytes = _bytes_of(self._shelves())
+        self.start_afresh()
+
+    def _shelves(self) -> list[tuple[int, list[Block]]]:
+        """Each capacity that has blocks, and those. The smallest comes first."""
+        shelves = [*self._recent.copy().items(), *self._stale.copy().items()]
+        return sorted((shelf for shelf in shelves if shelf[1]), key=lambda shelf: shelf[0])
+
+
+def _bytes_of(shelves: list[tuple[int, list[Block]]]) -> int:
+    return sum(size * len(blocks) for size, blocks in shelves)
