@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import tifffile
 from oracle import model_of, node, normal
 from PIL import ExifTags, Image
 
@@ -23,8 +25,8 @@ def fed(command, *arguments):
         return results["y"]
 
 
-def assert_pixels(actual, pixels):
-    np.testing.assert_allclose(actual, pixels.transpose(2, 0, 1)[None] / 255, atol=1e-6)
+def assert_pixels(actual, pixels, tolerance=1e-6):
+    np.testing.assert_allclose(actual, pixels.transpose(2, 0, 1)[None] / 255, atol=tolerance)
 
 
 def turned(pixels=COLOUR):
@@ -88,6 +90,64 @@ def test_an_image_is_read_as_a_viewer_shows_it(command, name):
     assert_pixels(fed(command, name), pixels)
 
 
+def at_depth(pixels, bits):
+    return np.rint(pixels / 255 * (2**bits - 1)).astype(np.uint16)
+
+
+ALPHA = np.where(np.arange(48).reshape(6, 8) == 0, 0, 255)
+PLANAR = {"photometric": "rgb", "planarconfig": "separate"}
+TIFFS = {
+    "white is zero": (at_depth(255 - GREY, 16), {"photometric": "miniswhite"}, GREY_AS_COLOUR),
+    "white is zero, 1 bit": (
+        GREY < 99,
+        {"photometric": "miniswhite"},
+        (GREY_AS_COLOUR >= 99) * 255,
+    ),
+    "packed": (at_depth(GREY, 12), {"bitspersample": 12}, GREY_AS_COLOUR),
+    "packed colour": (at_depth(COLOUR, 10), {"bitspersample": 10, "photometric": "rgb"}, COLOUR),
+    "planar": (at_depth(COLOUR, 16).transpose(2, 0, 1), PLANAR, COLOUR),
+    "tiled": (at_depth(COLOUR, 16), {"tile": (16, 16), "compression": "lzw"}, COLOUR),
+    "deep alpha": (at_depth(np.dstack([COLOUR, ALPHA]), 16), {}, whitened(COLOUR)),
+    "multiplied alpha": (
+        np.uint8(np.dstack([GREY * (ALPHA > 0), ALPHA])),
+        {"photometric": "minisblack", "extrasamples": ["assocalpha"]},
+        whitened(GREY_AS_COLOUR),
+    ),
+    "infrared": (np.dstack([COLOUR, GREY]), {"extrasamples": ["unspecified"]}, COLOUR),
+    "two pages": (np.stack([GREY, ~GREY]), {"photometric": "minisblack"}, GREY_AS_COLOUR),
+}
+
+
+@pytest.mark.parametrize("name", TIFFS)
+def test_a_tiff_of_any_depth_and_layout(command, name):
+    samples, options, pixels = TIFFS[name]
+    tifffile.imwrite("a.tif", samples, **options)
+    save_identity()
+    assert_pixels(fed(command, "a.tif"), pixels, 0.5 / 4095 if name == "packed" else 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mode", "compression"),
+    [("1", "group4"), ("P", "tiff_lzw"), ("LA", None), ("YCbCr", "jpeg"), ("LAB", None)],
+)
+def test_a_tiff_that_pillow_reads_well(command, mode, compression):
+    Image.fromarray(COLOUR).convert(mode).save("a.tif", compression=compression)
+    save_identity()
+    with Image.open("a.tif") as image:
+        assert_pixels(fed(command, "a.tif"), np.asarray(image.convert("RGB")))
+
+
+def test_only_memory_limits_the_size_of_a_photograph(command, monkeypatch):
+    Image.new("L", (16320, 12240), 51).save("phone.jpg")
+    save_identity((1, 1, 6, 8))
+    assert_pixels(fed(command, "phone.jpg"), np.full((6, 8, 1), 51))
+    assert not command.notes
+    monkeypatch.setattr("abut.cli.images.available_bytes", lambda: 100)
+    tifffile.imwrite("a.tif", GREY)
+    assert "16320 x 12240 pixels need" in command.error("run", "model.onnx", "phone.jpg")
+    assert "8 x 6 pixels need" in command.error("run", "model.onnx", "a.tif")
+
+
 def test_mean_deviation_and_channel_order(command):
     Image.fromarray(COLOUR).save("a.png")
     save_identity((1, 6, 8, 3))
@@ -130,6 +190,36 @@ def test_a_folder_gives_numbered_results(command):
         ]
         assert_pixels(results["0/y"], COLOUR)
         assert_pixels(results["1/y"], GREY_AS_COLOUR[:4])
+
+
+def test_linked_folders_are_read_once(command):
+    for name in ("photos", "elsewhere"):
+        Path(name).mkdir()
+    Image.fromarray(COLOUR).save("elsewhere/a.png")
+    Path("photos/link").symlink_to("../elsewhere")
+    Path("elsewhere/back").symlink_to("../photos")
+    save_identity()
+    runs = command.json("run", "model.onnx", "photos")["runs"]
+    assert [Path(one["input"]) for one in runs] == [Path("photos/link/a.png")]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "unfit"),
+    [("f4", 2**24 + 1), ("f4", 1e300), ("f2", 70_000), ("i4", 2**31), ("u1", -1), ("?", 2)],
+)
+def test_pythons_numbers_take_the_models_type_if_they_fit(command, dtype, unfit):
+    save_identity((1, 3), np.dtype(dtype))
+    np.save("a.npy", [1, 0, 1])
+    np.testing.assert_array_equal(fed(command, "a.npy"), np.array([[1, 0, 1]], dtype), strict=True)
+    np.save("a.npy", [1, unfit, 0])
+    message = f"a.npy: input 'x' is {np.dtype(dtype)}, which cannot hold {unfit}"
+    assert message in command.error("run", "model.onnx", "a.npy")
+
+
+def test_bfloat16_results_are_saved_as_numbers(command):
+    save_identity((1, 2), np.dtype(ml_dtypes.bfloat16))
+    np.save("a.npy", [1.5, -3])
+    np.testing.assert_array_equal(fed(command, "a.npy"), np.float32([[1.5, -3]]), strict=True)
 
 
 @pytest.mark.parametrize("change", [np.asarray, np.asfortranarray, np.float64, np.squeeze])
@@ -182,6 +272,9 @@ def test_top_scores_with_labels(command):
         (["cut.png"], "cut.png: image file is truncated"),
         (["model.onnx"], "model.onnx is not .npy"),
         (["float.tif"], "no known range"),
+        (["cut.tif"], "cut.tif: image file is truncated"),
+        (["headless.tif"], "headless.tif: image file is truncated"),
+        (["bands.tif"], "5 bands of kind MINISBLACK make no picture"),
         (["objects.npy"], "objects.npy: Object arrays"),
         (["text.npy"], "text.npy: the magic string is not correct"),
         (["bytes.npy"], "bytes.npy: input 'x' has dtype uint8; expected float32"),
@@ -202,6 +295,10 @@ def test_a_failure_writes_nothing(command, arguments, message):
     Image.fromarray(COLOUR).save("good.png")
     Image.fromarray(GREY.astype(np.float32)).save("float.tif")
     Path("cut.png").write_bytes(Path("good.png").read_bytes()[:100])
+    tifffile.imwrite("cut.tif", COLOUR, compression="lzw", rowsperstrip=1)
+    Path("cut.tif").write_bytes(Path("cut.tif").read_bytes()[:-60])
+    Path("headless.tif").write_bytes(b"II*\0\xff\0\0\0")
+    tifffile.imwrite("bands.tif", np.dstack([GREY] * 5), photometric="minisblack", planarconfig=1)
     np.save("objects.npy", np.array([{}]))
     np.save("bytes.npy", np.zeros((1, 3, 2, 2), np.uint8))
     np.save("flat.npy", normal(5))

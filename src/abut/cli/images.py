@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from abut.backends.cpu.machine import available_bytes
 from abut.ir.errors import ArgumentError, DTypeError, ShapeError
 from abut.ir.spec import Array, Shape
 
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
     from abut.ir.network import Port
 
 FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+PIXEL_BYTES = 12  # while an image is decoded, turned and converted
+
+_PILLOW_FORMATS = tuple(name for name in FORMATS if name != "TIFF")
+_TIFF_MARKS = (b"II", b"MM")  # of the two byte orders
+
+Image.MAX_IMAGE_PIXELS = None  # phones pass Pillow's limit, so `_check_size` stands in for it
 
 
 class Fit(enum.StrEnum):
@@ -78,20 +85,41 @@ def _image_layout(port: Port) -> tuple[int, bool, list[int | None]]:
 
 def _decode(path: Path, mode: str) -> Image.Image:
     """The picture as a viewer shows it: upright, on white, and from 0 to 255."""
-    image: Image.Image
-    # Given a name, Pillow maps an uncompressed file, and then misreads a TIFF that is rotated.
-    with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-    # Pillow's own conversion would clip deeper pixels rather than scale them.
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        pixels = np.asarray(image, np.float32)
-        is_clear = pixels == image.info.get("transparency", -1)
-        return Image.fromarray(np.where(is_clear, 255, pixels / 257))
-    if image.mode in ("I", "F"):
-        raise DTypeError("its 32-bit pixels have no known range; scale them and save a .npy file")
+    with path.open("rb") as file:
+        image = (_read_tiff if file.peek().startswith(_TIFF_MARKS) else _read_other)(file)
+    ImageOps.exif_transpose(image, in_place=True)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)
+    return image if image.mode in (mode, "F") else image.convert(mode)
+
+
+def _read_tiff(file: BinaryIO) -> Image.Image:
+    from abut.cli import tiff  # slow to import
+
+    return tiff.read(file, _check_size)
+
+
+def _read_other(file: BinaryIO) -> Image.Image:
+    image = Image.open(file, formats=_PILLOW_FORMATS)
+    _check_size(*image.size)
+    image.load()
+    if image.mode == "F":
+        raise DTypeError("its float32 pixels have no known range; scale them and save a .npy file")
+    if not image.mode.startswith("I"):
+        return image
+    # Pillow's own conversion would clip 16-bit pixels rather than scale them.
+    ImageOps.exif_transpose(image, in_place=True)
+    pixels = np.asarray(image, np.float32)
+    is_clear = pixels == image.info.get("transparency", -1)
+    return Image.fromarray(np.where(is_clear, 255, pixels / 257))
+
+
+def _check_size(width: int, height: int) -> None:
+    """A small file can declare an enormous image."""
+    if (needed := width * height * PIXEL_BYTES) > (available := available_bytes()):
+        raise MemoryError(
+            f"its {width} x {height} pixels need {needed:,} bytes; {available:,} are available"
+        )
 
 
 def _normalise(planes: Array, port: Port, preparation: Preparation) -> Array:

@@ -11,9 +11,11 @@ from pathlib import Path
 import numpy as np
 from PIL import UnidentifiedImageError
 
-from abut.backends.cpu.machine import thread_count
+from abut.backends.cpu.machine import available_bytes, thread_count
 from abut.cli import images, terminal
-from abut.ir.errors import ArgumentError, ShapeError
+from abut.interop import casts
+from abut.ir.dtypes import DType, is_number, is_real
+from abut.ir.errors import ArgumentError, DTypeError, ShapeError
 from abut.ir.network import Port
 from abut.ir.spec import Array, Shape
 from abut.operators.limits import check_shape
@@ -21,7 +23,8 @@ from abut.operators.limits import check_shape
 # The files of one run, by the input that each is for. The empty name leaves that to the file.
 Sample = dict[str, Path]
 
-_MOST_READERS = 8  # each holds a whole decoded image
+_MOST_READERS = 8
+_READER_BYTES = 200_000_000 * images.PIXEL_BYTES  # each holds a whole photograph
 
 
 def find_samples(arguments: Sequence[str], ports: Sequence[Port]) -> list[Sample]:
@@ -50,7 +53,8 @@ def read_samples(
     samples: Sequence[Sample], ports: Sequence[Port], preparation: images.Preparation
 ) -> Iterator[dict[str, Array]]:
     """In order, and a few ahead, since a photograph takes longer to decode than to classify."""
-    count, pending = min(thread_count(), _MOST_READERS), deque[Future[dict[str, Array]]]()
+    count = max(min(thread_count(), _MOST_READERS, available_bytes() // _READER_BYTES), 1)
+    pending = deque[Future[dict[str, Array]]]()
     with ThreadPoolExecutor(count) as readers:
         for sample in samples:
             pending.append(readers.submit(_read_sample, sample, ports, preparation))
@@ -68,13 +72,14 @@ def _read_sample(
         with reading(path):
             if path.suffix.lower() not in (".npy", ".npz"):
                 port = by_name[name or _only_name(ports)]
-                arrays[port.name] = images.read_image(path, port, preparation)
-                continue
-            stored = _read_arrays(path)
-            if len(stored) == 1 and (name or not stored.keys() <= by_name.keys()):
-                stored = {name or _only_name(ports): stored.popitem()[1]}
-            arrays.update(stored)
-    return {name: _adapt(x, by_name[name]) if name in by_name else x for name, x in arrays.items()}
+                stored = {port.name: images.read_image(path, port, preparation)}
+            else:
+                stored = _read_arrays(path)
+                if len(stored) == 1 and (name or not stored.keys() <= by_name.keys()):
+                    stored = {name or _only_name(ports): stored.popitem()[1]}
+            for key, array in stored.items():
+                arrays[key] = _adapt(array, by_name[key]) if key in by_name else array
+    return arrays
 
 
 @contextlib.contextmanager
@@ -114,17 +119,21 @@ def _files(path: Path) -> list[Path]:
         with reading(path):
             path.stat()  # so that a slip in the last name shows before any work is done
         return [path]
-    visible = [
-        file
-        for file in sorted(path.rglob("*"))
-        if not file.is_dir() and not any(part[0] == "." for part in file.relative_to(path).parts)
-    ]
+    visible = list(_visible_files(path, frozenset()))
     found = list(filter(images.is_image, visible))
     if not found:
         raise ArgumentError(f"{path} has no images; expected {', '.join(images.FORMATS)}")
     if others := sorted({file.suffix or file.name for file in set(visible) - set(found)}):
         terminal.note(f"warning: {path} has files that are not read: {', '.join(others)}")
     return found
+
+
+def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """`rglob` would silently pass over a linked folder, and one that cannot be read."""
+    if (resolved := folder.resolve()) in above:
+        return
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+        yield from _visible_files(path, above | {resolved}) if path.is_dir() else [path]
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:
@@ -135,11 +144,27 @@ def _read_arrays(path: Path) -> dict[str, Array]:
 
 
 def _adapt(array: Array, port: Port) -> Array:
-    """Mends what has one meaning only: a float of another width, or a batch axis left out."""
-    if port.dtype is not None and array.dtype.kind == port.dtype.kind:
-        is_faithful = port.dtype.kind == "f" or np.can_cast(array.dtype, port.dtype)
-        array = array.astype(port.dtype, copy=False) if is_faithful else array
+    """Mends what has one meaning only: numbers of another type, or a batch axis left out."""
+    if port.dtype is not None and _is_convertible(array.dtype, port.dtype):
+        if (position := casts.first_changed(array, port.dtype)) is not None:
+            raise _unfit(array.flat[position], port)
+        with np.errstate(over="ignore"):
+            given, array = array, array.astype(port.dtype)
+        if is_real(given.dtype) and (overflows := np.isinf(array) & ~np.isinf(given)).any():
+            raise _unfit(given[overflows][0], port)
     return array[None] if port.shape and len(port.shape) == array.ndim + 1 else array
+
+
+def _is_convertible(source: DType, target: DType) -> bool:
+    if source == target or not is_number(target):
+        return False
+    if source.kind in "iu":  # narrow ones may be pixels or sound, of which floats have a scale
+        return target.kind in "biu" or source.itemsize >= 4
+    return is_real(source) and is_real(target)
+
+
+def _unfit(value: object, port: Port) -> DTypeError:
+    return DTypeError(f"input {port.name!r} is {port.dtype}, which cannot hold {value}")
 
 
 def _only_name(ports: Sequence[Port]) -> str:

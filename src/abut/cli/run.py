@@ -128,5 +128,7 @@ def _archive(path: Path | None) -> Iterator[zipfile.ZipFile | None]:
 
 
 def _store(archive: zipfile.ZipFile, name: str, array: Array) -> None:
+    # Objects would need pickling, and types such as bfloat16 would come back as raw bytes.
+    dtype = str if array.dtype == object else np.float32 if array.dtype.isbuiltin == 2 else None
     with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-        np.save(file, array.astype(str) if array.dtype == object else array, allow_pickle=False)
+        np.save(file, np.asarray(array, dtype), allow_pickle=False)
