@@ -49,6 +49,16 @@ def test_a_debugger_does_not_change_who_owns_a_block():
     """)
 
 
+def test_a_result_may_outlive_the_modules():
+    run_python("""
+        import os, sys, numpy as np
+        from abut.backends import idle
+        from abut.interop import pool
+        sys.unraisablehook = lambda _, leave=os._exit: leave(1)
+        sys.kept, os.kept = (idle, pool), pool.empty((1 << 20,), np.dtype("u1"))
+    """)
+
+
 def test_a_growing_result_leaves_little_behind_and_then_nothing():
     printed = run_python(f"""
         import time, numpy as np, psutil, abut

@@ -26,6 +26,8 @@ class IdleBlocks(Generic[Block]):
     moved on from them. A size that is soon missed after that is spared for as long as it is in use.
     """
 
+    _is_finalizing = staticmethod(sys.is_finalizing)  # by then, globals may be gone
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.start_afresh()
@@ -77,13 +79,15 @@ class IdleBlocks(Generic[Block]):
 
     def _attend(self) -> None:
         """Keeps to the limit, and sees to it that whatever is left will be swept."""
+        if self._is_finalizing():
+            return
         shelves = self._shelves()
         self.nbytes = _bytes_of(shelves)
         for size, blocks in reversed(shelves):
             while blocks and self.nbytes > self._limit:
                 del blocks[:1]
                 self.nbytes -= size
-        if self.nbytes > 0 and not self._is_swept and not sys.is_finalizing():
+        if self.nbytes > 0 and not self._is_swept:
             self._is_swept = True
             try:
                 # `threading` would take locks and wait, which a finaliser must not.

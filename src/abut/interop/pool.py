@@ -15,7 +15,7 @@ import os
 import sys
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from abut.backends import registry
 from abut.backends.cpu.machine import available_bytes
@@ -69,7 +69,8 @@ def allocate(shape: Shape, dtype: DType, strides: Shape | None, nbytes: int) -> 
         if block := _idle.take(capacity) or _fresh(capacity):
             lease = block.new_lease()
             lease.block = block
-    return np.ndarray(shape, dtype, lease, 0, strides)
+    # Each argument costs a percent of a mid-sized join.
+    return ndarray(shape, dtype, lease, 0, strides) if strides else ndarray(shape, dtype, lease)
 
 
 def release_memory() -> None:
