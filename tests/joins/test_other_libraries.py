@@ -90,6 +90,21 @@ def test_an_error_computes_nothing():
         abut.concatenate([lazy], out=np.zeros(2))
 
 
+def test_joins_work_under_torch_compile():
+    run_python("""
+        import torch, abut
+
+        def ours(x):
+            padded = abut.stack([x, x[1:]], pad="end")
+            return abut.concatenate([x * 2, *abut.split(padded, 2, copy=True)[1]]) + 1
+
+        compiled = torch.compile(ours, backend="eager")
+        for x in (torch.rand(4), torch.rand(1 << 22), torch.rand(1 << 22)):
+            expected = torch.cat([x * 2, x[1:], torch.zeros(1)]) + 1
+            assert torch.equal(ours(x), expected) and torch.equal(compiled(x), expected)
+    """)
+
+
 def test_joins_do_without_any_of_pytorchs_private_names():
     run_python("""
         import torch, abut

@@ -32,6 +32,12 @@ def is_plain_tensor(tensor: Any, device: str = "cpu") -> bool:
     )
 
 
+def is_torch_compiling() -> bool:
+    """Whether `torch.compile` is tracing this code. It would free what only native code uses."""
+    torch = loaded_torch()
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
 def is_torch_recording() -> bool:
     """Whether PyTorch must see each operation: to trace, transform or differentiate it forwards.
 

@@ -19,6 +19,7 @@ from abut.joins.dispatch import as_inputs, join
 from abut.joins.request import Request, promoted
 
 _NUMBERS = (np.bool_, np.number, int, float)
+_PLAIN = Request("stack", casting="unsafe", order="C")
 
 Field: TypeAlias = tuple[Any, ...]  # the keys and indices that lead from a sample to a value
 
@@ -32,6 +33,8 @@ def collate(
     Numbers, such as labels, keep their types. In a program that has not imported PyTorch, the
     batches are NumPy arrays.
     """
+    if pad is None and dtype is None:
+        return _collate(samples, _PLAIN, ())
     request = functions.axis_request("stack", 0, dtype, "unsafe", "C", pad, fill)
     return _collate(samples, request, ())
 
@@ -117,11 +120,11 @@ def _numbers(inputs: tuple[Any, ...], field: Field) -> Any:
 
 def _stack(inputs: tuple[Any, ...], request: Request, field: Field) -> Any:
     torch, first = loaded_torch(), inputs[0]
-    tensors, is_copy = is_tensor(first), request.is_copy
+    tensors = is_tensor(first)
     in_worker = torch is not None and torch.utils.data.get_worker_info() is not None
     # Most batches need no look at each sample from here: this takes only those of one type.
-    if is_copy and not in_worker and len(inputs) > tiny.MOST_INPUTS:
-        batch = dense.try_join(inputs, 0, True, None)
+    if not in_worker and len(inputs) > tiny.MOST_INPUTS:
+        batch = dense.try_request(request, inputs, None)
         if batch is not None:
             return batch if tensors or torch is None else as_tensor(batch)
     try:
@@ -141,7 +144,7 @@ def _stack(inputs: tuple[Any, ...], request: Request, field: Field) -> Any:
         return _stack_in_worker(inputs, request, tensors)
     if not tensors:
         return as_tensor(np.asarray(join(request, inputs, None)))
-    batch = tiny.try_join(inputs, 0, True) if is_copy else None
+    batch = tiny.try_join(inputs, 0, True) if request.is_copy else None
     return join(request, inputs, None) if batch is None else batch
 
 

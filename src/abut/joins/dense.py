@@ -73,6 +73,10 @@ def try_join(
     if (kind := type(parts[0])) not in readers:
         return None
     torch: Any = None if kind is ndarray else loaded_torch()
+    if (
+        torch and torch.compiler.is_dynamo_compiling()
+    ):  # as `is_torch_compiling`, with one call less
+        return None
     gradients, at_once = torch and torch.is_grad_enabled(), _AT_ONCE_BYTES
     edges = signature and signature.edges
     found = readers[kind].measure(parts, axis, stacks, out, fill, edges, at_once, gradients)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from abut.interop.host import as_numpy, is_only_dlpack, is_tensor, mark_written
+from abut.interop.host import as_numpy, is_only_dlpack, is_tensor, is_torch_compiling, mark_written
 from abut.interop.libraries import check_writable, is_on_device
 from abut.ir.dtypes import loaded_torch
 from abut.ir.errors import DTypeError, ShapeError
@@ -29,6 +29,8 @@ def as_inputs(arrays: Any) -> tuple[Any, ...]:
 
 
 def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+    if is_torch_compiling():
+        return loaded_torch().compiler.disable(join)(request, inputs, out)
     if isinstance(out, Quantized):
         join(request.into(out.quant), inputs, out.values)
         return out

@@ -11,8 +11,16 @@ from typing import Any
 import numpy as np
 
 from abut.interop import pool
-from abut.interop.host import as_numpy, as_tensor, is_only_dlpack, is_plain_tensor, is_tensor
+from abut.interop.host import (
+    as_numpy,
+    as_tensor,
+    is_only_dlpack,
+    is_plain_tensor,
+    is_tensor,
+    is_torch_compiling,
+)
 from abut.interop.libraries import as_array, is_on_device
+from abut.ir.dtypes import loaded_torch
 from abut.ir.errors import ShapeError
 from abut.ir.joining import normalize_axis
 from abut.ir.spec import Array
@@ -82,6 +90,8 @@ def _cuts(indices_or_sections: Any, extent: int, axis: int) -> Sequence[int]:
 def _parts(
     array: Any, axis: int, views: Callable[[Any, int], Sequence[Any]], undone_by: str, copy: bool
 ) -> list[Any]:
+    if copy and is_torch_compiling():
+        return list(loaded_torch().compiler.disable(_parts)(array, axis, views, undone_by, copy))
     if isinstance(array, Quantized):
         parts = _parts(array.values, axis, views, undone_by, copy)
         return [Quantized(part, array.quant) for part in parts]

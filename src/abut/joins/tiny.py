@@ -27,8 +27,13 @@ def try_join(arrays: Any, axis: int, stacks: bool, out: Any = None, dtype: Any =
         if len(arrays) > MOST_INPUTS:
             return None
         kind, spent = type(arrays[0]), 0
-        if kind is not np.ndarray and kind is not (torch := loaded_torch()).Tensor:
-            return None
+        if kind is not np.ndarray:
+            if kind is not (torch := loaded_torch()).Tensor:
+                return None
+            if torch.compiler.is_dynamo_compiling():  # sizes may be symbols, and a graph is best
+                if out is not None or dtype is not None:
+                    return None
+                return torch.stack(arrays, axis) if stacks else torch.cat(arrays, axis)
         for array in arrays:
             if type(array) is not kind:
                 return None
