@@ -81,7 +81,7 @@ def runner_of(loaded):
 def poison(loaded):
     """Fills the arena with NaNs, so that a step that reads what no step wrote shows."""
     device = runner_of(loaded).devices[0]
-    for nbytes, arena in device.idle_arenas:
+    for nbytes, arena in device.arenas.small:
         if loaded.device == "cpu":
             arena[:] = 0xFF
         else:

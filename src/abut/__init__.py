@@ -1,6 +1,5 @@
 """Fast tensor joins, and ONNX vision networks whose joins copy nothing."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from abut.backends.registry import Device, devices
@@ -15,6 +14,7 @@ from abut.ir.errors import (
     ShapeError,
     UnsupportedError,
 )
+from abut.ir.forks import imported
 from abut.ir.spec import Quant, Spec
 from abut.joins.collation import collate
 from abut.joins.devices import to_device
@@ -78,7 +78,7 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'abut' has no attribute {name!r}")
-    globals()[name] = value = getattr(importlib.import_module(_LAZY[name]), name)
+    globals()[name] = value = getattr(imported(_LAZY[name]), name)
     return value
 
 

@@ -11,6 +11,7 @@ from oracle import assert_close, check, check_nodes, expected, model_of, node, n
 from support import run_python
 
 import abut
+from abut.backends import registry
 from abut.backends.gpu import process
 from abut.backends.gpu.memory import Block
 from abut.compute.product import gpu_lowering as convolution
@@ -143,3 +144,24 @@ def test_a_forked_child_is_told_and_its_parent_goes_on(gpu):
     """)
     assert printed.count("do not survive a fork") == 3
     assert printed.split()[-2:] == ["4.0", "8.0"]
+
+
+@pytest.mark.parametrize(
+    ("threads", "outcome"), [(64, "at most 64; abut needs 128"), (128, "36.0")]
+)
+def test_small_work_groups(threads, outcome, require, monkeypatch):
+    require("opencl")
+    if not registry.choose("opencl")[0].is_software:
+        pytest.skip("only PoCL can be told to have small work groups")
+    monkeypatch.setenv("POCL_MAX_WORK_GROUP_SIZE", str(threads))
+    printed = run_python("""
+        import numpy as np, abut
+        g, x = abut.Graph(), np.ones((1, 4, 8, 8), np.float32)
+        g.output(g.conv(g.input("x", x.shape), np.ones((4, 4, 3, 3))), "y")
+        assert abut.load(g, device=["opencl", "cpu"])(x).min() == 36
+        try:
+            print(abut.load(g, device="opencl")(x).min())
+        except abut.DeviceError as error:
+            print(error)
+    """)
+    assert outcome in printed

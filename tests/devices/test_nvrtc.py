@@ -9,7 +9,7 @@ from test_resident_joins import CASTS, SHAPES
 
 import abut
 from abut.backends import registry
-from abut.backends.gpu.backend import GpuBackend
+from abut.backends.gpu.backend import Adapter, GpuBackend
 from abut.backends.gpu.memory import ALL_MEMORY, Block
 from abut.backends.gpu.process import Holder
 from abut.compute.peaks import measure_peaks
@@ -82,3 +82,14 @@ def test_without_a_gpu_cuda_is_an_error():
         pytest.skip("there is a CUDA device")
     with pytest.raises(abut.DeviceError, match="install NVIDIA's driver"):
         abut.stack([np.ones(3)], device="cuda")
+
+
+def test_a_card_that_nvrtc_cannot_compile_for_is_passed_over(monkeypatch):
+    assert not cuda.obstacle(90)
+    old = Adapter("GTX 780", False, None, cuda.obstacle(35))
+    monkeypatch.setattr(cuda, "adapters", lambda: [old])
+    monkeypatch.setattr(registry, "_adapters", registry._adapters.__wrapped__)
+    model, _ = CASES["softmax"]
+    assert abut.load(model, device=["cuda", "cpu"]).device == "cpu"
+    with pytest.raises(abut.DeviceError, match=r"compute capability 3\.5"):
+        abut.load(model, device="cuda")

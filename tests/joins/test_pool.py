@@ -150,7 +150,7 @@ def test_idle_memory_is_capped_and_can_be_released(monkeypatch):
     for size in (5, 6, 7, 16):
         driver.lease(size)
     assert driver.held == 5 + 6
-    driver.pool.release()
+    abut.release_memory()
     assert driver.held == 0
 
 
@@ -160,7 +160,7 @@ def test_small_arrays_reuse_a_slab_for_as_long_as_one_holds_it():
         passing = driver.lease(4)
         kept.append(driver.pool.lease(100))
         del passing
-        driver.pool.release()
+        abut.release_memory()
     assert driver.held == 16
     assert len({lease.span.offset for lease in kept}) == len(kept)
 

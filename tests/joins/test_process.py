@@ -169,7 +169,7 @@ def test_a_child_may_be_forked_while_another_thread_loads_the_compiler():
 
             def exec_module(self, module):
                 importing.set()
-                forked.wait()
+                forked.wait(1)
                 self.loader.exec_module(module)
 
         import importlib.util

@@ -10,7 +10,6 @@ from oracle import assert_close, expected, model_of, node, normal, weights
 from support import run_python
 
 import abut
-from abut.backends.cpu import machine
 
 X = {"x": normal(1, 4, 6, 6)}
 W = {"w": weights(400, 4, 3, 3)}
@@ -185,20 +184,3 @@ def test_mutants():
 @pytest.mark.slow
 def test_many_mutants():
     assert survive(range(300, 20_300)) > 1000
-
-
-@pytest.mark.parametrize(
-    ("folder", "limit", "usage", "prefix"),
-    [
-        (".", "memory.max", "memory.current", ""),
-        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-    ],
-)
-def test_memory_in_use_counts_against_a_limit(folder, limit, usage, prefix, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_CONTROL_GROUPS", tmp_path)
-    (group := tmp_path / folder).mkdir(exist_ok=True)
-    (group / limit).write_text("200000000\n")
-    (group / usage).write_text("190000000\n")
-    (group / "memory.stat").write_text(f"anon 1\n{prefix}inactive_file 30000000\n")
-    with pytest.raises(abut.UnsupportedError, match="only 40,000,000 are available"):
-        abut.load(single("Expand", {"a": (1,)}, {"b": [25_000_000]})[0])

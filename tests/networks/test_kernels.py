@@ -19,6 +19,7 @@ from abut.backends.cpu.backend import CpuBackend
 from abut.backends.cpu.render import render
 from abut.backends.cpu.scheduler import launch, work
 from abut.backends.interface import Place
+from abut.compute.context import Context
 from abut.compute.lowering import lower
 from abut.compute.suppression.kernel import suppress
 from abut.ir.step import Step
@@ -84,7 +85,9 @@ def test_the_cases_reach_every_method():
         Target("cpu", 64, 2, 32, 1 << 20, 32 << 20),
         (plan_of(model) for model, _ in CASES.values()),
     )
-    kernels = {step.kernel for plan in plans for step in lower(plan.operations, target, {})}
+    kernels = {
+        step.kernel for plan in plans for step in lower(Context(target, {}), plan.operations)
+    }
     assert {"convolve", "winograd", "slide_window", "sweep", "resample", "sample"} <= {
         k.name for k in kernels
     }
@@ -100,7 +103,9 @@ def test_compiles_for_neon():
     neon = compiler.Processor.with_features("aarch64-unknown-linux-gnu", "generic", "neon")
     target = Target("cpu", neon.vector_bytes, 4, neon.registers, 1 << 20, 8 << 20, neon.features)
     steps = [
-        step for name in SAMPLE for step in lower(plan_of(CASES[name][0]).operations, target, {})
+        step
+        for name in SAMPLE
+        for step in lower(Context(target, {}), plan_of(CASES[name][0]).operations)
     ]
     for kernel in {launch(), work(), *(step.kernel for step in steps)}:
         code = compiler.object_code(render(trace(kernel), neon.triple), neon)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -201,6 +202,13 @@ def test_fallback_is_never_silent():
     assert [warning.filename for warning in warned] == [__file__]
     with pytest.raises(abut.UnsupportedError, match="'odd'"):
         abut.load(proto, fallback=False)
+
+
+def test_a_model_that_the_first_release_pickled_opens():
+    model = pickle.loads((Path(__file__).parents[1] / "stored/model-version-1.pickle").read_bytes())
+    x = normal(2, 2, 3, 3)
+    mixed = np.einsum("oc,nchw->nohw", np.arange(1200, dtype="f").reshape(600, 2), x)
+    assert_close(model.run({"x": x}), {"y": np.concatenate([mixed, x], 1)})
 
 
 def test_pickles_as_its_content(proto, tmp_path):

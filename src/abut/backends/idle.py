@@ -7,10 +7,12 @@ no locks, and each change is one operation on a container. A race can only drop 
 from __future__ import annotations
 
 import _thread
+import os
 import sys
 import time
+import weakref
 from collections import defaultdict, deque
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Block = TypeVar("Block")
 
@@ -31,6 +33,7 @@ class IdleBlocks(Generic[Block]):
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.start_afresh()
+        _all.add(weakref.ref(self, _all.discard))
 
     def start_afresh(self) -> None:
         """With no blocks and no sweeping thread, as a forked child has to."""
@@ -113,3 +116,24 @@ class IdleBlocks(Generic[Block]):
 
 def _bytes_of(shelves: list[tuple[int, list[Block]]]) -> int:
     return sum(size * len(blocks) for size, blocks in shelves)
+
+
+def release_all() -> None:
+    """Drops the idle blocks of every pool."""
+    for pool in _living():
+        pool.clear()
+
+
+def _living() -> list[IdleBlocks[Any]]:
+    return [pool for reference in _all.copy() if (pool := reference())]
+
+
+def _forget_the_parents_blocks() -> None:
+    """A child would have to copy every page of an inherited block before writing over it."""
+    for pool in _living():
+        pool.start_afresh()
+
+
+_all: set[weakref.ref[IdleBlocks[Any]]] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parents_blocks)

@@ -72,11 +72,6 @@ def open_gpu(name: str) -> GpuBackend:
         return _opened[name]
 
 
-def release_pools() -> None:
-    for backend in list(_opened.values()):
-        backend.pool.release()
-
-
 def _open(name: str) -> GpuBackend:
     kind, _, index = name.partition(":")
     adapters = _adapters(kind)
@@ -99,18 +94,22 @@ def _find(name: object) -> Device | str:
     if name == "cpu":
         return _cpu()
     kind, index = match[1], int(match[2] or 0)
-    if isinstance(reason := _adapters(kind), str):
-        return reason
-    found = _of_kind(kind)
-    if index >= len(found):
-        return f"there is no device {name!r}; expected one of {[one.name for one in found]}"
-    return found[index]
+    if isinstance(adapters := _adapters(kind), str):
+        return adapters
+    if index < len(adapters) and adapters[index].obstacle:
+        return adapters[index].obstacle
+    found = {device.name: device for device in _of_kind(kind)}
+    return found.get(f"{kind}:{index}", f"there is no device {name!r}; expected one of {[*found]}")
 
 
 def _of_kind(kind: str) -> list[Device]:
     adapters = _adapters(kind)
     numbered = enumerate(() if isinstance(adapters, str) else adapters)
-    return [Device(f"{kind}:{n}", one.description, one.is_software) for n, one in numbered]
+    return [
+        Device(f"{kind}:{n}", one.description, one.is_software)
+        for n, one in numbered
+        if not one.obstacle
+    ]
 
 
 @functools.cache
@@ -122,4 +121,6 @@ def _adapters(kind: str) -> list[Adapter] | str:
             found: list[Adapter] = importlib.import_module(f"abut.backends.gpu.{kind}").adapters()
         except ImportError as error:
             return f"{kind} needs a package ({error}): pip install 'abut[{kind}]'"
+    if found and all(adapter.obstacle for adapter in found):
+        return found[0].obstacle
     return found or f"no {kind} device was found: install {_DRIVERS[kind]}"

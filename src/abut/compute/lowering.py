@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from abut.compute.context import Context
@@ -14,18 +14,18 @@ from abut.compute.sampling.resample import lower_resample
 from abut.compute.sampling.sample import lower_sample
 from abut.compute.scan.lowering import lower_scan
 from abut.compute.scatter.lowering import lower_scatter
+from abut.compute.screen.lowering import lower_screen
 from abut.compute.window.lowering import lower_pool
 from abut.ir import operations
 from abut.ir.control import Block, Branch, Repeat
 from abut.ir.operations import Operation
 from abut.ir.step import Step
-from abut.ir.target import Target
-from abut.ir.view import View
 
 _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
     operations.Copy: lambda context, copy: context.move(copy.moves),
     operations.Sweep: lower_sweep,
     operations.Scatter: lower_scatter,
+    operations.Screen: lower_screen,
     operations.Scan: lower_scan,
     operations.Convolution: lower_convolution,
     operations.Pool: lower_pool,
@@ -35,19 +35,14 @@ _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
 }
 
 
-def lower(program: Block[Operation], device: Target, packed: dict[Hashable, View]) -> Block[Step]:
-    """`packed` keeps rearranged weights from one call to the next."""
-    return _lower_block(Context(device, packed), program)
-
-
-def _lower_block(context: Context, block: Block[Operation]) -> Block[Step]:
+def lower(context: Context, block: Block[Operation]) -> Block[Step]:
     steps: Block[Step] = []
     for work in block:
         # The last line of defence: generated code checks no bounds.
         if not all(view.is_inside_buffer() for view in work.views()):
             raise AssertionError(f"a view of node {work.label!r} leaves its buffer")
         if isinstance(work, Repeat | Branch):
-            steps.append(work.with_bodies([_lower_block(context, body) for body in work.bodies]))
+            steps.append(work.with_bodies([lower(context, body) for body in work.bodies]))
         else:
             steps += _lower_operation(context, work)
     return steps

@@ -17,9 +17,8 @@ from typing import Any
 
 from numpy import ndarray
 
-from abut.backends import registry
 from abut.backends.cpu.machine import available_bytes
-from abut.backends.idle import IdleBlocks
+from abut.backends.idle import IdleBlocks, release_all
 from abut.ir.dtypes import DType
 from abut.ir.spec import Array, Shape, round_up, size_class
 from abut.ir.view import HUGE_PAGE
@@ -52,7 +51,6 @@ class _Block:
 
 _idle: IdleBlocks[_Block] = IdleBlocks(0)
 _spare: list[tuple[mmap.mmap, int]] = []  # the newest mapping, from its first free byte
-_share: int | None = None
 _capacity = functools.lru_cache(256)(size_class)
 
 
@@ -74,10 +72,9 @@ def allocate(shape: Shape, dtype: DType, strides: Shape | None, nbytes: int) -> 
 
 
 def release_memory() -> None:
-    """Gives the idle blocks of the result pools back to the system and to the GPUs."""
-    registry.release_pools()
+    """Gives idle results and large idle arenas back to the system and to the GPUs."""
     _spare.clear()
-    _idle.clear()
+    release_all()
 
 
 @functools.cache
@@ -118,13 +115,9 @@ def _has_address_limit() -> bool:
     )
 
 
+@functools.cache
 def _idle_limit() -> int:
-    global _share
-    if _share is None:
-        # Asking imports a module. A child that is forked meanwhile would wait for that for ever.
-        _share = 0
-        _share = available_bytes() // IDLE_SHARE
-    return _share
+    return available_bytes() // IDLE_SHARE
 
 
 def _carve(capacity: int) -> _Block:
@@ -155,11 +148,5 @@ def _address(mapping: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
 
 
-def _forget_the_parents_blocks() -> None:
-    """A child would have to copy every page of an inherited block before writing over it."""
-    _spare.clear()
-    _idle.start_afresh()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents_blocks)
+    os.register_at_fork(after_in_child=_spare.clear)

@@ -76,3 +76,14 @@ def walk(block: Sequence[Any]) -> Iterator[Any]:
 def leaves(block: Sequence[_Work | Repeat[_Work] | Branch[_Work]]) -> list[_Work]:
     """The work of a program, without its control flow."""
     return [item for item in walk(block) if not isinstance(item, Repeat | Branch)]
+
+
+def without(block: Block[_Work], label: str) -> Block[_Work]:
+    """The program less the work that has a label."""
+    return [
+        item.with_bodies([without(body, label) for body in item.bodies])
+        if isinstance(item, Repeat | Branch)
+        else item
+        for item in block
+        if item.label != label  # type: ignore[union-attr]
+    ]

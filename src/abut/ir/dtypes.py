@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from abut.ir.errors import DTypeError
+from abut.ir.forks import imported
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -44,9 +45,7 @@ def numpy_dtype(dtype: Any) -> DType:
             raise ForeignTypeError(f"{dtype} has no counterpart in NumPy")
         dtype = tensor_types()[dtype]
     if isinstance(dtype, str) and dtype == _BFLOAT16:
-        import ml_dtypes
-
-        dtype = ml_dtypes.bfloat16
+        dtype = imported("ml_dtypes").bfloat16
     found: DType = np.dtype(dtype)
     return found
 

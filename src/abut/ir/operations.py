@@ -147,6 +147,14 @@ class Sweep(Compute):
 
 
 @dataclass(eq=False, kw_only=True)
+class Screen(Compute):
+    """Sets the target, an int32, to 1 if the source has a value that is unlike its neighbours.
+
+    The run's results are then void, and a device may end it early.
+    """
+
+
+@dataclass(eq=False, kw_only=True)
 class Scatter(Compute):
     """Writes the source over parts of a target that has one more axis for each index.
 

@@ -7,7 +7,6 @@ caller has NumPy or PyTorch do the work.
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +19,7 @@ from abut.interop.headers import Headers, overlaps
 from abut.interop.host import as_tensor, byte_strides, is_plain_tensor, is_torch_recording
 from abut.interop.walks import Measure, Walk, load_measure, load_walk
 from abut.ir.dtypes import DType, ForeignTypeError, loaded_torch
+from abut.ir.forks import fork_lock, imported
 from abut.ir.spec import Array, Quant, Shape
 from abut.ir.step import Step
 from abut.ir.view import Buffer, View
@@ -55,7 +55,6 @@ _Key = tuple[Request, type, bytes]
 readers: dict[type, Readers] = {}  # for each kind of array that the kernels take by now
 _programs: dict[_Key, _Ready] = {}
 _kept_weight = 0
-_loading: list[int] = []  # a process id for each thread that is loading the compiler
 
 
 def try_join(request: Request, parts: tuple[Any, ...], whole: Any, can_wait: bool = False) -> Any:
@@ -102,17 +101,11 @@ def wake(request: Request, parts: tuple[Any, ...]) -> bool:
 
 
 def load_readers(kind: type) -> None:
-    # A child that was forked meanwhile would wait for ever on the modules that were half imported.
-    if kind in readers or set(_loading) - {os.getpid()}:
-        return
-    _loading.append(os.getpid())
-    try:
-        if (read := load_walk(kind)) and (measure := load_measure(kind)):
+    with fork_lock:
+        if kind not in readers and (read := load_walk(kind)) and (measure := load_measure(kind)):
             # Now, since a small join does not wait for its kernel.
             cpu_backend().prepare([dense_step(TABLE, 1, 0, cpu_backend().target)], PLACES)
             readers[kind] = Readers(read, measure)
-    finally:
-        _loading.pop()
 
 
 def may_compile(steps: Iterable[Step], spent: int) -> bool:
@@ -172,6 +165,5 @@ def _plan(key: _Key, headers: Headers, whole: Any, spent: int) -> _Ready | None:
 
 @functools.cache
 def cpu_backend() -> CpuBackend:
-    from abut.backends.cpu.backend import CpuBackend
-
-    return CpuBackend()
+    backend: CpuBackend = imported("abut.backends.cpu.backend").CpuBackend()
+    return backend

@@ -4,36 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from abut.backends import registry
 from abut.backends.cpu.backend import CpuBackend
-from abut.backends.interface import Backend, Memory
+from abut.backends.interface import Backend
 from abut.ir.view import View
-
-
-class Arena(NamedTuple):
-    nbytes: int
-    memory: Memory
+from abut.model.arenas import Arenas
 
 
 @dataclass(eq=False)
 class Device:
-    """It takes no locks: each change is one operation on a list or a dictionary."""
-
     backend: Backend
     is_listed: bool = True  # or else it is the CPU, for the types that the listed ones lack
     packed: dict[Hashable, View] = field(default_factory=dict)
-    idle_arenas: list[Arena] = field(default_factory=list)
 
-    def take_arena(self, nbytes: int) -> Arena:
-        try:
-            if (arena := self.idle_arenas.pop()).nbytes >= nbytes:
-                return arena
-            del arena  # freed before its successor is made
-        except IndexError:
-            pass
-        return Arena(nbytes, self.backend.allocate(nbytes))
+    def __post_init__(self) -> None:
+        self.arenas = Arenas(self.backend)
 
 
 def open_devices(wanted: str | Sequence[str], threads: int | None) -> list[Device]:

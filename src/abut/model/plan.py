@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import copy
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 from abut.backends.interface import Backend, Layout
+from abut.compute.context import Context
 from abut.compute.limits import check_arena
 from abut.compute.lowering import lower
-from abut.ir.control import leaves
+from abut.ir.control import leaves, without
 from abut.ir.dtypes import DType
 from abut.ir.errors import Error
 from abut.ir.network import Value, named
@@ -22,6 +24,7 @@ from abut.operators.scope import Scope, scalar
 from abut.passes.arena import arena_bytes, plan_arena
 from abut.passes.bands import in_bands
 from abut.passes.placement import place
+from abut.passes.screens import SCREEN, with_screens
 from abut.passes.shuffles import fold_shuffles
 from abut.passes.stages import Stretch
 
@@ -39,7 +42,7 @@ class Output(NamedTuple):
 
 
 class StretchPlan:
-    """Its executable takes the stretch's inputs, then `outputs`, then the fault if it checks."""
+    """Its executable takes the stretch's inputs, then `outputs`, then any fault and any alarm."""
 
     @paused_collector()
     def __init__(
@@ -69,19 +72,38 @@ class StretchPlan:
         if elide is True:
             self.operations = fold_shuffles(self.operations, set(outside), packed)
         self.obstacles = place(self.operations, scope.given, is_chosen)
-        self.operations = in_bands(self.operations, device, outside)
-        self.program = lower(self.operations, device, packed)
-        self.steps = leaves(self.program)
-        self.blocks = plan_arena(self.program, set(outside))
+        self._packed, self._edges, self._alarm = packed, (given, made), View.dense((1,), INT32)
+        screened = with_screens(self.operations, given, self._alarm)
+        self.operations = in_bands(screened, device, outside)
+        self._direct: StretchPlan | None = None
+        self._link(may_smear=True)
+
+    def direct(self) -> StretchPlan:
+        """The same plan with plain convolutions, for the inputs that raise this one's alarm."""
+        if self._direct is None:
+            plan = copy.copy(self)
+            with paused_collector():
+                plan._link(may_smear=False)
+            self._direct = plan
+        return self._direct
+
+    def _link(self, may_smear: bool) -> None:
+        context = Context(self.backend.target, self._packed, may_smear)
+        program, (given, made) = lower(context, self.operations), self._edges
+        self.has_alarm = context.has_smeared
+        program = program if self.has_alarm else without(program, SCREEN)
+        written = [view.buffer for view in made + [self._alarm] * self.has_alarm]
+        self.steps, self.blocks = leaves(program), plan_arena(program, {*given, *written})
         self.arena_bytes = arena_bytes(self.blocks.values())
         needed = self.arena_bytes + sum(view.nbytes for view in made)
         check_memory(needed, "a run of the model on these shapes")
         offsets = {buffer: block.offset for buffer, block in self.blocks.items()}
-        layout = Layout(offsets, self.arena_bytes, given, outside[len(given) :])
-        self.executable = backend.link(self.program, layout)
-        check_arena(self.executable.arena_bytes, device)
+        self.executable = self.backend.link(
+            program, Layout(offsets, self.arena_bytes, given, written)
+        )
+        check_arena(self.executable.arena_bytes, context.device)
 
-    def _hand_over(self, scope: Scope, results: Collection[Value]) -> Sequence[View]:
+    def _hand_over(self, scope: Scope, results: Collection[Value]) -> list[View]:
         self.constants: dict[Value, Array] = {}
         self.outputs: list[Output] = []
         made = []

@@ -155,16 +155,26 @@ class Runner:
         values.update(plan.constants)
         if plan.checked:
             arrays.append(fault := np.zeros(3, INT32))
-        device, executable = self.devices[plan.stretch.choice], plan.executable
-        arena = device.take_arena(executable.arena_bytes)
         stream = None if library is None else library.stream()
+        if plan.has_alarm:
+            self._execute(plan, [*arrays, alarm := np.zeros(1, INT32)], stream, log)
+            if alarm[0]:
+                self._execute(plan.direct(), arrays, stream, log)
+        else:
+            self._execute(plan, arrays, stream, log)
+        if plan.checked and fault[0]:
+            raise plan.error(fault)
+
+    def _execute(
+        self, plan: StretchPlan, arrays: list[Any], stream: int | None, log: Log | None
+    ) -> None:
+        arenas, executable = self.devices[plan.stretch.choice].arenas, plan.executable
+        arena = arenas.take(executable.arena_bytes)
         if log is None:
             executable.run(arena.memory, arrays, stream)
         else:
             log.append((plan, executable.time(arena.memory, arrays, stream)))
-        device.idle_arenas.append(arena)
-        if plan.checked and fault[0]:
-            raise plan.error(fault)
+        arenas.give(arena)
 
     def _run_node(
         self, node: Node, values: dict[Value, Any], log: Log | None, library: Library | None

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from abut.backends.cpu.machine import available_bytes
+from abut.backends.idle import release_all
 from abut.ir.errors import ShapeError, UnsupportedError
 
 MOST_NODES = 1_000_000
@@ -17,7 +18,10 @@ _ALWAYS_GRANTED = 64 << 20  # asking the system takes longer than planning a nod
 
 
 def check_memory(nbytes: int, what: str) -> None:
-    if nbytes > _ALWAYS_GRANTED and nbytes > (available := available_bytes()):
+    if nbytes <= _ALWAYS_GRANTED or nbytes <= available_bytes():
+        return
+    release_all()  # idle arenas and results count as used
+    if nbytes > (available := available_bytes()):
         raise UnsupportedError(f"{what} needs {nbytes:,} bytes; only {available:,} are available")
 
 

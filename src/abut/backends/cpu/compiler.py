@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import re
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ import llvmlite.binding as llvm
 from abut.backends import cache
 from abut.backends.cpu.render import ENTRY, render
 from abut.ir.errors import DeviceError
+from abut.ir.forks import fork_lock
 from abut.ir.step import Kernel
 from abut.lang import Parameter, Type, trace
 
@@ -86,7 +86,7 @@ def object_code(source: str, processor: Processor) -> bytes:
 def load(kernel: Kernel) -> Compiled:
     """The kernel's code in this process, where it stays until the process ends."""
     if (compiled := _loaded.get(kernel)) is None:
-        with _lock:
+        with fork_lock:
             compiled = _loaded[kernel] = _loaded.get(kernel) or _link(kernel)
     return compiled
 
@@ -161,9 +161,3 @@ _PACKAGE, _LAYERS = Path(__file__).parents[2], ("ir", "lang", "backends/cpu", "i
 _SOURCES = _digest(*sorted(file for layer in _LAYERS for file in (_PACKAGE / layer).rglob("*.py")))
 _loaded: dict[Kernel, Compiled] = {}
 _trackers: list[Any] = []
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A fork waits for a compilation, or the child would inherit LLVM half-way through one.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )

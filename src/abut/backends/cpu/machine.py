@@ -8,9 +8,10 @@ import os
 from pathlib import Path
 
 from abut.ir.errors import ArgumentError
+from abut.ir.forks import imported
 
 MOST_THREADS = 256
-_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+_CONTROL_GROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def thread_count(requested: int | None = None) -> int:
@@ -28,8 +29,8 @@ def allowed_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1]
     quotas = [text.split() for group in _own_groups() if (text := _read(group / "cpu.max"))]
-    legacy = _CONTROL_GROUPS / "cpu"
-    quotas.append([_read(legacy / f"cpu.cfs_{name}_us") for name in ("quota", "period")])
+    for group in _own_groups("cpu"):
+        quotas.append([_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")])
     for quota, period in quotas:
         if quota.isdecimal():
             limits.append(math.ceil(int(quota) / int(period)))
@@ -38,11 +39,11 @@ def allowed_cores() -> int:
 
 def available_bytes() -> int:
     """The memory that this process could still take, within its control group's limit."""
-    import psutil  # slow to import, and a small join never asks
+    psutil = imported("psutil")  # slow to import, and a small join never asks
 
     rooms = [_room(group, "memory.max", "memory.current", "") for group in _own_groups()]
-    legacy = _CONTROL_GROUPS / "memory"
-    rooms.append(_room(legacy, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+    for group in _own_groups("memory"):
+        rooms.append(_room(group, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
     return int(min(psutil.virtual_memory().available, *rooms))
 
 
@@ -56,10 +57,14 @@ def _room(group: Path, limit_file: str, usage_file: str, prefix: str) -> float:
     return max(int(limit) - used, 0)
 
 
-def _own_groups() -> list[Path]:
-    """The folders of this process's control group, and of each group above it."""
-    own = Path(_read(Path("/proc/self/cgroup")).rpartition("0::/")[2])
-    return [_CONTROL_GROUPS / group for group in (own, *own.parents)]
+def _own_groups(controller: str = "") -> list[Path]:
+    """The folders of this process's control group, and of each group above it.
+
+    Version 1 has a tree for each controller, and version 2 has one without a name.
+    """
+    lines = (line.split(":", 2) for line in _read(_MEMBERSHIPS).splitlines())
+    own = Path(next((path for _, names, path in lines if controller in names.split(",")), "/")[1:])
+    return [_CONTROL_GROUPS / controller / group for group in (own, *own.parents)]
 
 
 @functools.cache

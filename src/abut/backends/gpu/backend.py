@@ -24,6 +24,7 @@ from abut.backends.gpu.memory import (
     laid_out,
 )
 from abut.backends.gpu.program import Call, GpuExecutable, GpuProgram
+from abut.backends.idle import release_all
 from abut.backends.interface import Layout, Place
 from abut.ir import control
 from abut.ir.errors import DeviceError
@@ -47,6 +48,7 @@ class Adapter(NamedTuple):
     description: str
     is_software: bool
     open: Callable[[str], GpuBackend]
+    obstacle: str = ""  # why abut cannot use it
 
 
 class Staging(NamedTuple):
@@ -109,7 +111,7 @@ class GpuBackend(process.Holder, ABC):
             try:
                 return Span(self._create(round_up(max(nbytes, 1), GRAIN)), 0, nbytes)
             except MemoryError:
-                self.pool.release()
+                release_all()
         raise DeviceError(f"{self.name} has no room for {nbytes:,} more bytes")
 
     def bank(self, block: Block, offset: int) -> tuple[Span, int]:

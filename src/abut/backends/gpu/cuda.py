@@ -48,9 +48,38 @@ def adapters() -> list[Adapter]:
     found = [_checked(driver.cuDeviceGet(n)) for n in range(_checked(driver.cuDeviceGetCount()))]
     names = [_checked(driver.cuDeviceGetName(128, one)).partition(b"\0")[0] for one in found]
     return [
-        Adapter(name.decode(), False, functools.partial(CudaBackend, device))
+        Adapter(
+            name.decode(),
+            False,
+            functools.partial(CudaBackend, device),
+            obstacle(_capability(device)),
+        )
         for name, device in zip(names, found, strict=True)
     ]
+
+
+def _attribute(device: Any, what: str) -> int:
+    key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{what}")
+    return int(_checked(driver.cuDeviceGetAttribute(key, device)))
+
+
+def _capability(device: Any) -> int:
+    major, minor = (_attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    return 10 * major + minor
+
+
+def obstacle(capability: int) -> str:
+    """Why there can be no kernels for a card, if so."""
+    try:
+        known = _checked(nvrtc.nvrtcGetSupportedArchs())
+    except RuntimeError as error:
+        return f"CUDA's compiler cannot be loaded ({error}): pip install 'abut[cuda]'"
+    if capability in known:
+        return ""
+    return (
+        f"the CUDA device has compute capability {capability / 10}; "
+        f"the installed NVRTC compiles for {', '.join(str(one / 10) for one in known)}"
+    )
 
 
 def target_of(multiprocessors: int, memory_bytes: int) -> Target:
@@ -110,15 +139,10 @@ class _Launches(Holder):
 
 class CudaBackend(GpuBackend):
     def __init__(self, device: Any, name: str) -> None:
-        def attribute(what: str) -> int:
-            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{what}")
-            return int(_checked(driver.cuDeviceGetAttribute(key, device)))
-
-        version = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-        self._architecture = "sm_{}{}".format(*version)
+        self._architecture = f"sm_{_capability(device)}"
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
         memory_bytes = _checked(driver.cuDeviceTotalMem(device))
-        target = target_of(attribute("MULTIPROCESSOR_COUNT"), memory_bytes)
+        target = target_of(_attribute(device, "MULTIPROCESSOR_COUNT"), memory_bytes)
         super().__init__(name, target, memory_bytes)
         with self._current():
             alone = driver.CUstream_flags.CU_STREAM_NON_BLOCKING

@@ -110,9 +110,6 @@ class DevicePool:
         self._slabs = [*living, weakref.ref(slab)]
         return self.lease(nbytes)
 
-    def release(self) -> None:
-        self._idle.clear()
-
     def _lease_block(self, capacity: int) -> Lease:
         return Lease(self._idle, self._idle.take(capacity) or self._allocate(capacity))
 

@@ -18,12 +18,13 @@ from abut.backends.gpu.memory import GRAIN, Block
 from abut.backends.gpu.process import Holder
 from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
 from abut.backends.gpu.render import ENTRY
+from abut.ir.errors import DeviceError
 from abut.ir.spec import Array
 from abut.ir.step import Kernel
 from abut.ir.target import Target
 from abut.ir.view import Table
 
-_GROUP_THREADS = 256
+_LEAST_GROUP_THREADS, _MOST_GROUP_THREADS = 128, 256
 
 
 def adapters() -> list[Adapter]:
@@ -32,15 +33,35 @@ def adapters() -> list[Adapter]:
     except cl.Error:  # which is how the loader says that there is no driver
         return []
     usable = [one for one in found if one.compiler_available and one.profile == "FULL_PROFILE"]
-    usable.sort(key=lambda device: (_is_software(device), -device.max_compute_units))
+    usable.sort(
+        key=lambda device: (
+            bool(_obstacle(device)),
+            _is_software(device),
+            -device.max_compute_units,
+        )
+    )
     return [
-        Adapter(device.name.strip(), _is_software(device), functools.partial(_open, device))
+        Adapter(
+            device.name.strip(),
+            _is_software(device),
+            functools.partial(_open, device),
+            _obstacle(device),
+        )
         for device in usable
     ]
 
 
 def _is_software(device: Any) -> bool:
     return bool(device.type & cl.device_type.CPU)
+
+
+def _obstacle(device: Any) -> str:
+    if (most := device.max_work_group_size) >= _LEAST_GROUP_THREADS:
+        return ""
+    return (
+        f"the OpenCL device {device.name.strip()!r} has work groups of at most {most}; "
+        f"abut needs {_LEAST_GROUP_THREADS}"
+    )
 
 
 def _open(device: Any, name: str) -> OpenClBackend:
@@ -57,13 +78,15 @@ class OpenClBackend(GpuBackend):
 
     def __init__(self, name: str, queue: Any) -> None:
         device, self.queue = queue.device, queue
+        if obstacle := _obstacle(device):
+            raise DeviceError(obstacle)
         doubles = ["float64"] if device.double_fp_config else []
         target = Target(
             "opencl",
             16,
             device.max_compute_units,
             features=frozenset({"long pointers", "math library", "int64", *doubles}),
-            group_threads=min(device.max_work_group_size, _GROUP_THREADS),
+            group_threads=min(device.max_work_group_size, _MOST_GROUP_THREADS),
             group_bytes=min(device.local_mem_size, 48 << 10) - 256,  # drivers keep a little
             bindings=device.max_parameter_size // 32,
             binding_bytes=LARGEST_INDEX,
@@ -93,7 +116,10 @@ class OpenClBackend(GpuBackend):
         renderer = OpenClC(recent_trace(variant[0]), variant[1])
         source = renderer.render()
         cache.dump(source)
-        return cl.Program(self.queue.context, source).build("-w"), renderer.group_size
+        try:
+            return cl.Program(self.queue.context, source).build("-w"), renderer.group_size
+        except cl.Error as error:
+            raise DeviceError(f"{self.name} cannot compile a kernel: {error}") from error
 
     def bind(self, calls: Sequence[Call], table: Table | None) -> _Launches:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
@@ -126,8 +152,11 @@ class OpenClBackend(GpuBackend):
     ) -> None:
         queue, enqueue = self.queue, cl.enqueue_nd_range_kernel
         events = list(map(self._copy, before))
-        for launch in commands.launches if commands else ():
-            enqueue(queue, *launch)
+        try:
+            for launch in commands.launches if commands else ():
+                enqueue(queue, *launch)
+        except cl.Error as error:
+            raise DeviceError(f"{self.name} cannot launch a kernel: {error}") from error
         if events := [*events, *map(self._copy, after)]:
             self._keep(events)
         queue.flush()

@@ -54,6 +54,7 @@ class Form(NamedTuple):
     spacing: str  # of the source's channels, as in `Access`
     has_ragged_channels: bool
     has_ragged_outputs: bool
+    has_finite_weights: bool  # in their last row, for certain
 
 
 @kernel
@@ -71,7 +72,7 @@ def convolve(k: Builder, tile: Tile, form: Form, before: Fusion, after: Fusion) 
         top, left = row_tile * tile.rows, column_tile * tile.columns
         feeds = (
             _Pixels(k, tile, form, before, shared, thread, group, top),
-            _Weights(k, tile, shared + tile.rows * tile.pitch, thread, group, left),
+            _Weights(k, tile, form, shared + tile.rows * tile.pitch, thread, group, left),
         )
         for feed in feeds:
             feed.fetch(0)
@@ -157,24 +158,41 @@ class _Feed:
 
 
 class _Weights(_Feed):
-    """Beyond its edges the operand repeats. What that makes is dropped, or multiplied by zero."""
+    """Beyond its edges the operand repeats. What that makes is dropped, or multiplied by zero.
+
+    Zero times infinity is NaN, so a last row that may hold one is not repeated.
+    """
 
     def __init__(
-        self, k: Builder, tile: Tile, staged: Pointer, thread: Value, group: Value, left: Value
+        self,
+        k: Builder,
+        tile: Tile,
+        form: Form,
+        staged: Pointer,
+        thread: Value,
+        group: Value,
+        left: Value,
     ) -> None:
         super().__init__(k, tile, staged, thread, (tile.depth, tile.columns))
         self._weights, self._pitch = k.reads("weights"), tile.columns
+        self._first = None if form.has_finite_weights else k.variable(0)
         last = self._weights.extent(2) - LANES
         self._start = self._weights.at(group) + minimum(left + self.column, last)
 
     def fetch(self, start: Value | int) -> None:
+        if self._first is not None:
+            self._first.value = self.first_row + start
         for row, value in zip(self.rows, self.values, strict=True):
             term = minimum(self.first_row + (start + row), self._weights.extent(1) - 1)
             value.value = self._start.load(term * self._weights.stride(1), LANES)
 
     def stage(self) -> None:
         for number, slot in self.slots(self._pitch):
-            slot.store(0, self.values[number].value)
+            value = self.values[number].value
+            if self._first is not None:
+                term = self._first.value + self.rows[number]
+                value = select(term < self._weights.extent(1), value, 0)
+            slot.store(0, value)
 
 
 class _Pixels(_Feed):

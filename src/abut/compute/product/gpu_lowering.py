@@ -23,7 +23,9 @@ def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
     pixels, weights = math.prod(target.shape[:3]), _as_matrices(context, work.weights)
     terms = round_up(weights.shape[1], LANES)
     tile = choose_tile(Product(groups, pixels, outputs, terms, has_window), context.device)
-    form = Form(has_window, access(source, 0).spacing, channels % LANES > 0, outputs % LANES > 0)
+    is_finite = weights.is_constant and bool(np.isfinite(weights.values()[:, -1:]).all())
+    ragged = (channels % LANES > 0, outputs % LANES > 0)
+    form = Form(has_window, access(source, 0).spacing, *ragged, is_finite)
     (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
     context.steps.append(
         Step(

@@ -49,8 +49,9 @@ def lower_convolution(context: Context, work: Convolution) -> None:
     if is_depthwise:
         lower_depthwise(context, work)
         return
-    if context.device.is_cpu:
+    if context.device.is_cpu and context.may_smear:
         work = with_wide_groups(context, work)
+        context.has_smeared |= work.source.shape[3] < groups
         groups, channels = work.source.shape[3:]
     can_stage = not context.device.is_cpu or (groups == 1 and channels > _FEW_CHANNELS)
     is_uniform = all(access(operand, 3).is_uniform for operand in work.before.operands)
@@ -60,11 +61,13 @@ def lower_convolution(context: Context, work: Convolution) -> None:
         work = replace(work, source=source, before=Chain())
     if channels > _FEW_CHANNELS or min(work.source.strides) < 0:
         work = replace(work, source=context.contiguous(work.source))
-    elif context.device.is_cpu and channels > 1:
+    elif context.device.is_cpu and context.may_smear and channels > 1:
         work = with_phases_as_channels(context, work)
+        context.has_smeared |= work.source.shape[4] > channels
     if not context.device.is_cpu:
         _lower_for_gpu(context, work)
-    elif method := choose_method(work, context.device):
+    elif context.may_smear and (method := choose_method(work, context.device)):
+        context.has_smeared = True
         lower_winograd(context, work, method)
     else:
         _lower_direct(context, with_long_rows(work))
@@ -78,7 +81,8 @@ def _reads_weights_once(work: Convolution) -> bool:
 
 
 def _lower_for_gpu(context: Context, work: Convolution) -> None:
-    if patch := gpu_winograd.choose_patch(work, context.device):
+    if context.may_smear and (patch := gpu_winograd.choose_patch(work, context.device)):
+        context.has_smeared = True
         gpu_winograd.lower_winograd(context, work, patch)
         return
     work = with_long_rows(work)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from abut.compute.map.functions import FUNCTIONS
 from abut.compute.strips import Fused, Fusion, row_at, strips, windows
 from abut.lang import F32, I32, Builder, Tensor, Value, fma, kernel, maximum, minimum
 
@@ -83,7 +84,7 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
                                     elif kind == "mean":
                                         total.value += value
                                     else:
-                                        total.value = maximum(total.value, value)
+                                        total.value = FUNCTIONS[kind](total.value, value)
                 leave = epilogue.on(strip)
                 for output, total in enumerate(totals):
                     with nullcontext() if is_inside else k.when(x + output < target.extent(2)):

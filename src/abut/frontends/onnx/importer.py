@@ -27,6 +27,7 @@ from abut.frontends.onnx.reading import Content, weights_of
 from abut.frontends.onnx.shortcuts import Shortcuts
 from abut.frontends.onnx.upgrades import has_operator, upgrade
 from abut.ir.errors import ModelError, UnsupportedError
+from abut.ir.forks import imported
 from abut.ir.network import Engine, Network, Node, Port, Value, blamed_on
 from abut.ir.spec import FLOAT32
 from abut.operators.limits import MOST_NESTING
@@ -216,12 +217,11 @@ class _Importer:
     def _refer(
         self, place: _Place, node: Node, proto: onnx.NodeProto, types: dict[str, onnx.TypeProto]
     ) -> Sequence[Value | None]:
-        from abut.frontends.onnx.reference import Reference  # few models need it
-
+        reference = imported("abut.frontends.onnx.reference").Reference  # few models need it
         self._forget_ranks(node)
         proto.output[:] = [value.name if value else "" for value in node.outputs]
         node.op = _full_name(proto)
-        place.assembler.add_host(node, Reference(proto, place.opsets, types), Engine.REFERENCE)
+        place.assembler.add_host(node, reference(proto, place.opsets, types), Engine.REFERENCE)
         return node.outputs
 
     def _call(

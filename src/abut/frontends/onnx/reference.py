@@ -25,6 +25,7 @@ from abut.frontends.onnx.vetted import (
     refuse,
 )
 from abut.ir.errors import Error, ModelError, UnsupportedError
+from abut.ir.forks import imported
 from abut.ir.spec import Array
 from abut.operators.limits import check_memory, check_shape
 
@@ -57,7 +58,7 @@ class Reference:
     def run(self, *inputs: Any, op: str = "", **changes: Any) -> list[Array]:
         """Runs `op`, or the node's own, with changed attributes. One set to [] is left out."""
         # It takes a while to import, and most models never need it.
-        from onnx.reference import ReferenceEvaluator
+        evaluator = imported("onnx.reference").ReferenceEvaluator
 
         feeds = {f"x{index}": x for index, x in enumerate(inputs)}
         outputs = [f"y{index}" for index in range(1 if op else len(self._schema.outputs))]
@@ -69,7 +70,7 @@ class Reference:
             elif value != []:
                 node.attribute.append(helper.make_attribute(name, value))
         graph = schemas.graph_of(node, dict.fromkeys(feeds, onnx.TypeProto()))
-        results: Any = ReferenceEvaluator(graph, opsets=self._opsets).run(None, feeds)
+        results: Any = evaluator(graph, opsets=self._opsets).run(None, feeds)
         return list(results)
 
     def _checked_schema(self) -> onnx.defs.OpSchema:

@@ -1,0 +1,1 @@
+"""The search for values that fast convolution would smear over their neighbours."""

@@ -1,0 +1,83 @@
+"""Screens what comes from outside, before the first convolution reads it.
+
+Winograd convolution mixes all the pixels of a patch, and merged groups multiply each other's
+channels by zero. Both are exact enough only for finite values of a common order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeGuard
+
+import numpy as np
+
+from abut.ir.control import Block, Branch, Repeat, leaves
+from abut.ir.operations import Chain, Compute, Convolution, Operation, Screen, Sweep
+from abut.ir.spec import FLOAT32, INT32
+from abut.ir.view import Buffer, View
+
+SCREEN = "(screen)"  # the label of the steps
+_FEW = 16  # an operand with this many times fewer values than another is a factor or a mask
+
+
+def with_screens(
+    program: Block[Operation], given: Iterable[Buffer], alarm: View
+) -> Block[Operation]:
+    """Sets `alarm` to 1 or 0, if the program has a convolution that may smear."""
+    if not (suspects := [work for work in leaves(program) if _may_smear(work)]):
+        return program
+    quiet = Sweep(source=View.over(np.zeros(1, INT32)), target=alarm, label=SCREEN)
+    return [quiet, *_Follower(set(given), alarm, suspects[-1]).follow(program, set())]
+
+
+@dataclass
+class _Follower:
+    raw: set[Buffer]  # whose values have passed through no convolution
+    alarm: View
+    last: Operation
+
+    def follow(
+        self, block: Block[Operation], screened: set[tuple[View, Chain]]
+    ) -> Block[Operation]:
+        found: Block[Operation] = []
+        for work in block:
+            if isinstance(work, Repeat | Branch):
+                work = work.with_bodies([self.follow(body, set(screened)) for body in work.bodies])
+            elif self.raw:
+                if _is_float_product(work) and work.source.buffer in self.raw:
+                    found += self._screens(work, screened)
+                if any(view.buffer in self.raw for view in _passed_on(work)):
+                    self.raw.add(work.target.buffer)
+                if work is self.last:
+                    self.raw.clear()
+            found.append(work)
+        return found
+
+    def _screens(self, work: Convolution, screened: set[tuple[View, Chain]]) -> list[Screen]:
+        if (work.source, work.before) in screened or not work.source.size:
+            return []
+        screened.add((work.source, work.before))
+        return [Screen(source=work.source, before=work.before, target=self.alarm, label=SCREEN)]
+
+
+def _is_float_product(work: Operation) -> TypeGuard[Convolution]:
+    return isinstance(work, Convolution) and work.source.dtype == FLOAT32
+
+
+def _may_smear(work: Operation) -> bool:
+    return _is_float_product(work) and math.prod(work.weights.shape[:3]) > 1
+
+
+def _passed_on(work: Operation) -> list[View]:
+    """The views whose single values can stand out in the target. Indices and factors cannot."""
+    if not isinstance(work, Compute):
+        return work.sources()
+    inputs = [] if _is_float_product(work) else [work.source, *work.before.operands]
+    largest = max(x.distinct_bytes // x.dtype.itemsize for x in work.sources())
+    return [
+        x
+        for x in (*inputs, *work.after.operands)
+        if _FEW * x.distinct_bytes >= largest * x.dtype.itemsize
+    ]
