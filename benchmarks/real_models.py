@@ -110,6 +110,9 @@ INPUTS = {
     "resnet50": pictures("image", picture, (224, 224), (288, 352)),
 }
 
+# Piper's flow amplifies rounding about a hundred times.
+TOLERANCES = {"piper": 1e-3}
+
 
 def onnx_runtime(path, threads):
     import onnxruntime
@@ -160,7 +163,7 @@ def measure(name, options):
         error = error_of(calls["abut"](inputs), wanted)
         if name == "kokoro" and np.isfinite(error):
             error = kokoro_error(path, inputs, options)
-        note = f"{error:.0e}" + " WRONG" * (not error < 1e-4)
+        note = f"{error:.0e}" + " WRONG" * (not error < TOLERANCES.get(name, 1e-4))
         # A slow model gets few calls in a turn, so it gets more turns.
         times = median_times(calls, inputs, options.turns * (2 if seconds > 0.1 else 1))
         yield "x".join(map(str, next(iter(inputs.values())).shape)), note, times

@@ -23,7 +23,8 @@ shapes. Any other runs as this page says. A model's own functions are written ou
 standard operators that ONNX defines by a function, such as CenterCropPad and SequenceMap. Every
 other operator is an `UnsupportedError` that names it.
 
-Opsets below 7 go through ONNX's converter first. A model that it cannot convert is refused.
+Every opset loads, from 1 on. Only the first opset's Tile, and its Split with sizes as an input, are
+refused.
 
 ## Types
 
