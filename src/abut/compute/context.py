@@ -31,6 +31,7 @@ class Context:
     packed: dict[Hashable, View]  # weights in the kernels' layouts, shared by a model's plans
     may_smear: bool = True  # whether an output may feel inputs that it does not depend on
     has_smeared: bool = False
+    alarm: View | None = None  # of the screens so far
     steps: list[Step] = field(default_factory=list)
     slab: Array = field(default_factory=lambda: aligned_bytes(0))  # what is left of it
 

@@ -150,7 +150,7 @@ class Sweep(Compute):
 class Screen(Compute):
     """Sets the target, an int32, to 1 if the source has a value that is unlike its neighbours.
 
-    The run's results are then void, and a device may end it early.
+    A CPU then ends the run, whose results are void. A GPU convolves directly from there on.
     """
 
 

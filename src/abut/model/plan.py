@@ -90,8 +90,9 @@ class StretchPlan:
     def _link(self, may_smear: bool) -> None:
         context = Context(self.backend.target, self._packed, may_smear)
         program, (given, made) = lower(context, self.operations), self._edges
-        self.has_alarm = context.has_smeared
-        program = program if self.has_alarm else without(program, SCREEN)
+        is_screened = context.has_smeared and context.alarm is not None
+        program = program if is_screened else without(program, SCREEN)
+        self.has_alarm = is_screened and context.device.is_cpu  # a GPU's kernels heed it themselves
         written = [view.buffer for view in made + [self._alarm] * self.has_alarm]
         self.steps, self.blocks = leaves(program), plan_arena(program, {*given, *written})
         self.arena_bytes = arena_bytes(self.blocks.values())

@@ -129,7 +129,7 @@ class CudaC(_C):
     """
 
     GROUP, THREAD = "blockIdx.x", "threadIdx.x"
-    ZERO = "blockIdx.z"
+    ZERO, DIVIDES_EXACTLY = "blockIdx.z", True
     BARRIER = "__syncthreads();"
     LONG, GLOBAL, SHARED, VECTOR = "long long", "", "", "make_{type}({words})"
 

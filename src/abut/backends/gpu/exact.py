@@ -2,16 +2,34 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
+from typing import Any
 
-from abut.lang import F32, F64, I32, U16, U32, Instruction, Type, Value, maximum, minimum, select
+from abut.lang import (
+    F32,
+    F64,
+    I32,
+    U16,
+    U32,
+    Instruction,
+    Type,
+    Value,
+    maximum,
+    minimum,
+    rounded,
+    select,
+)
 
 _SIGN, _INFINITY, _FRACTION = 0x8000_0000, 0x7F80_0000, 0x7F_FFFF
 _F16 = Type("float", 16)
 _LEAST_NORMAL, _LEAST_SUBNORMAL = 2.0**-126, 2.0**-149
 
 
-def replacement(instruction: Instruction, is_exact: bool) -> Callable[..., Value] | None:
+def replacement(
+    instruction: Instruction, is_exact: bool, divides_exactly: bool
+) -> Callable[..., Value] | None:
     """A function of the operands that stands in for the instruction, if it needs one.
 
     A float16 always does, since not every GPU has the type. The rest do in an exact kernel.
@@ -22,6 +40,8 @@ def replacement(instruction: Instruction, is_exact: bool) -> Callable[..., Value
         return lambda half: _widen_half(half.bitcast(U16).cast(U32)).cast(target)
     if op == "cast" and target == _F16:
         return lambda real: _narrow_to_half(real.cast(F32)).cast(U16).bitcast(_F16)
+    if op == "rounded" and instruction.operands[0].op == "divide" and source == F32:
+        return None if divides_exactly else _corrected
     if is_exact and op == "not_equal" and source == F32 and instruction.operands[1].detail == 0:
         return lambda real, _: (real.bitcast(U32) & ~_SIGN).differs(0)
     others: dict[tuple[str, Type, Type], Callable[..., Value]] = {
@@ -88,6 +108,20 @@ def _divide(dividend: Value, divisor: Value) -> Value:
     # No quotient of two floats lies half-way between two others, so there is no tie to break.
     quotient += (rest << 1 > bottom).cast(U32)
     return (select(size.equals(0), size, quotient) | bits & _SIGN).bitcast(F32)
+
+
+def _corrected(quotient: Any) -> Value:
+    """Takes out the error of a hardware division, so that 6 / 3 is not 1.9999999.
+
+    The mantissas' residual is small, so a word holds it exactly although their product overflows.
+    """
+    sizes = [one.bitcast(U32) & ~_SIGN for one in (*quotient.operands, quotient)]
+    (top, high), (bottom, low), (guess, own) = map(_parts, sizes)
+    scaled = (high - low - own + 150).cast(U32) & 31
+    residual = ((top << scaled) - guess * bottom).bitcast(I32).cast(F32)
+    error = residual / (guess.cast(F32) * bottom.cast(F32))
+    is_normal = functools.reduce(operator.and_, (size - (1 << 23) < 254 << 23 for size in sizes))
+    return select(is_normal, quotient + rounded(quotient * error), quotient)
 
 
 def _parts(bits: Value) -> tuple[Value, Value]:

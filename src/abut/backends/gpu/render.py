@@ -84,6 +84,8 @@ class Renderer(ABC):
     THREAD: str
     BARRIER: str
     ZERO: str  # an unsigned word that no compiler knows to be 0
+    DIVIDES_EXACTLY = False
+    KEEPS_NAN = True  # where a selection picks the larger or the smaller of two floats
     HAS_SPARE_GROUPS = False  # a launch may have more groups than it needs
 
     @abstractmethod
@@ -230,7 +232,7 @@ class Renderer(ABC):
             case "load" | "gather":
                 return self._load(instruction)
         if not self._is_replacing and (
-            how := exact.replacement(instruction, self.function.is_exact)
+            how := exact.replacement(instruction, self.function.is_exact, self.DIVIDES_EXACTLY)
         ):
             return self._replaced(instruction, how)
         columns = [self._lanes(operand) for operand in operands]
@@ -254,12 +256,14 @@ class Renderer(ABC):
         match op:
             case "read":
                 return names[0]
+            case "select" if (
+                type.kind == "float" and operands[0].op == "less" and not self.KEEPS_NAN
+            ):
+                return self.select(names[0], names[1], self._opaque(names[2], held_as(type)))
             case "select":
                 return self.select(*names)
             case "rounded":
-                word = U64 if source == F64 else U32
-                zero = self.convert(self.ZERO, U32, word)
-                return self._bits(f"{self._bits(names[0], source, word)} ^ {zero}", word, source)
+                return self._opaque(names[0], source)
             case "negate":
                 return f"-({names[0]})"
             case "cast":
@@ -284,6 +288,12 @@ class Renderer(ABC):
         if op not in _OPERATORS:
             raise TypeError(f"a GPU kernel cannot use {op!r}")
         return self._wrapped(f"({names[0]}) {_OPERATORS[op]} ({names[1]})", type)
+
+    def _opaque(self, name: str, type: Type) -> str:
+        """The same float, of which the compiler no longer knows how it was made."""
+        word = U64 if type == F64 else U32
+        zero = self.convert(self.ZERO, U32, word)
+        return self._bits(f"{self._bits(name, type, word)} ^ {zero}", word, type)
 
     def _bits(self, name: str, source: Type, target: Type) -> str:
         return name if source == target else self.reinterpret(name, source, target)

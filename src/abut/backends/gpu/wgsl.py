@@ -44,7 +44,7 @@ class _Wgsl(Renderer):
     GROUP, THREAD = "(group.y * groups.x + group.x)", "thread"
     BARRIER = "workgroupBarrier();"
     ZERO = "group.z"
-    HAS_SPARE_GROUPS = True
+    KEEPS_NAN, HAS_SPARE_GROUPS = False, True
 
     def __init__(self, function: Function, aligned: Sequence[bool], memories: Sequence[Memory]):
         super().__init__(function, aligned)

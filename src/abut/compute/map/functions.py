@@ -34,7 +34,7 @@ def _safe_divisor(divisor: Value) -> Value:
 
 def _divide(left: Value, right: Value) -> Value:
     if left.type.kind == "float":
-        return left / right
+        return rounded(left / right)
     quotient = left // _safe_divisor(right)
     quotient = select(right.equals(-1), -left, quotient) if _is_signed(left) else quotient
     return select(right.equals(0), 0, quotient)
@@ -42,9 +42,10 @@ def _divide(left: Value, right: Value) -> Value:
 
 def _remainder(left: Value, right: Value) -> Value:
     """With the sign of `left`."""
-    return (
-        library("fmod", left, right) if left.type.kind == "float" else left % _safe_divisor(right)
-    )
+    if left.type.kind == "float":
+        return library("fmod", left, right)
+    divisor = _safe_divisor(right)
+    return left - left // divisor * divisor  # Vulkan leaves % undefined for negative numbers
 
 
 def _absolute(x: Value) -> Value:

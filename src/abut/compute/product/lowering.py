@@ -81,7 +81,7 @@ def _reads_weights_once(work: Convolution) -> bool:
 
 
 def _lower_for_gpu(context: Context, work: Convolution) -> None:
-    if context.may_smear and (patch := gpu_winograd.choose_patch(work, context.device)):
+    if patch := gpu_winograd.choose_patch(work, context.device):
         context.has_smeared = True
         gpu_winograd.lower_winograd(context, work, patch)
         return

@@ -31,5 +31,6 @@ def lower_screen(context: Context, work: Screen) -> None:
             traffic=source.nbytes,
         )
     )
+    context.alarm = work.target
     if device.is_cpu:
         context.steps.append(Step(end_on_alarm(), (1,), {"alarm": work.target}))

@@ -7,10 +7,13 @@ A thread takes one channel of one patch. Images are (image, y, x, channel), and 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 from abut.compute.strips import Fused, Fusion, Strip, row_at
 from abut.compute.winograd.toom_cook import Patch, Transform
-from abut.lang import Builder, Tensor, Value, kernel, maximum, minimum, select
+from abut.lang import I32, Builder, Tensor, Value, Variable, fma, kernel, maximum, minimum, select
+
+_Cells = list[tuple[Value, Value]]
 
 
 @kernel
@@ -19,40 +22,73 @@ def spread(k: Builder, patch: Patch, before: Fusion) -> None:
     prologue, (top, left) = Fused(k, "before", before, 3), k.sizes("padding", 2)
     for image, row, column, channel in k.tasks(4):
         strip = Strip(k, channel, 1)
-        enter = prologue.on(strip)
-        rows = _cells(source, 1, row * patch.down.outputs - top, patch.down)
-        columns = _cells(source, 2, column * patch.across.outputs - left, patch.across)
-        cells = [
-            select(has_y & has_x, enter(strip.load(source.at(image, y, x)), Tensor.at), 0.0)
-            for (y, has_y), (x, has_x) in itertools.product(rows, columns)
-        ]
+        rows = _cells(source, 1, row * patch.down.outputs - top, patch.down.products)
+        columns = _cells(source, 2, column * patch.across.outputs - left, patch.across.products)
+        cells = _loaded(source, strip, prologue, image, rows, columns)
         values = itertools.chain.from_iterable(patch.apply(Transform.spread, cells.__getitem__))
         for point, value in enumerate(values):
             strip.store(points.at(image, row, column, point), value)
 
 
-def _cells(
-    source: Tensor, axis: int, first: Value, transform: Transform
-) -> list[tuple[Value, Value]]:
-    """Each position under a patch, and whether it is real. Padding stands on the nearest cell."""
-    wanted = [first + step for step in range(transform.products)]
+def _loaded(
+    source: Tensor, strip: Strip, prologue: Fused, image: Value, rows: _Cells, columns: _Cells
+) -> list[Value]:
+    enter = prologue.on(strip)
+    return [
+        select(has_y & has_x, enter(strip.load(source.at(image, y, x)), Tensor.at), 0.0)
+        for (y, has_y), (x, has_x) in itertools.product(rows, columns)
+    ]
+
+
+def _cells(source: Tensor, axis: int, first: Value, count: int) -> _Cells:
+    """Positions in a line, and whether each is real. Padding stands on the nearest cell."""
+    wanted = [first + step for step in range(count)]
     nearest = [minimum(maximum(one, 0), source.extent(axis) - 1) for one in wanted]
     return [(near, near.equals(one)) for near, one in zip(nearest, wanted, strict=True)]
 
 
 @kernel
-def collect(k: Builder, patch: Patch, after: Fusion) -> None:
-    points, target, epilogue = (
-        k.reads("points"),
-        k.writes("target", after.result.stored),
-        Fused(k, "after", after, 3),
-    )
+def collect(k: Builder, patch: Patch, after: Fusion, screened: Fusion | None) -> None:
+    """With the prologue of a `screened` source, an alarm makes it convolve that directly instead.
+
+    The host would have to wait for the device to choose another program.
+    """
+    points, target = k.reads("points"), k.writes("target", after.result.stored)
+    epilogue = Fused(k, "after", after, 3)
     for image, row, column, channel in k.tasks(4):
-        strip = Strip(k, channel, 1)
+        strip, top, left = (
+            Strip(k, channel, 1),
+            row * patch.down.outputs,
+            column * patch.across.outputs,
+        )
         leave = epilogue.on(strip)
+        is_spoilt = None if screened is None else k.reads("alarm", I32).pointer[0].differs(0)
         products = [strip.load(points.at(image, row, column, n)) for n in range(patch.points)]
-        for down, values in enumerate(patch.apply(Transform.collect, products.__getitem__)):
-            for across, value in enumerate(values):
-                y, x = row * patch.down.outputs + down, column * patch.across.outputs + across
-                with k.when((y < target.extent(1)) & (x < target.extent(2))):
-                    strip.store(target.at(image, y, x), leave(value, row_at(image, y, x)))
+        rows = patch.apply(Transform.collect, products.__getitem__)
+        results = [k.variable(value) for values in rows for value in values]
+        if screened is not None and is_spoilt is not None:
+            with k.when(is_spoilt):
+                _convolve(k, patch, screened, (image, top, left, channel), results)
+        for number, result in enumerate(results):
+            y, x = top + number // patch.across.outputs, left + number % patch.across.outputs
+            with k.when((y < target.extent(1)) & (x < target.extent(2))):
+                strip.store(target.at(image, y, x), leave(result.value, row_at(image, y, x)))
+
+
+def _convolve(
+    k: Builder, patch: Patch, before: Fusion, corner: Sequence[Value], totals: list[Variable]
+) -> None:
+    """One output channel of one patch. The weights are (y, x, channel, output)."""
+    source, weights, prologue = k.reads("source"), k.reads("weights"), Fused(k, "before", before, 3)
+    (image, y, x, output), (top, left) = corner, k.sizes("padding", 2)
+    for total in totals:
+        total.value = 0.0
+    for down in k.range(patch.down.size):
+        for across in k.range(patch.across.size):
+            rows = _cells(source, 1, y - top + down, patch.down.outputs)
+            columns = _cells(source, 2, x - left + across, patch.across.outputs)
+            for channel in k.range(source.extent(3)):
+                strip, weight = Strip(k, channel, 1), weights.at(down, across, channel)[output]
+                values = _loaded(source, strip, prologue, image, rows, columns)
+                for total, value in zip(totals, values, strict=True):
+                    total.value = fma(value, weight, total.value)

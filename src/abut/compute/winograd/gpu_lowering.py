@@ -91,10 +91,15 @@ def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:
     lower_tiled(context, Convolution(source=rows, target=results, weights=weights), False)
     context.steps[-1].flops = 2 * target.size * patch.taps * source.shape[3]  # as if direct
 
-    after, operands = fuse("after", work.after.map(without_group))
-    arguments = {"points": products, "target": target, **operands}
+    after, others = fuse("after", work.after.map(without_group))
+    arguments = {"points": products, "target": target, **others}
+    if context.alarm is not None:
+        plain = context.pack(work.weights, "plain", lambda values: values[0])
+        arguments |= {"alarm": context.alarm, "source": source, "weights": plain}
+        arguments |= {"padding": padding, **operands}
+    kernel = collect(patch, after, None if context.alarm is None else before)
     grid, moved = (*patches, target.shape[3]), traffic(products, target, work.after)
-    context.steps.append(Step(collect(patch, after), grid, arguments, moved))
+    context.steps.append(Step(kernel, grid, arguments, moved))
 
 
 def _points(patch: Patch, patches: tuple[int, ...], channels: int) -> View:
