@@ -38,7 +38,8 @@ def test_a_debugger_does_not_change_who_owns_a_block():
         import sys, numpy as np
 
         def trace(frame, event, argument):
-            frame.f_locals
+            if frame.f_code.co_name != "<module>":  # which breaks comprehensions in Python 3.12
+                frame.f_locals
             return trace
 
         sys.settrace(trace)

@@ -176,8 +176,9 @@ def test_functions(op, dtype, device):
     if op == "Tan":  # near a pole, the last bit of the angle shows
         got, want = np.where(abs(want) > 10, 0, [got, want])
     tolerance = 3e-6 if dtype == "float32" else 1e-14
+    flushed = np.finfo(dtype).tiny * (device == "vulkan")
     is_periodic = op in ("Sin", "Cos", "Tan")
-    np.testing.assert_allclose(got, want, tolerance, tolerance / 20 * is_periodic)
+    np.testing.assert_allclose(got, want, tolerance, tolerance / 20 * is_periodic + flushed)
 
 
 def test_logic_and_selection_fuse_into_one_step(device):

@@ -67,8 +67,7 @@ class DeviceArray:
 
     @property
     def is_c_ordered(self) -> bool:
-        dense = zip(self.shape, self.strides, dense_strides(self.shape, self.itemsize), strict=True)
-        return not self.size or all(extent == 1 or one == other for extent, one, other in dense)
+        return _is_c_ordered(self.shape, self.strides, self.dtype.itemsize)
 
     def locate(self) -> Site:
         """For joins: its shape, strides and type as one key, its bank, and its address there."""
@@ -78,6 +77,8 @@ class DeviceArray:
 
     def span(self) -> Span:
         """From the lowest byte to the highest."""
+        if self.is_c_ordered:
+            return Span(self.block, self.offset, self.nbytes)
         low, high = View(_NOWHERE, self.offset, self.shape, self.strides, self.dtype).reach()
         return Span(self.block, low, high - low)
 
@@ -214,3 +215,9 @@ def _order(shape: Shape, strides: Shape) -> list[int]:
 def _header(shape: Shape, strides: Shape, dtype: DType) -> str:
     """A string, since that keeps its hash."""
     return f"{shape}{strides}{dtype.str}{dtype.num}"
+
+
+@functools.lru_cache(256)  # a model's run asks several times
+def _is_c_ordered(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    pairs = zip(shape, strides, dense_strides(shape, itemsize), strict=True)
+    return 0 in shape or all(extent == 1 or own == dense for extent, own, dense in pairs)

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from abut.ir.dtypes import DType, numpy_dtype
 from abut.ir.errors import ArgumentError, ShapeError, UnsupportedError
 
-Array: TypeAlias = NDArray[Any]
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = tuple[int, ...]
 
 BOOLEAN: DType = np.dtype(np.bool_)

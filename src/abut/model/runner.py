@@ -223,9 +223,11 @@ def _dense(array: Any) -> tuple[Any, tuple[tuple[int, ...], tuple[int, ...] | No
     """
     if isinstance(array, Spec):
         return array, (array.shape, None)
+    if type(array) is DeviceArray and array.is_c_ordered:
+        return array.span(), (array.shape, None)
     order = tuple(View(Buffer(0), 0, array.shape, array.strides, array.dtype).order())
     if type(array) is DeviceArray:
-        return array.span(), (array.shape, None if array.is_c_ordered else order)
+        return array.span(), (array.shape, order)
     ordered = array.transpose(order)
     if not array.flags.c_contiguous and ordered.flags.c_contiguous and array.flags.aligned:
         return ordered, (array.shape, order)

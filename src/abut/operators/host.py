@@ -80,7 +80,7 @@ def dropout(
     share = (0.5 if ratio is None else ratio.item()) if is_training else 0.0
     if not 0 <= share < 1:
         raise ModelError(f"ratio is {share}; expected at least 0 and less than 1")
-    is_kept = random.random(x.shape) >= share
+    is_kept = np.asarray(random.random(x.shape) >= share)
     return x * is_kept / (1 - share), is_kept
 
 
