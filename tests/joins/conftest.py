@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from abut.backends.cpu.backend import CpuProgram
+from abut.backends.cpu.program import CpuProgram
 from abut.compute.move import lowering as moves
 from abut.interop.host import is_plain_tensor, is_tensor
 from abut.joins import compiled, dense, devices, effort

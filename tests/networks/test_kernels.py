@@ -19,8 +19,7 @@ from abut.backends.cpu.backend import CpuBackend
 from abut.backends.cpu.render import render
 from abut.backends.cpu.scheduler import launch, work
 from abut.backends.interface import Place
-from abut.compute.context import Context
-from abut.compute.lowering import lower
+from abut.compute.lowering import lower, new_context
 from abut.compute.suppression.kernel import suppress
 from abut.ir.step import Step
 from abut.ir.target import Target
@@ -31,7 +30,7 @@ from abut.lang import trace
 def plan_of(model):
     signature = abut.load(model)._parts().usual
     assert len(signature.runner.stages) == 1
-    return signature.runner.first_plan(signature.specs({}))
+    return signature.runner.first_plan(signature.specs({})).plan
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -86,7 +85,7 @@ def test_the_cases_reach_every_method():
         (plan_of(model) for model, _ in CASES.values()),
     )
     kernels = {
-        step.kernel for plan in plans for step in lower(Context(target, {}), plan.operations)
+        step.kernel for plan in plans for step in lower(new_context(target, {}), plan.operations)
     }
     assert {"convolve", "winograd", "slide_window", "sweep", "resample", "sample"} <= {
         k.name for k in kernels
@@ -105,7 +104,7 @@ def test_compiles_for_neon():
     steps = [
         step
         for name in SAMPLE
-        for step in lower(Context(target, {}), plan_of(CASES[name][0]).operations)
+        for step in lower(new_context(target, {}), plan_of(CASES[name][0]).operations)
     ]
     for kernel in {launch(), work(), *(step.kernel for step in steps)}:
         code = compiler.object_code(render(trace(kernel), neon.triple), neon)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from abut.ir.control import Block
+from abut.ir.spec import Array
 from abut.ir.step import Step
 from abut.ir.target import Target
 from abut.ir.view import Buffer
@@ -58,6 +59,14 @@ class Executable(Protocol):
     def run(self, arena: Memory, arrays: Sequence[Any], stream: int | None) -> None: ...
 
     def time(self, arena: Memory, arrays: Sequence[Any], stream: int | None) -> list[Timing]: ...
+
+    def open_sizes(self) -> list[int]:
+        """What `bound` needs to know, if the steps have open sizes. This compiles them."""
+        ...
+
+    def bound(self, values: Array) -> Executable | None:
+        """The executable for such values of `open_sizes`, unless they pass one of its limits."""
+        ...
 
 
 class Backend(Protocol):

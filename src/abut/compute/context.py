@@ -12,9 +12,11 @@ from abut.compute.map.lookup import Indexing
 from abut.compute.move import gpu_lowering as gpu_moves
 from abut.compute.move.lowering import lower_moves
 from abut.compute.strips import Access, Fusion
+from abut.ir.derived import tabulated
 from abut.ir.dtypes import DType
 from abut.ir.move import Move
-from abut.ir.operations import Chain, Lookup
+from abut.ir.operations import Chain, Lookup, Sweep
+from abut.ir.sizes import NeedsNumber, always, is_open
 from abut.ir.spec import FLOAT32, Array, ceil_divide, round_up
 from abut.ir.step import Argument, Step
 from abut.ir.target import Target
@@ -29,6 +31,7 @@ _SLAB_BYTES = 16 << 20
 class Context:
     device: Target
     packed: dict[Hashable, View]  # weights in the kernels' layouts, shared by a model's plans
+    sweep: Callable[[Context, Sweep], None]  # its lowering, which in turn needs a context
     may_smear: bool = True  # whether an output may feel inputs that it does not depend on
     has_smeared: bool = False
     alarm: View | None = None  # of the screens so far
@@ -37,13 +40,19 @@ class Context:
 
     def move(self, moves: list[Move]) -> None:
         lower = lower_moves if self.device.is_cpu else gpu_moves.lower_moves
-        self.steps += lower(moves, self.device)
+        fixed = []
+        for move in moves:
+            if move.source.is_fixed and move.target.is_fixed:
+                fixed.append(move)
+            elif 0 not in move.target.shape:
+                self.sweep(self, _as_sweep(move))
+        self.steps += lower(fixed, self.device)
 
     def contiguous(self, view: View) -> View:
         """`view` if its last axis is dense and no stride is negative, or else a copy of it."""
-        if view.is_contiguous_along(-1) and min(view.strides) >= 0:
+        if view.is_contiguous_along(-1) and all(stride >= 0 for stride in view.strides):
             return view
-        if view.buffer.constant is not None:
+        if view.is_constant:
             return self.pack(view, "dense", np.ascontiguousarray)
         copy = View.dense(view.shape, view.dtype)
         self.move([Move(view, copy)])
@@ -74,8 +83,21 @@ class Context:
         lanes = self.device.lanes
         if not self.device.is_cpu:
             return ceil_divide(extent, lanes), lanes
-        span = round_up(ceil_divide(extent, ceil_divide(extent, _SPAN)), lanes)
+        even = _SPAN if is_open([extent]) else ceil_divide(extent, ceil_divide(extent, _SPAN))
+        span = round_up(even, lanes)
         return ceil_divide(extent, span), span
+
+
+def _as_sweep(move: Move) -> Sweep:
+    """The moves' own kernels are chosen by their sizes, but a sweep serves any."""
+    source, target, *quants = move
+    if source.dtype == target.dtype and not any(quants):
+        rank = len(source.shape)
+        return Sweep(source=source.as_words(rank), target=target.as_words(rank))
+    if any(quants) or not {source.dtype.char, target.dtype.char} <= set("?bBhHiIlLqQefd"):
+        raise NeedsNumber
+    chain = Chain.of(lambda x: x.cast(target.dtype))
+    return Sweep(source=source, target=target, before=chain)
 
 
 def working_type(dtype: DType) -> Type:
@@ -83,9 +105,10 @@ def working_type(dtype: DType) -> Type:
 
 
 def access(view: View, pixel_axes: int) -> Access:
-    spacing = "dense" if view.is_contiguous_along(-1) else "strided" if view.strides[-1] else "same"
+    spacing = "same" if always(view.strides[-1], 0) else "strided"
+    spacing = "dense" if view.is_contiguous_along(-1) else spacing
     pixels = zip(view.shape[:pixel_axes], view.strides, strict=False)
-    is_uniform = all(extent == 1 or stride == 0 for extent, stride in pixels)
+    is_uniform = all(always(stride, 0) or always(extent, 1) for extent, stride in pixels)
     return Access(working_type(view.dtype), spacing, is_uniform)
 
 
@@ -104,7 +127,9 @@ def look_up(lookup: Lookup) -> tuple[Indexing, dict[str, Argument]]:
     if lookup.check is not None:
         arguments |= {"fault": lookup.check.fault, "check": lookup.check.number}
     accesses = tuple(
-        access(view, 0) if view.shape[-1] > 1 else Access(working_type(view.dtype), "same", True)
+        Access(working_type(view.dtype), "same", True)
+        if always(view.shape[-1], 1)
+        else access(view, 0)
         for view in lookup.indices
     )
     return Indexing(accesses, lookup.check is not None), arguments
@@ -116,7 +141,13 @@ def traffic(source: View, target: View, after: Chain) -> int:
 
 def zeros(nbytes: int) -> View:
     """At least `nbytes` of zeros, for padding to point at. Pages never written take no memory."""
+    if is_open([nbytes]):
+        return tabulated(_zero_values, (nbytes // 4,), FLOAT32, nbytes)
     return _zeros(max(nbytes, 1 << 20).bit_length())
+
+
+def _zero_values(nbytes: int) -> Array:
+    return zeros(nbytes).values()
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from abut.compute.context import Context
@@ -20,6 +20,8 @@ from abut.ir import operations
 from abut.ir.control import Block, Branch, Repeat
 from abut.ir.operations import Operation
 from abut.ir.step import Step
+from abut.ir.target import Target
+from abut.ir.view import View
 
 _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
     operations.Copy: lambda context, copy: context.move(copy.moves),
@@ -33,6 +35,10 @@ _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
     operations.Sample: lower_sample,
     operations.RegionPool: lower_region_pool,
 }
+
+
+def new_context(device: Target, packed: dict[Hashable, View], may_smear: bool = True) -> Context:
+    return Context(device, packed, lower_sweep, may_smear)
 
 
 def lower(context: Context, block: Block[Operation]) -> Block[Step]:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from abut.ir.dtypes import DType
 from abut.ir.formula import IDENTITY, Formula, Symbol
 from abut.ir.move import Move
-from abut.ir.spec import Array
 from abut.ir.view import Relocation, View
 
 
@@ -202,7 +201,9 @@ class Pool(Compute):
 class Resample(Compute):
     """Of float32. Views are (image, y, x, channel). Between cells, values are interpolated."""
 
-    positions: tuple[Array, Array]  # for each target y and x, a position inside the source
+    # For each target y, and then each x: two source cells, and the weight of the second.
+    neighbours: tuple[tuple[View, View], tuple[View, View]]
+    is_linear: bool  # or else the first cell is taken
 
 
 @dataclass(eq=False, kw_only=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.ir.dtypes import DType
+from abut.ir.sizes import NeedsNumber, all_always, always, is_open, mean
 from abut.ir.spec import Array, Shape, ceil_divide
 
 ALIGNMENT = 64  # a cache line, and the widest vector
@@ -33,6 +35,18 @@ class Buffer:
 
 class Table(Buffer):
     """A small constant that tells a GPU kernel what to do. It may travel with the launch."""
+
+
+class Interval(NamedTuple):
+    """Evenly spaced positions. Unlike a `range`, it may have open sizes."""
+
+    start: int
+    length: int
+    step: int = 1
+
+    @staticmethod
+    def of(start: int, stop: int, step: int = 1) -> Interval:
+        return Interval(start, max(ceil_divide(stop - start, step), 0), step)
 
 
 class View(NamedTuple):
@@ -71,13 +85,20 @@ class View(NamedTuple):
 
     def values(self) -> Array:
         """The elements of a view of a constant."""
+        if not self.is_constant:
+            raise NeedsNumber
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype)
         return np.ndarray(self.shape, self.dtype, self.buffer.constant, self.offset, self.strides)
 
     @property
     def is_constant(self) -> bool:
-        return self.buffer.constant is not None
+        return self.buffer.constant is not None and self.is_fixed
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it has no open size."""
+        return not is_open((self.offset, *self.shape, *self.strides))
 
     @property
     def size(self) -> int:
@@ -95,8 +116,9 @@ class View(NamedTuple):
 
     def order(self) -> list[int]:
         """The axes from slowest to fastest. Broadcast ones come first."""
-        keys = [abs(stride) or math.inf for stride in self.strides]
-        return sorted(range(len(keys)), key=lambda axis: (-keys[axis], self.shape[axis] == 1))
+        pairs = zip(self.shape, self.strides, strict=True)
+        keys = [(-abs(mean(stride)) or -math.inf, mean(extent) == 1) for extent, stride in pairs]
+        return sorted(range(len(keys)), key=keys.__getitem__)
 
     def is_inside_buffer(self) -> bool:
         low, high = self.reach()
@@ -115,28 +137,33 @@ class View(NamedTuple):
         return low, high + self.dtype.itemsize
 
     def is_contiguous_along(self, axis: int) -> bool:
-        return self.shape[axis] == 1 or self.strides[axis] == self.dtype.itemsize
+        return always(self.strides[axis], self.dtype.itemsize) or always(self.shape[axis], 1)
 
     def restride(self, shape: Sequence[int], strides: Sequence[int]) -> View:
         return View(self.buffer, self.offset, tuple(shape), tuple(strides), self.dtype)
 
     def window(self, origin: Sequence[int], shape: Shape, steps: Shape | None = None) -> View:
         """The box of `shape` that starts at `origin` and takes every `steps`-th element."""
-        offset = self.offset + sum(map(int.__mul__, origin, self.strides))
-        strides = self.strides if steps is None else tuple(map(int.__mul__, steps, self.strides))
+        offset = self.offset + sum(map(operator.mul, origin, self.strides))
+        strides = self.strides if steps is None else tuple(map(operator.mul, steps, self.strides))
         return View(self.buffer, offset, shape, strides, self.dtype)
 
-    def cut(self, axis: int, span: range) -> View:
+    def cut(self, axis: int, span: range | Interval) -> View:
         """The positions in `span` along one axis."""
         shape, strides = list(self.shape), list(self.strides)
-        offset = self.offset + (span.start * strides[axis] if span else 0)
-        shape[axis], strides[axis] = len(span), strides[axis] * (span.step if len(span) > 1 else 1)
+        length = len(span) if isinstance(span, range) else span.length
+        offset = self.offset + (span.start * strides[axis] if length else 0)
+        shape[axis] = length
+        strides[axis] *= span.step if length and not always(length, 1) else 1
         return View(self.buffer, offset, tuple(shape), tuple(strides), self.dtype)
+
+    def flip(self, axis: int) -> View:
+        return self.cut(axis, Interval(self.shape[axis] - 1, self.shape[axis], -1))
 
     def at(self, axis: int, position: int) -> View:
         """One position along an axis, less that axis."""
         kept = [other for other in range(len(self.shape)) if other != axis]
-        return self.cut(axis, range(position, position + 1)).transpose(kept)
+        return self.cut(axis, Interval(position, 1)).transpose(kept)
 
     def with_unit_axes(self, axes: Iterable[int]) -> View:
         """The `axes` are the result's, and none is negative."""
@@ -146,13 +173,22 @@ class View(NamedTuple):
             strides.insert(axis, 0)
         return self.restride(shape, strides)
 
+    def as_words(self, axis: int) -> View:
+        """Elements as unsigned integers, of which a wide one has several, along a new `axis`."""
+        size = min(self.dtype.itemsize, 8)
+        shape, strides = list(self.shape), list(self.strides)
+        shape.insert(axis, self.dtype.itemsize // size)
+        strides.insert(axis, size)
+        return self.restride(shape, strides)._replace(dtype=np.dtype(f"u{size}"))
+
     def transpose(self, axes: Sequence[int]) -> View:
         return self.restride([self.shape[i] for i in axes], [self.strides[i] for i in axes])
 
     def broadcast(self, shape: Shape) -> View:
-        if shape == self.shape:
+        if all_always(shape, self.shape):
             return self
-        kept = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
+        axes = zip(self.shape, self.strides, shape[len(shape) - len(self.shape) :], strict=True)
+        kept = [0 if always(old, 1) or old != new else stride for old, stride, new in axes]
         return self.restride(shape, [0] * (len(shape) - len(kept)) + kept)
 
     def reshape(self, shape: Shape) -> View | None:
@@ -187,11 +223,11 @@ def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | 
     remaining = stride = 1
     for axis in reversed(range(len(new_shape))):
         extent = new_shape[axis]
-        if extent == 1:
+        if always(extent, 1):
             continue
-        if remaining == 1:
+        if always(remaining, 1) and runs:
             remaining, (stride,) = runs.pop()
-        if remaining % extent:
+        if not always(remaining % extent, 0):
             return None
         result[axis] = stride
         remaining //= extent
@@ -203,9 +239,9 @@ def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]
     """(extent, each view's stride) per axis, less unit axes, with evenly spaced ones made one."""
     merged: list[tuple[int, Shape]] = []
     for extent, steps in zip(shape, zip(*strides, strict=True), strict=True):
-        if extent == 1:
+        if always(extent, 1):
             continue
-        if merged and merged[-1][1] == tuple([step * extent for step in steps]):
+        if merged and all_always(merged[-1][1], [step * extent for step in steps]):
             extent *= merged.pop()[0]
         merged.append((extent, steps))
     return merged

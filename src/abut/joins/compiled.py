@@ -29,7 +29,8 @@ from abut.joins.request import Request, resolve
 from abut.joins.steps import Operands, Slots, has_kernels, is_kernel_type, lower_join
 
 if TYPE_CHECKING:
-    from abut.backends.cpu.backend import CpuBackend, CpuProgram
+    from abut.backends.cpu.backend import CpuBackend
+    from abut.backends.cpu.program import CpuProgram
 
 _MOST_KEPT_WEIGHT, _PROGRAM_WEIGHT = 1 << 18, 512  # a program weighs that, and 1 for each input
 

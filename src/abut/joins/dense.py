@@ -28,7 +28,7 @@ from abut.joins.request import Request, plain_request, stored_fill
 from abut.joins.steps import is_kernel_type
 
 if TYPE_CHECKING:
-    from abut.backends.cpu.backend import CpuProgram
+    from abut.backends.cpu.program import CpuProgram
 
 # PyTorch's own join of so little takes less time than a launch and its checks.
 TINY_TENSOR_BYTES, _TINY_TENSOR_COUNT = 4 << 10, 8

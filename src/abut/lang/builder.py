@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
+from abut.ir.sizes import Size
 from abut.ir.step import Kernel, Step
 from abut.lang.types import BOOL, F32, INDEX, Type
 from abut.lang.values import Instruction, Operand, Pointer, Recorder, Value, Variable
@@ -33,14 +34,18 @@ class Parameter(NamedTuple):
         argument: Any = step.arguments[self.name]
         match self.field:
             case "shape":
-                return int(argument.shape[self.axis])
+                return word_of(argument.shape[self.axis])
             case "stride":
-                return int(argument.strides[self.axis] // argument.dtype.itemsize)
+                return word_of(argument.strides[self.axis] // argument.dtype.itemsize)
             case "item":
-                return int(argument[self.axis])
+                return word_of(argument[self.axis])
             case "number":
                 return int.from_bytes(struct.pack("<f", argument), "little", signed=True)
-        return int(argument)
+        return word_of(argument)
+
+
+def word_of(number: Any) -> int:
+    return number if type(number) is Size else int(number)
 
 
 @dataclass(frozen=True)

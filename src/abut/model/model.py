@@ -146,7 +146,7 @@ class Model:
         """
         signature = self._signature(inputs := {} if inputs is None else inputs)
         runner, specs = signature.runner, signature.specs(inputs)
-        plans = [first] if (first := runner.first_plan(specs)) else []
+        plans = [first.plan] if (first := runner.first_plan(specs)) else []
         if sum(not isinstance(x, Node) or bool(x.bodies) for x in runner.stages) > len(plans):
             plans = _plans_of_a_run(signature, inputs, specs)
         return report(runner.network, plans, self.device, signature.notes)

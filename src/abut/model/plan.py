@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from abut.backends.interface import Backend, Layout
-from abut.compute.context import Context
+from abut.backends.interface import Executable, Layout
 from abut.compute.limits import check_arena
-from abut.compute.lowering import lower
-from abut.ir.control import leaves, without
+from abut.compute.lowering import lower, new_context
+from abut.ir.control import Block, leaves, walk, without
+from abut.ir.derived import Derived
 from abut.ir.dtypes import DType
 from abut.ir.errors import Error
 from abut.ir.network import Value, named
 from abut.ir.operations import Copy
+from abut.ir.sizes import at_hand
 from abut.ir.spec import INT32, Array, Shape
-from abut.ir.view import View
+from abut.ir.step import Step
+from abut.ir.view import Buffer, View
 from abut.model.collector import paused_collector
+from abut.model.devices import Device
 from abut.operators.application import apply_rules
 from abut.operators.limits import check_memory
 from abut.operators.scope import Scope, scalar
@@ -41,68 +43,77 @@ class Output(NamedTuple):
     axes: tuple[int, ...] | None
 
 
+class Ready(NamedTuple):
+    """A plan for one set of shapes.
+
+    Its executable takes the stretch's inputs, `tables`, `outputs`, then any fault and any alarm.
+    """
+
+    plan: StretchPlan
+    executable: Executable
+    tables: list[Array]
+    outputs: list[Output]
+    extents: list[int]  # against which `plan.checked` are checked
+
+    def error(self, fault: Array) -> Error:
+        """For the bad index that a kernel has reported."""
+        number, low, high = fault.tolist()
+        node, error, _ = self.plan.checked[number - 1]
+        return named(error(high << 32 | low & 0xFFFF_FFFF, self.extents[number - 1]), node)
+
+
 class StretchPlan:
-    """Its executable takes the stretch's inputs, then `outputs`, then any fault and any alarm."""
+    """Any of its sizes may be open."""
 
     @paused_collector()
     def __init__(
         self,
         stretch: Stretch,
-        inputs: Mapping[Value, View],
-        known: Mapping[Value, Array],
+        views: Mapping[Value, View],
         results: Collection[Value],
-        backend: Backend,
+        device: Device,
         elide: bool | Collection[str],
-        packed: dict[Hashable, View],
+        may_smear: bool,
     ) -> None:
         """The `results` of the network come in C order, and other values in their own."""
-        self.stretch, self.backend, device = stretch, backend, backend.target
-        self.views = {**inputs, **{value: View.over(x.copy()) for value, x in known.items()}}
-        given = [view.buffer for view in inputs.values()]
-        scope = Scope(set(given), "control flow" in device.features)
+        self.stretch, self.backend, self.views = stretch, device.backend, dict(views)
+        target, given = device.backend.target, [views[value].buffer for value in stretch.inputs]
+        scope = Scope(set(given), "control flow" in target.features)
         apply_rules(scope, stretch.nodes, self.views)
         self.checked, self.applied = scope.checked, scope.applied
-        made = self._hand_over(scope, results)
-        outside = [*given, *(view.buffer for view in made)]
+        made = [view.buffer for view in self._hand_over(scope, results)]
 
         def is_chosen(join: Copy) -> bool:
             return join.label == EDGE or (elide if isinstance(elide, bool) else join.label in elide)
 
-        self.operations = scope.operations
+        self.operations, alarm = scope.operations, View.dense((1,), INT32)
         if elide is True:
-            self.operations = fold_shuffles(self.operations, set(outside), packed)
+            self.operations = fold_shuffles(self.operations, {*given, *made}, device.packed)
         self.obstacles = place(self.operations, scope.given, is_chosen)
-        self._packed, self._edges, self._alarm = packed, (given, made), View.dense((1,), INT32)
-        screened = with_screens(self.operations, given, self._alarm)
-        self.operations = in_bands(screened, device, outside)
-        self._direct: StretchPlan | None = None
-        self._link(may_smear=True)
-
-    def direct(self) -> StretchPlan:
-        """The same plan with plain convolutions, for the inputs that raise this one's alarm."""
-        if self._direct is None:
-            plan = copy.copy(self)
-            with paused_collector():
-                plan._link(may_smear=False)
-            self._direct = plan
-        return self._direct
-
-    def _link(self, may_smear: bool) -> None:
-        context = Context(self.backend.target, self._packed, may_smear)
-        program, (given, made) = lower(context, self.operations), self._edges
+        self.operations = with_screens(self.operations, given, alarm)
+        self.operations = in_bands(self.operations, target, [*given, *made])
+        context = new_context(target, device.packed, may_smear)
+        program = lower(context, self.operations)
         is_screened = context.has_smeared and context.alarm is not None
+        self.has_alarm = is_screened and target.is_cpu  # a GPU's kernels heed it themselves
         program = program if is_screened else without(program, SCREEN)
-        self.has_alarm = is_screened and context.device.is_cpu  # a GPU's kernels heed it themselves
-        written = [view.buffer for view in made + [self._alarm] * self.has_alarm]
-        self.steps, self.blocks = leaves(program), plan_arena(program, {*given, *written})
+        self._link(program, given, made + [alarm.buffer] * self.has_alarm)
+
+    def _link(self, program: Block[Step], given: list[Buffer], made: list[Buffer]) -> None:
+        used = {view.buffer: None for item in walk(program) for view in item.views()}
+        self.tables = [buffer for buffer in used if isinstance(buffer, Derived)]
+        given = [*given, *self.tables]
+        self.steps, self.blocks = leaves(program), plan_arena(program, {*given, *made})
         self.arena_bytes = arena_bytes(self.blocks.values())
-        needed = self.arena_bytes + sum(view.nbytes for view in made)
-        check_memory(needed, "a run of the model on these shapes")
+        self.needed_bytes = self.arena_bytes + sum(one.nbytes for one in (*made, *self.tables))
+        check_run(at_hand(self.needed_bytes))
         offsets = {buffer: block.offset for buffer, block in self.blocks.items()}
-        self.executable = self.backend.link(
-            program, Layout(offsets, self.arena_bytes, given, written)
-        )
-        check_arena(self.executable.arena_bytes, context.device)
+        self.executable = self.backend.link(program, Layout(offsets, self.arena_bytes, given, made))
+        check_arena(self.executable.arena_bytes, self.backend.target)
+
+    def ready(self) -> Ready:
+        """If no size is open."""
+        return Ready(self, self.executable, [], self.outputs, [one.extent for one in self.checked])
 
     def _hand_over(self, scope: Scope, results: Collection[Value]) -> list[View]:
         self.constants: dict[Value, Array] = {}
@@ -117,14 +128,13 @@ class StretchPlan:
             made.append(scope.overwrite(View.dense(view.shape, view.dtype, order), view, True))
             inverse = None if order == axes else tuple(map(order.index, axes))
             self.outputs.append(Output(value, view.transpose(order).shape, view.dtype, inverse))
+        self.made = [one.value for one in self.outputs]
         if self.checked:
             with scope.block() as first:
                 made.append(scope.overwrite(scope.fault, scalar(0, INT32).broadcast((3,))))
             scope.operations[:0] = first
         return made
 
-    def error(self, fault: Array) -> Error:
-        """For the bad index that a kernel has reported."""
-        number, low, high = fault.tolist()
-        node, error = self.checked[number - 1]
-        return named(error(high << 32 | low & 0xFFFF_FFFF), node)
+
+def check_run(nbytes: int) -> None:
+    check_memory(nbytes, "a run of the model on these shapes")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from abut.backends.interface import Timing
-from abut.compute.limits import Refusal, TypeRefusal
 from abut.interop import pool
 from abut.interop.device import DeviceArray, Library
 from abut.ir.errors import DTypeError
@@ -19,23 +19,14 @@ from abut.ir.view import Buffer, View, dense_strides
 from abut.model import control
 from abut.model.control import on_host
 from abut.model.devices import Device
-from abut.model.plan import StretchPlan
-from abut.operators.application import NeedsHost
-from abut.passes.stages import Stretch, hand_on, hand_to_host, stages
+from abut.model.plan import Ready, StretchPlan
+from abut.model.planner import Pieces, Planner, Setting, planners
+from abut.passes.stages import Stretch, stages
 
-MOST_PLANS = 64  # for each stretch
 _READY = 0x101  # the flags of a NumPy array that is C-ordered and aligned
 
 # What a run did: each plan with the times of its steps, and each host node with its own.
 Log: TypeAlias = list[tuple[StretchPlan | Node, list[Timing]]]
-
-
-class _Planned:
-    """A stretch with its plans. Where one device cannot run it whole, a plan is its pieces."""
-
-    def __init__(self, stretch: Stretch) -> None:
-        self.stretch = stretch
-        self.plans: dict[Hashable, StretchPlan | list[_Planned | Node]] = {}
 
 
 class Runner:
@@ -47,7 +38,7 @@ class Runner:
         """Each node runs on the first of `devices` that can run it."""
         self.network, self.devices, self._elide = network, devices, elide
         found, self._results = stages(network), set(network.outputs)
-        self.stages = _planned(found)
+        self.stages = planners(found, Setting(devices, self._results, elide))
         self._bodies: dict[Network, Runner] = {}
         # After each stage, the values that nothing later reads.
         self._spent: list[list[Value]] = [[] for _ in found]
@@ -55,13 +46,13 @@ class Runner:
         for value in last_use.keys() - self._results:
             self._spent[last_use[value]].append(value)
 
-    def first_plan(self, values: Mapping[Value, Any]) -> StretchPlan | None:
+    def first_plan(self, values: dict[Value, Any], is_exact: bool = True) -> Ready | None:
         """The first stage's, if that is one piece and needs no more than arrays or their Specs."""
         first = self.stages[0] if self.stages else None
-        if not isinstance(first, _Planned) or first.stretch.known:
+        if not isinstance(first, Planner) or first.stretch.known:
             return None
-        plan, _ = self._plan(first, values, None)
-        return plan if isinstance(plan, StretchPlan) else None
+        ready, _ = self._plan(first, values, None, is_exact)
+        return None if isinstance(ready, list) else ready
 
     def run(
         self, values: dict[Value, Any], log: Log | None = None, library: Library | None = None
@@ -78,103 +69,77 @@ class Runner:
                 if isinstance(stage := waiting.pop(), Node):
                     self._run_node(stage, values, log, library)
                     continue
-                plan, inputs = self._plan(stage, values, library)
-                if isinstance(plan, list):
-                    waiting += reversed(plan)
+                ready, inputs = self._plan(stage, values, library, log is not None)
+                if isinstance(ready, list):
+                    waiting += reversed(ready)
+                elif self._run_plan(ready, stage.device, inputs, values, log, library):
+                    fresh += ready.plan.made
                 else:
-                    self._run_plan(plan, inputs, values, fresh, log, library)
+                    waiting.append(stage.direct())
             for value in spent:
                 values.pop(value, None)
         return fresh
 
     def _plan(
-        self, planned: _Planned, values: Mapping[Value, Any], library: Library | None
-    ) -> tuple[StretchPlan | list[_Planned | Node], list[Any]]:
+        self, planner: Planner, values: dict[Value, Any], library: Library | None, is_exact: bool
+    ) -> tuple[Ready | Pieces, list[Any]]:
         """The plan, and the memory of each input."""
-        stretch, plans = planned.stretch, planned.plans
         inputs, layouts = [], list[Any]()
-        for value in stretch.inputs:
+        for value in planner.stretch.inputs:
             array = values[value]
             if type(array) is np.ndarray and array.flags.num & _READY == _READY:
                 layouts.append((array.shape, None))
             else:
-                stays = library and library.backend is self.devices[stretch.choice].backend
+                stays = library and library.backend is planner.device.backend
                 array, layout = _dense(array if stays else on_host(array))
                 layouts.append(layout)
             inputs.append(array)
-        for value in stretch.known:
-            array = on_host(values[value])
-            layouts.append((array.shape, array.tobytes()))
-        if (plan := plans.pop(key := tuple(layouts), None)) is None:
-            plan = self._new_plan(stretch, layouts, values)
-            for oldest in list(plans)[: max(len(plans) + 1 - MOST_PLANS, 0)]:
-                plans.pop(oldest, None)
-        plans[key] = plan
-        return plan, inputs
-
-    def _new_plan(
-        self, stretch: Stretch, layouts: Sequence[Any], values: Mapping[Value, Any]
-    ) -> StretchPlan | list[_Planned | Node]:
-        views = {
-            value: View.dense(shape, values[value].dtype, order)
-            for value, (shape, order) in zip(stretch.inputs, layouts, strict=False)
-        }
-        known = {value: on_host(values[value]) for value in stretch.known}
-        device, *others = self.devices[stretch.choice :]
-        try:
-            return StretchPlan(
-                stretch, views, known, self._results, device.backend, self._elide, device.packed
-            )
-        except NeedsHost as need:
-            return _planned(hand_to_host(stretch, need.node))
-        except Refusal as refusal:
-            if not others or not (others[0].is_listed or isinstance(refusal, TypeRefusal)):
-                raise
-            return _planned(hand_on(stretch, refusal.node))
+        if not planner.stretch.known:
+            return planner.plan(tuple(layouts), values, is_exact), inputs
+        known = {value: on_host(values[value]) for value in planner.stretch.known}
+        layouts += ((array.shape, array.tobytes()) for array in known.values())
+        return planner.plan(tuple(layouts), ChainMap(known, values), is_exact), inputs
 
     def _run_plan(
         self,
-        plan: StretchPlan,
+        ready: Ready,
+        device: Device,
         arrays: list[Any],
         values: dict[Value, Any],
-        fresh: list[Value],
         log: Log | None,
         library: Library | None,
-    ) -> None:
-        library = library if library and library.backend is plan.backend else None
-        for value, shape, dtype, axes in plan.outputs:
+    ) -> bool:
+        """Tells whether it has made the outputs, or else has raised its alarm."""
+        plan, executable, tables, outputs, _ = ready
+        library, made = library if library and library.backend is plan.backend else None, {}
+        arrays += tables
+        for value, shape, dtype, axes in outputs:
             if (array := values.get(value)) is None or array.shape != shape:
                 if library is None:
                     array = pool.empty(shape, dtype)
                 else:
                     strides = dense_strides(shape, dtype.itemsize)
                     array = library.adopt(library.empty(shape, dtype, strides))
-                values[value] = array if axes is None else array.transpose(axes)
+                made[value] = array if axes is None else array.transpose(axes)
             arrays.append(array.span() if type(array) is DeviceArray else array)
-            fresh.append(value)
-        values.update(plan.constants)
         if plan.checked:
             arrays.append(fault := np.zeros(3, INT32))
-        stream = None if library is None else library.stream()
         if plan.has_alarm:
-            self._execute(plan, [*arrays, alarm := np.zeros(1, INT32)], stream, log)
-            if alarm[0]:
-                self._execute(plan.direct(), arrays, stream, log)
-        else:
-            self._execute(plan, arrays, stream, log)
-        if plan.checked and fault[0]:
-            raise plan.error(fault)
-
-    def _execute(
-        self, plan: StretchPlan, arrays: list[Any], stream: int | None, log: Log | None
-    ) -> None:
-        arenas, executable = self.devices[plan.stretch.choice].arenas, plan.executable
-        arena = arenas.take(executable.arena_bytes)
+            arrays.append(alarm := np.zeros(1, INT32))
+        arena = device.arenas.take(executable.arena_bytes)
+        stream = None if library is None else library.stream()
         if log is None:
             executable.run(arena.memory, arrays, stream)
         else:
             log.append((plan, executable.time(arena.memory, arrays, stream)))
-        arenas.give(arena)
+        device.arenas.give(arena)
+        if plan.has_alarm and alarm[0]:
+            return False
+        if plan.checked and fault[0]:
+            raise ready.error(fault)
+        values.update(made)
+        values.update(plan.constants)
+        return True
 
     def _run_node(
         self, node: Node, values: dict[Value, Any], log: Log | None, library: Library | None
@@ -197,10 +162,6 @@ class Runner:
         if log is not None:
             own = node.engine is not Engine.CONTROL  # the bodies have their own entries
             log.append((node, [Timing(time.perf_counter() - start)] * own))
-
-
-def _planned(found: Sequence[Stretch | Node]) -> list[_Planned | Node]:
-    return [_Planned(one) if isinstance(one, Stretch) else one for one in found]
 
 
 def _reads(stage: Stretch | Node) -> list[Value]:

@@ -52,9 +52,13 @@ def host_targets(
     targets = {name: as_numpy(array) for name, array in out.items()}
     runner, outputs = signature.runner, signature.outputs
     # With one stage that checks no index, no error can come after the first write.
-    if len(runner.stages) == 1 and (plan := runner.first_plan(values)) and not plan.checked:
-        specs = {one.value: Spec(one.shape, one.dtype) for one in plan.outputs}
-        found = values | plan.constants | specs
+    if (
+        len(runner.stages) == 1
+        and (ready := runner.first_plan(values, False))
+        and not ready.plan.checked
+    ):
+        specs = {one.value: Spec(one.shape, one.dtype) for one in ready.outputs}
+        found = values | ready.plan.constants | specs
         for name, target in targets.items():
             check_target(name, target, found.get(outputs[name], outputs[name].constant))
         for name, target in targets.items():

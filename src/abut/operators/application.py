@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from abut.ir.derived import Derived
 from abut.ir.network import Attachment, Node, Value, blamed_on
 from abut.ir.operations import NO_CHAIN, Chain
 from abut.ir.view import View
@@ -39,11 +40,16 @@ def apply_rules(scope: Scope, nodes: Sequence[Node], views: dict[Value, View]) -
         scope.node = outer
 
 
+def _is_planned(view: View) -> bool:
+    """Whether a plan can know its values, if only one for fixed sizes."""
+    return view.buffer.constant is not None or isinstance(view.buffer, Derived)
+
+
 def apply_rule(scope: Scope, node: Node, views: Mapping[Value, View]) -> list[View]:
     """Gives a view for each value that the node writes."""
     scope.node, scope.effort = node, scope.effort + 1
     if node.function is not None:
-        if not all(views[value].is_constant for value in node.reads()):
+        if not all(_is_planned(views[value]) for value in node.reads()):
             raise NeedsHost
         return list(map(View.over, node.function(*(views[x].values() for x in node.reads()))))
     if node.formula is not None:
@@ -58,7 +64,7 @@ def apply_rule(scope: Scope, node: Node, views: Mapping[Value, View]) -> list[Vi
     keywords = dict(node.attributes)
     if node.bodies:
         keywords["bodies"] = node.bodies
-    elif not all(views[x].is_constant for x in filter(None, map(node.input, operator.known))):
+    elif not all(_is_planned(views[x]) for x in filter(None, map(node.input, operator.known))):
         raise NeedsHost
     if node.after is not None:
         keywords["after"] = chain(node.after)

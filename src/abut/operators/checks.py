@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
+from abut.ir.derived import entries
 from abut.ir.errors import Error, ModelError, ShapeError
 from abut.ir.joining import normalize_axis
+from abut.ir.sizes import all_always, always, is_open
 from abut.ir.spec import Array, Shape
 from abut.ir.view import View
 
 
 def integers(view: View) -> list[int]:
-    return [int(value) for value in view.values().ravel().tolist()]
+    return [x if is_open([x]) else int(x) for x in entries(view).flat]
 
 
 def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
@@ -46,7 +48,7 @@ def single(what: str, view: View) -> View:
 
 def number(what: str, view: View) -> float:
     """The one element of a known input."""
-    found: float = single(what, view).values().item()
+    found: float = entries(single(what, view)).item()
     return found
 
 
@@ -72,9 +74,11 @@ def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, extent in enumerate(shape, len(result) - len(shape)):
+            if always(extent, 1) or (not always(result[axis], 1) and extent == result[axis]):
+                continue
             if result[axis] == 1:
                 result[axis] = extent
-            elif extent not in (1, result[axis]):
+            elif extent != 1:
                 raise ShapeError(
                     f"the shapes {', '.join(map(str, shapes))} do not broadcast together"
                 )
@@ -83,4 +87,4 @@ def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
 
 def fit(views: Sequence[View], shape: Shape) -> bool:
     """Whether the views broadcast to `shape` without enlarging it."""
-    return broadcast_shapes([shape, *(view.shape for view in views)]) == shape
+    return all_always(broadcast_shapes([shape, *(view.shape for view in views)]), shape)

@@ -15,13 +15,15 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.ir.control import Branch, Repeat
+from abut.ir.derived import has_entries
 from abut.ir.errors import Error, ShapeError
 from abut.ir.joining import normalize_axis
 from abut.ir.network import Network
+from abut.ir.sizes import is_open
 from abut.ir.spec import INT64, Shape
 from abut.ir.view import Buffer, View
 from abut.operators.application import NeedsHost, apply_rules
-from abut.operators.checks import number, single
+from abut.operators.checks import integers, single
 from abut.operators.joining import stack
 from abut.operators.limits import check_pieces
 from abut.operators.registry import rule
@@ -80,7 +82,7 @@ class _Cursors(dict[Buffer, View]):
 
 def rounds(scope: Scope, count: int) -> Iterator[Callable[[View], View]]:
     """Records a block that runs `count` times. It gets a function for its part of a tensor."""
-    if scope.has_control_flow and count > 1:
+    if scope.has_control_flow and (is_open([count]) or count > 1):
         with scope.block() as block:
             yield (cursors := _Cursors()).current
         scope.record(Repeat(block, count, View.dense((), INT64), None, cursors))
@@ -109,10 +111,10 @@ def loop(
     is_counted: bool,
     empty_shapes: Sequence[Shape],  # for the host: those of the stacks, if no round runs
 ) -> list[View]:
-    if not count.is_constant:
+    if not has_entries(count):
         raise NeedsHost
     state = [single("the condition", condition), *inputs[:carried]]
-    most = max(int(number("the count", count)), 0)
+    most = max(integers(single("the count", count))[0], 0)
     whole = _Loop(bodies[0], most, state, inputs[carried:], is_counted)
     ways = [_repeated, _unrolled] if scope.has_control_flow or not most else [_unrolled]
     for way in ways:
@@ -167,7 +169,7 @@ def _repeated(scope: Scope, loop: _Loop) -> list[View]:
 
 def _unrolled(scope: Scope, loop: _Loop) -> list[View]:
     """A body for each round, whose number is then a constant."""
-    state, parts = loop.carried, list[list[View]]()
+    state, parts, loop = loop.carried, list[list[View]](), loop._replace(most=int(loop.most))
     if loop.is_counted and loop.most > _MOST_UNROLLED:
         raise NeedsHost
     while len(parts) < loop.most:
@@ -189,6 +191,6 @@ def scan_length(scope: Scope, *inputs: View, axes: Sequence[int]) -> View:
     """The one length that the inputs of a Scan have along their axes."""
     pairs = zip(inputs, axes, strict=True)
     lengths = [x.shape[normalize_axis(axis, len(x.shape))] for x, axis in pairs]
-    if len(set(lengths)) > 1:
+    if any(length != lengths[0] for length in lengths):
         raise ShapeError(f"the scanned inputs have lengths {lengths}; expected one length")
     return scalar(lengths[0], INT64)

@@ -12,7 +12,7 @@ from abut.ir.errors import ShapeError, UnsupportedError
 from abut.ir.formula import Symbol
 from abut.ir.operations import NO_CHAIN, Chain, Convolution, Sweep, Window
 from abut.ir.spec import Shape
-from abut.ir.view import View
+from abut.ir.view import Interval, View
 from abut.operators.checks import along, expect_rank
 from abut.operators.limits import check_pieces
 from abut.operators.registry import rule
@@ -142,7 +142,7 @@ def transposed(
     return scope.apply(rest, target)
 
 
-def _part(view: View, spans: Sequence[range]) -> View:
+def _part(view: View, spans: Sequence[range | Interval]) -> View:
     """Cut along the axes after the first."""
     for axis, span in enumerate(spans, 1):
         view = view.cut(axis, span)
@@ -166,15 +166,15 @@ def _transposed_windows(
     return windows, extents
 
 
-def _phases(window: Window, extent: int) -> list[tuple[range, range, Window]]:
+def _phases(window: Window, extent: int) -> list[tuple[Interval, range, Window]]:
     """For each phase: its outputs, the taps that reach them, and their window on the input."""
     shared = math.gcd(window.stride, window.dilation)
     phases = []
-    for phase in range(min(window.stride, extent)):
+    for phase in range(window.stride if extent >= window.stride else int(extent)):
         offsets = {tap: phase + window.before - tap * window.dilation for tap in range(window.size)}
         last = max((tap for tap in offsets if offsets[tap] % window.stride == 0), default=-1)
         taps = range(last, -1, -(window.stride // shared))
         dilation = window.dilation // shared if len(taps) > 1 else 1
         seen = Window(len(taps), 1, dilation, -offsets.get(last, 0) // window.stride)
-        phases.append((range(phase, extent, window.stride), taps, seen))
+        phases.append((Interval.of(phase, extent, window.stride), taps, seen))
     return phases

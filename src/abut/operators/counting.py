@@ -6,27 +6,42 @@ import math
 
 import numpy as np
 
+from abut.ir.derived import tabulated
 from abut.ir.dtypes import DType
 from abut.ir.errors import ModelError, ShapeError
 from abut.ir.formula import Symbol, select
 from abut.ir.joining import normalize_axis
 from abut.ir.operations import Scan
-from abut.ir.spec import INT32, INT64
-from abut.ir.view import View
+from abut.ir.sizes import derived, is_open
+from abut.ir.spec import INT32, INT64, Array
+from abut.ir.view import Interval, View
 from abut.operators.checks import expect_rank, expect_shape, number, single
 from abut.operators.limits import check_shape
 from abut.operators.registry import rule
 from abut.operators.scope import Scope, positions, scalar
+from abut.operators.shape_folding import as_integer
 
 
 @rule("Range", known=(0, 1, 2))
 def range_(scope: Scope, start: View, stop: View, step: View) -> View:
     first, limit, delta = map(number, ("start", "limit", "delta"), (start, stop, step))
+    whole = [as_integer(x) for x in (first, limit, delta)] if is_open((first, limit, delta)) else []
+    if whole and None not in whole and whole[2]:
+        count = Interval.of(*whole).length  # type: ignore[arg-type]
+    else:
+        count = derived(_count, first, limit, delta, start.dtype.kind == "f", low=0)
+    check_shape((count,), 8)
+    return tabulated(_counted, (count,), start.dtype, first, count, delta, start.dtype)
+
+
+def _count(first: float, limit: float, delta: float, is_real: bool) -> int:
     if delta == 0 or not math.isfinite(count := (limit - first) / delta):
         raise ModelError(f"start, limit and delta are {first, limit, delta}; expected an end")
-    count = -((first - limit) // delta) if start.dtype.kind != "f" else math.ceil(count)
-    check_shape((max(int(count), 0),), 8)
-    return View.over((first + np.arange(max(count, 0)) * delta).astype(start.dtype))
+    return max(math.ceil(count) if is_real else int(-((first - limit) // delta)), 0)
+
+
+def _counted(first: float, count: int, delta: float, dtype: DType) -> Array:
+    return (first + np.arange(count) * delta).astype(dtype)
 
 
 @rule("OneHot", known=(1,))
@@ -47,8 +62,8 @@ def one_hot(scope: Scope, indices: View, depth: View, values: View, *, axis: int
 def _diagonals(rows: int, columns: int) -> View:
     """How far above the main diagonal each element of a matrix lies."""
     check_shape((rows + columns,), 8)
-    line = View.of_constant(np.arange(-rows, columns, dtype=INT64))
-    return line.cut(0, range(rows, rows + columns)).restride((rows, columns), (-8, 8))
+    line = tabulated(_counted, (rows + columns,), INT64, -rows, rows + columns, 1, INT64)
+    return line.cut(0, Interval(rows, columns)).restride((rows, columns), (-8, 8))
 
 
 @rule("Trilu")
@@ -80,18 +95,18 @@ def running_total(
     result = scope.new(x.shape, x.order(), x.dtype)
 
     def arranged(view: View) -> View:
-        whole = view.cut(along, range(x.shape[along])[:: -1 if reverse else 1])
+        whole = view.flip(along) if reverse else view
         return whole.transpose([along, *(other for other in range(len(x.shape)) if other != along)])
 
-    scope.make(
+    return scope.make(
+        result,
         Scan(
             target=arranged(result),
             source=arranged(x),
             reduction="add" if op == "CumSum" else "multiply",
             is_exclusive=bool(exclusive),
-        )
+        ),
     )
-    return result
 
 
 def index_type(extent: int) -> DType:

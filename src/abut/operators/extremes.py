@@ -9,6 +9,7 @@ from abut.ir.errors import ShapeError
 from abut.ir.formula import Symbol, select
 from abut.ir.joining import normalize_axis
 from abut.ir.operations import Chain
+from abut.ir.sizes import mean
 from abut.ir.spec import INT64
 from abut.ir.view import View
 from abut.operators.counting import index_type
@@ -43,7 +44,7 @@ def extreme_position(
     extent = x.shape[axis := normalize_axis(axis, rank := len(x.shape))]
     if extent == 0:
         raise ShapeError(f"the input has shape {x.shape}; expected elements along axis {axis}")
-    if extent <= _SHORT and x.size > extent and x.is_contiguous_along(axis):
+    if mean(extent) <= _SHORT and mean(x.size) > mean(extent) and x.is_contiguous_along(axis):
         x = scope.copy(x, [axis, *(other for other in x.order() if other != axis)])
     extreme = scope.reduce("maximum" if op == "ArgMax" else "minimum", x, [axis])
     places = positions(extent, axis, rank, index_type(extent))

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from abut.ir.errors import Error, ShapeError
 from abut.ir.formula import Symbol, apply, select
 from abut.ir.joining import normalize_axis
 from abut.ir.move import Move
 from abut.ir.operations import NO_CHAIN, Chain, Copy, Scatter, Sweep
 from abut.ir.spec import INT64, Shape
-from abut.ir.view import View
+from abut.ir.view import Interval, View
 from abut.operators.checks import bad_index, check_indices, expect_choice, expect_shape
 from abut.operators.joining import few_runs, taken
 from abut.operators.limits import check_shape
@@ -34,15 +32,6 @@ def indexed(x: View, axes: Sequence[int], places: Sequence[int | None], shape: S
     )
 
 
-def _as_words(view: View, axis: int) -> View:
-    """Elements as unsigned integers, of which a wide one has several, along a new `axis`."""
-    size = min(view.dtype.itemsize, 8)
-    shape, strides = list(view.shape), list(view.strides)
-    shape.insert(axis, view.dtype.itemsize // size)
-    strides.insert(axis, size)
-    return view.restride(shape, strides)._replace(dtype=np.dtype(f"u{size}"))
-
-
 def gathered(
     scope: Scope,
     source: View,
@@ -56,10 +45,10 @@ def gathered(
     result, epilogue, rest = scope.output(source.shape[:rank], order, source.dtype, NO_CHAIN, after)
     lookup, target = scope.lookup(indices, source.shape[rank:], result.shape, error), result
     if epilogue == NO_CHAIN:  # so that every type is served, and by few kernels
-        source, target = _as_words(source, rank), _as_words(target, rank)
+        source, target = source.as_words(rank), target.as_words(rank)
         lookup = lookup.map(lambda view: view.with_unit_axes([rank]).broadcast(target.shape))
-    scope.make(Sweep(target=target, source=source, lookup=lookup, before=epilogue))
-    return scope.apply(rest, result)
+    work = Sweep(target=target, source=source, lookup=lookup, before=epilogue)
+    return scope.apply(rest, scope.make(result, work))
 
 
 def within(scope: Scope, what: str, counts: View, most: int) -> View:
@@ -70,7 +59,7 @@ def within(scope: Scope, what: str, counts: View, most: int) -> View:
         return ShapeError(f"{what} is {found}; expected 0 to {most}")
 
     # A lookup would count a negative one from the end.
-    extent = View.over(np.array(most + 1, counts.dtype))
+    extent = scalar(most + 1, counts.dtype)
     moved = scope.map(lambda x, extent: select(x < 0, x - extent, x), counts, extent)
     table = indexed(positions(most + 1, 0, 1), [0], [None] * len(counts.shape), counts.shape)
     return gathered(scope, table, [moved], error=error)
@@ -82,9 +71,14 @@ def gather(scope: Scope, x: View, indices: View, *, axis: int = 0, after: Chain 
     check_shape(shape := (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype.itemsize)
     if indices.is_constant:
         check_indices(indices.values(), x.shape[axis])
-        cells = indices.values().astype(INT64) % max(x.shape[axis], 1)
+        cells = indices.values().astype(INT64)
+        is_from_end = cells.size and cells.max() < 0
+        if not is_from_end and cells.size and cells.min() < 0:
+            cells %= int(x.shape[axis])
         if (runs := few_runs(cells, 1 if x.is_constant else _MOST_RUNS)) is not None:
-            return scope.apply(after, taken(scope, x, axis, runs).regroup(shape))
+            origin = x.shape[axis] if is_from_end else 0
+            spans = [Interval(origin + run.start, len(run), run.step) for run in runs]
+            return scope.apply(after, taken(scope, x, axis, spans).regroup(shape))
     places = [*range(axis), *[None] * count, *range(axis + 1, rank)]
     own = {**{old: [new] for new, old in enumerate(places)}, axis: range(axis, axis + count)}
     order = [new for old in x.order() for new in own[old]]
@@ -152,15 +146,15 @@ def scattered(
     expect_shape("the update", updates, target.shape[:rank])
     lookup, how = scope.lookup(indices, target.shape[rank:], updates.shape), _REDUCTIONS[reduction]
     if how is None:
-        updates, target = _as_words(updates, rank), _as_words(target, rank)
+        updates, target = updates.as_words(rank), target.as_words(rank)
         lookup = lookup.map(lambda view: view.with_unit_axes([rank]).broadcast(updates.shape))
     elif x.dtype.kind == "b":
         how = "maximum" if how in ("add", "maximum") else "minimum"
-    scope.make(
+    return scope.make(
+        result,
         Copy(target=result, moves=[Move(x, result)]),
         Scatter(target=target, source=updates, lookup=lookup, reduction=how),
     )
-    return result
 
 
 def _averaged(
@@ -218,7 +212,7 @@ def scatter_rows(
         first = starts.with_unit_axes(range(1, rank))
         rows = scope.map(lambda row, first: row + first.cast(INT64), rows, first)
     if mode == "circular":
-        extent = View.over(np.array(cache.shape[axis]))
+        extent = scalar(cache.shape[axis], INT64)
         rows = scope.map(lambda row, extent: apply("remainder", row, extent), rows, extent)
     indices = rows.broadcast(update.shape)
     return scatter_elements(scope, cache, indices, update, axis=axis)

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from abut.ir.errors import ShapeError
-from abut.ir.joining import assembly, concatenation, normalize_axis
+from abut.ir.joining import concatenation, normalize_axis
 from abut.ir.move import Move
+from abut.ir.sizes import at_hand
 from abut.ir.spec import Array, Quant
-from abut.ir.view import View
-from abut.operators.checks import distinct_axes, expect_choice, integers, single
+from abut.ir.view import Interval, View
+from abut.operators.checks import distinct_axes, expect_choice, expect_shape, integers, single
 from abut.operators.limits import check_pieces
 from abut.operators.registry import rule
 from abut.operators.scope import Scope, scalar
@@ -41,17 +42,18 @@ def joined(
     quants: Sequence[tuple[Quant, Quant] | tuple[()]] | None = None,
 ) -> View:
     """`quants` has, for each part that must be requantised, its parameters and the result's."""
-    layout = concatenation([part.shape for part in parts], axis)
+    concatenation([list(map(at_hand, part.shape)) for part in parts], axis)  # for its errors
     if len(parts) == 1 and not any(quants or ()):
         return parts[0]
-    target = scope.new(layout.shape, scope.order_of(parts, layout.shape), parts[0].dtype)
-    moves = [
-        Move(part, target.window(origin, part.shape), *pair)
-        for part, origin, pair in zip(
-            parts, layout.origins, quants or [()] * len(parts), strict=True
-        )
-    ]
-    return scope.fill(target, moves, placeable=True, axis=axis % len(layout.shape))
+    axis, first = axis % len(parts[0].shape), parts[0].shape
+    starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+    shape = (*first[:axis], starts[-1], *first[axis + 1 :])
+    target, moves = scope.new(shape, scope.order_of(parts, shape), parts[0].dtype), []
+    for part, start, pair in zip(parts, starts, quants or [()] * len(parts), strict=False):
+        window = target.cut(axis, Interval(start, part.shape[axis]))
+        expect_shape("a part", part, window.shape)
+        moves.append(Move(part, window, *pair))
+    return scope.fill(target, moves, placeable=True, axis=axis)
 
 
 def padded(scope: Scope, x: View, before: Sequence[int], after: Sequence[int], fill: View) -> View:
@@ -59,9 +61,14 @@ def padded(scope: Scope, x: View, before: Sequence[int], after: Sequence[int], f
         return x
     shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
     target = scope.new(shape, x.order(), x.dtype)
-    gaps = assembly([x.shape], [before], shape, allow_gaps=True).gaps()
-    moves = [Move(fill.broadcast(size), target.window(origin, size)) for origin, size in gaps]
-    return scope.fill(target, [Move(x, target.window(before, x.shape)), *moves], placeable=True)
+    inner, gaps = target, list[View]()
+    for axis, (start, extent, end) in enumerate(zip(before, x.shape, after, strict=True)):
+        gaps += (
+            inner.cut(axis, side) for side in (Interval(0, start), Interval(start + extent, end))
+        )
+        inner = inner.cut(axis, Interval(start, extent))
+    moves = [Move(x, inner), *(Move(fill.broadcast(gap.shape), gap) for gap in gaps)]
+    return scope.fill(target, moves, placeable=True)
 
 
 @rule("Pad", known=(1, 3), moves=True)
@@ -84,7 +91,7 @@ def pad(
         first, stop = max(-start, 0), x.shape[axis] - max(-end, 0)
         if (extent := start + x.shape[axis] + end) < 0:
             raise ShapeError(f"pads is {amounts}, which crops more than all of {x.shape}")
-        x, before[axis] = x.cut(axis, range(first, stop)), min(max(start, 0), extent)
+        x, before[axis] = x.cut(axis, Interval.of(first, stop)), min(max(start, 0), extent)
         after[axis] = extent - before[axis] - x.shape[axis]
     if mode == "constant":
         is_zero = value is None or value.size == 0
@@ -95,12 +102,22 @@ def pad(
             if x.shape[axis] == 0:
                 raise ShapeError(f"axis {axis} is empty; expected values for mode {mode!r} to copy")
             check_pieces(sum(widths))
-            cells = np.pad(np.arange(x.shape[axis]), widths, mode)  # type: ignore[call-overload]
-            x = taken(scope, x, axis, _runs(cells))
+            x = taken(scope, x, axis, _padding_runs(x.shape[axis], *widths, mode))
     return x
 
 
-def taken(scope: Scope, x: View, axis: int, runs: Iterable[range]) -> View:
+def _padding_runs(extent: int, before: int, after: int, mode: str) -> Iterable[range | Interval]:
+    whole = Interval(0, extent)
+    if mode == "edge":
+        return [Interval(0, before, 0), whole, Interval(extent - 1, after, 0)]
+    if before >= extent or after >= extent:
+        return _runs(np.pad(np.arange(int(extent)), (int(before), int(after)), mode))  # type: ignore[call-overload]
+    if mode == "wrap":
+        return [Interval(extent - before, before), whole, Interval(0, after)]
+    return [Interval(before, before, -1), whole, Interval(extent - 2, after, -1)]
+
+
+def taken(scope: Scope, x: View, axis: int, runs: Iterable[range | Interval]) -> View:
     """One run makes a view; several make a join."""
     return joined(scope, [x.cut(axis, run) for run in runs] or [x.cut(axis, range(0))], axis)
 

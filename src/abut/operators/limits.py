@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from abut.backends.cpu.machine import available_bytes
 from abut.backends.idle import release_all
 from abut.ir.errors import ShapeError, UnsupportedError
+from abut.ir.sizes import at_hand
 
 MOST_NODES = 1_000_000
 MOST_AXES = 16
@@ -26,12 +27,12 @@ def check_memory(nbytes: int, what: str) -> None:
 
 
 def check_shape(shape: Sequence[int], itemsize: int) -> None:
-    if min(shape, default=0) < 0:
+    if any(extent < 0 for extent in shape):
         raise ShapeError(f"the shape {tuple(shape)} has a negative extent")
     if len(shape) > MOST_AXES:
         raise UnsupportedError(f"a tensor has {len(shape)} axes; the limit is {MOST_AXES}")
     # An empty tensor counts by its other extents, which NumPy must be able to multiply.
-    nbytes = math.prod(filter(None, shape)) * itemsize
+    nbytes = math.prod(filter(None, map(at_hand, shape))) * itemsize
     check_memory(nbytes, f"a tensor of shape {tuple(shape)}")
 
 

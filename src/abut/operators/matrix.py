@@ -9,6 +9,7 @@ import numpy as np
 from abut.ir.errors import ShapeError
 from abut.ir.formula import Symbol
 from abut.ir.operations import NO_CHAIN, Chain, Convolution
+from abut.ir.sizes import always
 from abut.ir.spec import FLOAT64
 from abut.ir.view import View
 from abut.operators.checks import broadcast_shapes, expect_rank, fit
@@ -67,16 +68,17 @@ def multiply(
         with np.errstate(all="ignore"):
             product = View.over(np.asarray(left.values() @ right.values()))
         return scope.apply(first.then(after), product)
-    groups = 1 if math.prod(b.shape[:-2]) == 1 else count
+    is_shared = always(math.prod(b.shape[:-2]), 1)
+    groups = 1 if is_shared else count
 
     def arranged(view: View, width: int) -> View:
         whole = scope.reshape(view.broadcast((*batch, rows, width)), (1, count, rows, 1, width))
-        return whole if groups == 1 else whole.transpose((0, 3, 2, 1, 4))
+        return whole if is_shared else whole.transpose((0, 3, 2, 1, 4))
 
     def like_target(view: View) -> View:
         return arranged(view.regroup((*batch, rows, columns)), columns)
 
-    weights = b if groups == 1 else b.broadcast((*batch, depth, columns))
+    weights = b if is_shared else b.broadcast((*batch, depth, columns))
     work = Convolution(
         target=like_target(target),
         source=arranged(a, depth),

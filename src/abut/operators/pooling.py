@@ -11,6 +11,7 @@ import numpy as np
 from abut.ir.errors import ShapeError
 from abut.ir.formula import Symbol
 from abut.ir.operations import NO_CHAIN, Chain, Pool, Window
+from abut.ir.sizes import all_always, greatest
 from abut.ir.spec import FLOAT32, INT64
 from abut.ir.view import View
 from abut.operators.checks import expect_rank
@@ -43,7 +44,7 @@ def pool(
     geometry = Geometry(**options)
     expect_rank("the input", x, len(sizes := geometry.sizes()) + 2)
     windows, extents = geometry.slide(x.shape, sizes, may_overhang=True)
-    if any(max(window.before, window.after) >= window.reach for window in windows):
+    if any(greatest(window.before, window.after) >= window.reach for window in windows):
         raise ShapeError(f"pads is {geometry.pads}; expected less than the window, {sizes}")
     if outputs > 1:
         x = scope.apply(before, x)
@@ -55,7 +56,7 @@ def pool(
         each, root = norm_parts(p)
         total = Chain.of(Symbol.__mul__, scalar(math.prod(sizes), x.dtype)).then(root)
         before, after = before.then(each), total.then(after)
-    if tuple(sizes) == x.shape[2:] and all(
+    if all_always(sizes, x.shape[2:]) and all(
         w.before == w.after == 0 and w.dilation == 1 for w in windows
     ):
         whole = "ReduceMax" if op == "MaxPool" else "ReduceMean"

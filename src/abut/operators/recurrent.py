@@ -10,20 +10,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from abut.ir.errors import ModelError, ShapeError
 from abut.ir.formula import Formula, Symbol, clamp, select
 from abut.ir.operations import NO_CHAIN, Chain
-from abut.ir.spec import INT32
-from abut.ir.view import View
+from abut.ir.view import Interval, View
 from abut.operators.checks import expect_choice, expect_rank, expect_shape
 from abut.operators.control import rounds
 from abut.operators.indexing import within
 from abut.operators.joining import joined, stack
 from abut.operators.matrix import multiply
 from abut.operators.registry import rule
-from abut.operators.scope import Scope, scalar, sweep_into
+from abut.operators.scope import Scope, positions, scalar, sweep_into
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _ACTIVATIONS = {"RNN": 1, "GRU": 2, "LSTM": 3}
@@ -140,7 +137,7 @@ def _parts(view: View, count: int) -> list[View]:
 
 
 def _in_order(view: View, step: int) -> View:
-    return view.cut(0, range(view.shape[0])[::step])
+    return view.flip(0) if step < 0 else view
 
 
 def _plus(addend: View | None) -> Chain:
@@ -178,16 +175,15 @@ def _run(
     for history, start in zip(histories, starts, strict=True):
         scope.overwrite(history.at(0, 0), start)
     if lengths is not None:
-        times = np.stack([np.arange(count, dtype=INT32)[::way] for way in ways], 1)
-        operands = View.of_constant(times[..., None, None]), lengths.with_unit_axes([1])
-        is_real = scope.map(Symbol.__lt__, *operands)
+        times = joined(scope, [_in_order(positions(count, 0, 4), way) for way in ways], 1)
+        is_real = scope.map(Symbol.__lt__, times, lengths.with_unit_axes([1]))
     for now in rounds(scope, count if histories[0].size else 0):
-        olds = [now(history.cut(0, range(count))) for history in histories]
-        news = [now(history.cut(0, range(1, count + 1))) for history in histories]
+        olds = [now(history.cut(0, Interval(0, count))) for history in histories]
+        news = [now(history.cut(0, Interval(1, count))) for history in histories]
         update = functools.partial(_update, scope, olds, news, is_real and now(is_real))
         step(scope, cell, now(terms), update, *olds)
 
-    every, lasts = histories[0].cut(0, range(1, count + 1)), [one.at(0, count) for one in histories]
+    every, lasts = histories[0].cut(0, Interval(1, count)), [one.at(0, count) for one in histories]
     if is_real is not None and lengths is not None:
         every = scope.map(lambda x, is_real: select(is_real, x, 0), every, is_real)
         # ONNX Runtime gives zeros for an empty sequence, not its initial state.

@@ -6,7 +6,6 @@ constants is done at once, so the same rules fold constants and shape arithmetic
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,24 +15,28 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.ir.control import Block, Branch, Repeat
+from abut.ir.derived import has_entries, of_entries, tabulated
 from abut.ir.dtypes import DType
 from abut.ir.errors import Error
 from abut.ir.formula import IDENTITY, Symbol
 from abut.ir.move import Move
 from abut.ir.network import Node
 from abut.ir.operations import NO_CHAIN, Chain, Check, Copy, Lookup, Operation, Sweep
+from abut.ir.sizes import mean
 from abut.ir.spec import FLOAT32, INT32, INT64, Shape
 from abut.ir.view import Buffer, View, aligned_bytes, dense_strides, reshaped_strides
 from abut.operators.checks import bad_index, broadcast_shapes, check_indices, fit
 from abut.operators.folding import fold
 from abut.operators.limits import check_shape
+from abut.operators.shape_folding import folded
 
 
 class Checked(NamedTuple):
     """An index that a kernel checks: whose it is, and the error for a bad one."""
 
     node: Node
-    error: Callable[[int], Error]
+    error: Callable[[int, int], Error]  # from the index and the extent
+    extent: int
 
 
 class Output(NamedTuple):
@@ -77,16 +80,21 @@ class Scope:
             work.label = self.node.name
             self.operations.append(work)
 
-    def make(self, *operations: Operation) -> None:
-        """Records the operations that write one new tensor, or does them if they are constant."""
-        buffer = operations[0].target.buffer
-        if all(view.is_constant for work in operations for view in work.sources()):
-            buffer.constant = aligned_bytes(buffer.nbytes)
-        for work in operations:
-            if buffer.constant is None:
-                self.record(work)
-            elif 0 not in work.target.shape:
+    def make(self, result: View, *operations: Operation) -> View:
+        """Records the operations that write a new tensor, or does them if their inputs allow."""
+        operations = tuple(work for work in operations if 0 not in work.target.shape)
+        sources = [view for work in operations for view in work.sources()]
+        is_fixed = result.is_fixed and all(work.target.is_fixed for work in operations)
+        if is_fixed and all(view.is_constant for view in sources):
+            result.buffer.constant = aligned_bytes(result.buffer.nbytes)
+            for work in operations:
                 fold(work)
+        elif is_fixed and all(map(has_entries, sources)) and (known := folded(result, operations)):
+            return known
+        else:
+            for work in operations:
+                self.record(work)
+        return result
 
     @contextmanager
     def block(self) -> Iterator[Block[Operation]]:
@@ -103,7 +111,9 @@ class Scope:
         """Writes all of `target`, a new tensor, by `moves`."""
         moves = [move for move in moves if 0 not in move.target.shape]
         work = Copy(target=target, moves=moves, placeable=placeable, axis=axis)
-        (self.record if any(move.source_quant for move in moves) else self.make)(work)
+        if not any(move.source_quant for move in moves):
+            return self.make(target, work)
+        self.record(work)
         return target
 
     def overwrite(self, target: View, source: View, placeable: bool = False) -> View:
@@ -125,7 +135,10 @@ class Scope:
             return view
         order = None
         rank = len(source.shape)
-        if len(shape) > 2 and [a for a in source.order() if source.shape[a] > 1][-1] < rank - 2:
+        if (
+            len(shape) > 2
+            and [a for a in source.order() if mean(source.shape[a]) > 1][-1] < rank - 2
+        ):
             wanted = dense_strides(shape, 1, channels_last(len(shape)))
             if (strides := reshaped_strides(shape, wanted, source.shape)) is not None:
                 order = source.restride(source.shape, strides).order()
@@ -134,10 +147,10 @@ class Scope:
     def order_of(self, views: Sequence[View], shape: Shape) -> list[int] | None:
         """The memory order for a result of `shape`: that of the largest view computed here."""
 
-        def weight(view: View) -> tuple[bool, bool, int]:
-            is_large = view.distinct_bytes * 16 >= math.prod(shape)
+        def weight(view: View) -> tuple[bool, bool, float]:
+            is_large = mean(view.distinct_bytes) * 16 >= mean(math.prod(shape))
             is_own = view.buffer not in self.given
-            return not view.is_constant, is_large and is_own, view.distinct_bytes
+            return view.buffer.constant is None, is_large and is_own, mean(view.distinct_bytes)
 
         peers = [view for view in views if len(view.shape) == len(shape)]
         return max(peers, key=weight).order() if peers and len(shape) > 1 else None
@@ -149,8 +162,7 @@ class Scope:
         views = [x, *chain.operands]
         shape = broadcast_shapes([view.shape for view in views])
         target = self.new(shape, self.order_of(views, shape), chain.dtype(x.dtype))
-        self.make(sweep_into(target, chain, x))
-        return target
+        return self.make(target, sweep_into(target, chain, x))
 
     def map(self, function: Callable[..., Symbol], x: View, *operands: View) -> View:
         return self.apply(Chain.of(function, *operands), x)
@@ -168,10 +180,8 @@ class Scope:
         target = self.new(shape, source.order(), after.dtype(before.dtype(source.dtype)))
         before = before.map(lambda operand: operand.broadcast(source.shape))
         after = after.map(lambda operand: operand.broadcast(shape))
-        self.make(
-            Sweep(target=target, source=source, before=before, after=after, reduction=reduction)
-        )
-        return target
+        work = Sweep(target=target, source=source, before=before, after=after, reduction=reduction)
+        return self.make(target, work)
 
     def lookup(
         self,
@@ -191,7 +201,7 @@ class Scope:
         if any(not view.is_constant or (view.values() < 0).any() for view in indices):
             check = Check(self.fault, len(self.checked) + 1)
             for extent in extents:
-                self.checked.append(Checked(self.node, functools.partial(error, extent=extent)))
+                self.checked.append(Checked(self.node, error, extent))
         return Lookup(tuple(view.broadcast(shape) for view in indices), check)
 
 
@@ -205,13 +215,13 @@ def sweep_into(target: View, chain: Chain, x: View) -> Sweep:
 
 
 def scalar(number: float, dtype: DType = FLOAT32) -> View:
-    return View.over(np.array(number, dtype))
+    return of_entries([number], (), dtype)
 
 
 def positions(extent: int, axis: int, rank: int, dtype: DType = INT32) -> View:
     """0, 1, 2 and so on along one axis of `rank`."""
     check_shape((extent,), 2 * dtype.itemsize)  # with room for what is made from it
-    counted = View.of_constant(np.arange(extent, dtype=dtype))
+    counted = tabulated(np.arange, (extent,), dtype, 0, extent, 1, dtype)
     return counted.with_unit_axes(other for other in range(rank) if other != axis % rank)
 
 

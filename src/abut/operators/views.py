@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
+from abut.ir.derived import of_entries
 from abut.ir.errors import ModelError, ShapeError
 from abut.ir.joining import normalize_axis
-from abut.ir.spec import FLOAT32, Array, ceil_divide
-from abut.ir.view import View
+from abut.ir.spec import FLOAT32, INT64, Array, ceil_divide
+from abut.ir.view import Interval, View
 from abut.operators.checks import (
     broadcast_shapes,
     distinct_axes,
@@ -22,7 +24,7 @@ from abut.operators.checks import (
 )
 from abut.operators.limits import check_shape
 from abut.operators.registry import rule
-from abut.operators.scope import Scope
+from abut.operators.scope import Scope, scalar
 
 # As the end of a Slice, ONNX Runtime reads these as "all the way", backwards too.
 OPEN_ENDS = (2**31 - 1, 2**63 - 1)
@@ -30,12 +32,12 @@ OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 @rule("Shape", moves=True)
 def shape(scope: Scope, x: View, *, start: int = 0, end: int | None = None) -> View:
-    return View.over(np.array(x.shape[start:end], np.int64))
+    return of_entries(extents := x.shape[start:end], (len(extents),), INT64)
 
 
 @rule("Size", moves=True)
 def size(scope: Scope, x: View) -> View:
-    return View.over(np.array(x.size, np.int64))
+    return scalar(x.size, INT64)
 
 
 @rule("Reshape", known=(1,), moves=True)
@@ -49,7 +51,7 @@ def reshape(scope: Scope, x: View, shape: View, *, allowzero: int = 0) -> View:
     elif sizes.count(-1) == 1 and others == 0 == x.size and not allowzero:
         # The empty axes say nothing, so ONNX Runtime goes by the rest.
         sizes[sizes.index(-1)] = math.prod(filter(None, x.shape)) // -math.prod(filter(None, sizes))
-    if min(sizes, default=0) < 0 or math.prod(sizes) != x.size:
+    if any(size < 0 for size in sizes) or math.prod(sizes) != x.size:
         raise ShapeError(f"the input has shape {x.shape}, which does not reshape to {asked}")
     check_shape(sizes, x.dtype.itemsize)
     return scope.reshape(x, tuple(sizes))
@@ -63,9 +65,11 @@ def flatten(scope: Scope, x: View, *, axis: int = 1) -> View:
 
 @rule("Squeeze", known=(1,), moves=True)
 def squeeze(scope: Scope, x: View, axes: View | None = None) -> View:
-    units = [axis for axis, extent in enumerate(x.shape) if extent == 1]
-    dropped = units if axes is None else distinct_axes(integers(axes), len(x.shape))
-    if not set(dropped) <= set(units):
+    if axes is None:
+        dropped = [axis for axis, extent in enumerate(x.shape) if extent == 1]
+    else:
+        dropped = distinct_axes(integers(axes), len(x.shape))
+    if any(x.shape[axis] != 1 for axis in dropped):
         raise ShapeError(f"the input has shape {x.shape}; expected 1 along the axes {dropped}")
     return x.transpose([axis for axis in range(len(x.shape)) if axis not in dropped])
 
@@ -113,10 +117,15 @@ def slice_(
             f"axes, starts, ends and steps are {lists}; expected equal lengths, no step of 0"
         )
     for axis, start, end, step in zip(*lists, strict=True):
-        stop = None if step < 0 and end in OPEN_ENDS else end
-        # Python would find nothing from a start that lies before the axis; ONNX clamps it.
-        x = x.cut(axis, range(x.shape[axis])[max(start, -x.shape[axis]) : stop : step])
+        extent, low = x.shape[axis], -(step < 0)
+        stop = -1 if step < 0 and end in OPEN_ENDS else _clamped(end, extent, low, extent + low)
+        x = x.cut(axis, Interval.of(_clamped(start, extent, 0, extent + low), stop, step))
     return x
+
+
+def _clamped(index: int, extent: int, low: int, high: int) -> int:
+    index = index + extent if index < 0 else index
+    return high if index > high else low if index < low else index
 
 
 @rule("Split", known=(1,), moves=True)
@@ -133,13 +142,13 @@ def split(
     each = ceil_divide(extent, outputs)
     last = each if num_outputs is None else extent - each * (outputs - 1)
     parts = [each] * (outputs - 1) + [last] if sizes is None else integers(sizes)
-    if len(parts) != outputs or min(parts) < 0 or sum(parts) != extent:
+    if len(parts) != outputs or any(part < 0 for part in parts) or sum(parts) != extent:
         raise ShapeError(
             f"the parts would have sizes {parts}; expected {outputs} that are not negative "
             f"and add up to {extent}"
         )
     bounds = itertools.pairwise(itertools.accumulate(parts, initial=0))
-    return [x.cut(axis, range(*bound)) for bound in bounds]
+    return [x.cut(axis, Interval.of(*bound)) for bound in bounds]
 
 
 @rule("Expand", known=(1,), moves=True)
@@ -158,7 +167,7 @@ def constant_of_shape(scope: Scope, shape: View, *, value: Array | None = None) 
 @rule("Tile", known=(1,), moves=True)
 def tile(scope: Scope, x: View, repeats: View) -> View:
     counts = integers(repeats)
-    if len(counts) != len(x.shape) or min(counts, default=0) < 0:
+    if len(counts) != len(x.shape) or any(count < 0 for count in counts):
         raise ShapeError(f"repeats is {counts}; expected a count for each axis of {x.shape}")
     return repeated(scope, x, counts, interleaved=False)
 
@@ -170,7 +179,7 @@ def repeated(scope: Scope, x: View, counts: list[int], *, interleaved: bool) -> 
     for count, extent, stride in zip(counts, x.shape, x.strides, strict=True):
         shape += (extent, count) if interleaved else (count, extent)
         strides += (stride, 0) if interleaved else (0, stride)
-    target = scope.new(tuple(map(int.__mul__, counts, x.shape)), x.order(), x.dtype)
+    target = scope.new(tuple(map(operator.mul, counts, x.shape)), x.order(), x.dtype)
     return scope.spread(x.restride(shape, strides), target)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from abut.ir.errors import ModelError, ShapeError
 from abut.ir.operations import Window
+from abut.ir.sizes import greatest, least
 from abut.ir.spec import Shape, ceil_divide
 from abut.ir.view import View
 from abut.operators.checks import expect_choice
@@ -54,13 +55,13 @@ class Geometry(NamedTuple):
         for window, extent in zip(self.declared(sizes), shape[2:], strict=True):
             if self.auto_pad.startswith("SAME"):
                 needed = (ceil_divide(extent, window.stride) - 1) * window.stride + window.reach
-                window = self.with_padding(window, max(needed - extent, 0))
+                window = self.with_padding(window, greatest(needed - extent, 0))
             travel = extent + window.before + window.after - window.reach
             count = travel // window.stride + 1
             # With ceil_mode a last window may hang over the end, if it starts before the padding.
-            if self.ceil_mode and travel % window.stride:
-                if count * window.stride < extent + window.before:
-                    count += 1
+            if self.ceil_mode and travel > -window.stride:
+                most = greatest(ceil_divide(extent + window.before, window.stride), count)
+                count = least(ceil_divide(travel, window.stride) + 1, most)
             # ONNX Runtime lets a pool's only window hang over too, and small images rely on that.
             elif may_overhang and -window.stride < travel < 0:
                 count = 1

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import heapq
 import itertools
 from collections import defaultdict
@@ -10,6 +12,7 @@ from typing import NamedTuple
 
 from abut.ir import control
 from abut.ir.control import Repeat
+from abut.ir.sizes import greatest, is_open, typical
 from abut.ir.spec import round_up
 from abut.ir.step import Step
 from abut.ir.view import ALIGNMENT, Buffer, View
@@ -48,7 +51,10 @@ class _Lives(dict[Buffer, list[int]]):
         """Gives the buffers that the block uses."""
         used: set[Buffer] = set()
         for item in block:
-            first, views = self.time, [view for view in item.views() if not view.is_constant]
+            first, views = (
+                self.time,
+                [view for view in item.views() if view.buffer.constant is None],
+            )
             if isinstance(item, Step):
                 self.time += 1
                 inner = set[Buffer]()
@@ -73,7 +79,7 @@ def plan_arena(program: control.Block[Step], outside: Collection[Buffer]) -> dic
     """The buffers in `outside` have memory of their own."""
     (lives := _Lives()).follow(program)
     wanted = {
-        buffer: Block(0, round_up(buffer.nbytes, ALIGNMENT), *life)
+        buffer: Block(0, round_up(typical(buffer.nbytes) or 1, ALIGNMENT), *life)
         for buffer, life in lives.items()
         if buffer not in outside
     }
@@ -84,7 +90,28 @@ def plan_arena(program: control.Block[Step], outside: Collection[Buffer]) -> dic
         )
         if arena_bytes(attempts[-1].values()) <= least * _GOOD_ENOUGH:
             break
-    return min(attempts, key=lambda blocks: arena_bytes(blocks.values()))
+    best = min(attempts, key=lambda blocks: arena_bytes(blocks.values()))
+    return _opened(best) if is_open(buffer.nbytes for buffer in best) else best
+
+
+def _opened(blocks: dict[Buffer, Block]) -> dict[Buffer, Block]:
+    """For any sizes: each block rests on those that lie under it at the typical ones."""
+    under: dict[Buffer, list[Buffer]] = {buffer: [] for buffer in blocks}
+    alive: list[Buffer] = []  # from the lowest up
+    for buffer in sorted(blocks, key=lambda one: blocks[one].first):
+        alive = [one for one in alive if blocks[one].last >= blocks[buffer].first]
+        place = bisect.bisect(alive, blocks[buffer].offset, key=lambda one: blocks[one].offset)
+        alive.insert(place, buffer)
+        # Its two neighbours are enough, since they are in order with the rest already.
+        under[buffer] += alive[place - 1 : place] if place else []
+        for above in alive[place + 1 : place + 2]:
+            under[above].append(buffer)
+    found: dict[Buffer, Block] = {}
+    for buffer in sorted(blocks, key=lambda one: blocks[one].offset):
+        offset = arena_bytes([found[one] for one in under[buffer]])
+        nbytes = round_up(buffer.nbytes, ALIGNMENT)
+        found[buffer] = blocks[buffer]._replace(offset=offset, nbytes=nbytes)
+    return found
 
 
 def _arranged(ranked: dict[Buffer, Block]) -> dict[Buffer, Block]:
@@ -125,7 +152,7 @@ def _recycle(wanted: Sequence[Block], end: int) -> list[Block]:
 
 
 def arena_bytes(blocks: Collection[Block]) -> int:
-    return max((block.offset + block.nbytes for block in blocks), default=0)
+    return functools.reduce(greatest, {x.offset + x.nbytes: None for x in blocks}, 0)
 
 
 def live_bytes(blocks: Collection[Block]) -> int:

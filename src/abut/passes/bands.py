@@ -58,7 +58,7 @@ def _continues(line: Sequence[Any], work: object, uses: Counter[Buffer], room: i
 
 def _is_layer(work: object) -> TypeGuard[_Layer]:
     """A convolution or pool, none of whose rows comes from padding alone."""
-    if not isinstance(work, _Layer):
+    if not isinstance(work, _Layer) or not all(view.is_fixed for view in work.views()):
         return False
     down = work.windows[0]
     last_top = (work.target.shape[1] - 1) * down.stride - down.before

@@ -12,8 +12,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from abut.ir.control import Block, Repeat, walk
+from abut.ir.derived import Derived
 from abut.ir.move import Move
 from abut.ir.operations import Convolution, Copy, Operation, Pool, RegionPool, Resample, Sample
+from abut.ir.sizes import all_always, always, holds, mean, whole_multiples
 from abut.ir.view import Buffer, View, merge_axes
 
 
@@ -74,9 +76,9 @@ def _shorten(joins: Sequence[Copy]) -> None:
 def _merged(first: Move, second: Move, axis: int) -> Move | None:
     """One move for two whose sources are neighbours, as the parts of a split are."""
     one, other = first.source, second.source
-    is_alike = one.buffer is other.buffer and one.strides == other.strides
+    is_alike = one.buffer is other.buffer and all_always(one.strides, other.strides)
     length = one.shape[axis] * one.strides[axis]
-    if not (is_alike and length and other.offset == one.offset + length):
+    if not (is_alike and length and always(other.offset, one.offset + length)):
         return None
     shape = (*one.shape[:axis], one.shape[axis] + other.shape[axis], *one.shape[axis + 1 :])
     return Move(one._replace(shape=shape), first.target._replace(shape=shape))
@@ -115,7 +117,7 @@ class _Placer:
     def try_placing(self, move: Move, block: int) -> str:
         """Places the move's source, or says why not."""
         source, window, buffer = move.source, self.final(move.target), move.source.buffer
-        if buffer.constant is not None:
+        if buffer.constant is not None or isinstance(buffer, Derived):
             return "an input is a constant"
         if buffer in self.given:
             return "an input is the caller's own array"
@@ -133,7 +135,7 @@ class _Placer:
             return "an input is a part or a broadcast of another tensor"
         views = self.views[buffer]
         moved: dict[View, View | None] = dict.fromkeys(views)
-        if all(old == new for _, (old, new) in runs):
+        if all(always(old, new) for _, (old, new) in runs):
             shift = window.offset - source.offset
             moved = {x: x._replace(buffer=window.buffer, offset=x.offset + shift) for x in views}
         elif buffer not in self.stepped and len({view.dtype.itemsize for view in views}) == 1:
@@ -154,38 +156,46 @@ _Runs = list[tuple[int, tuple[int, ...]]]  # per run of axes: extent, then the o
 def _is_whole(view: View, runs: _Runs) -> bool:
     size = view.dtype.itemsize
     for extent, (stride, _) in reversed(runs):
-        if stride != size:
+        if not always(stride, size):
             return False
         size *= extent
-    return size == view.buffer.nbytes
+    return always(size, view.buffer.nbytes)
 
 
 def _translated(view: View, runs: _Runs, window: View) -> View | None:
     """The view in the buffer's new home, or None if one of its axes crosses a seam between runs."""
     if 0 in view.shape:
         return view._replace(buffer=window.buffer, offset=window.offset)
-    offset, strides = window.offset, [0] * len(view.shape)
-    for extent, (old, new) in runs:
-        # Offsets and strides are numbers with a digit for each run. No digit may carry.
-        low = high = view.offset // old % extent
-        offset += low * new
-        for axis, stride in enumerate(view.strides):
-            digit = abs(stride) // old % extent * (1 if stride > 0 else -1)
-            strides[axis] += digit * new
-            low, high = (
-                low + min(digit, 0) * (view.shape[axis] - 1),
-                high + max(digit, 0) * (view.shape[axis] - 1),
-            )
-        if low < 0 or high >= extent:
+    # Offsets and strides are numbers with a digit for each run. No digit may carry.
+    starts, steps = _digits(view.offset, runs), [_digits(stride, runs) for stride in view.strides]
+    for (extent, _), start, *column in zip(runs, starts, *steps, strict=True):
+        reaches = [step * (n - 1) for step, n in zip(column, view.shape, strict=True)]
+        low = start + sum(reach for reach, step in zip(reaches, column, strict=True) if step < 0)
+        high = start + sum(reaches) + start - low
+        if not (holds(low, 0) and holds(extent - 1, high)):
             return None
-    return View(window.buffer, offset, view.shape, tuple(strides), view.dtype)
+
+    def moved(digits: Sequence[int]) -> int:
+        return sum(digit * new for digit, (_, (_, new)) in zip(digits, runs, strict=True))
+
+    offset, strides = window.offset + moved(starts), tuple(map(moved, steps))
+    return View(window.buffer, offset, view.shape, strides, view.dtype)
+
+
+def _digits(nbytes: int, runs: _Runs) -> list[int]:
+    """They have the number's sign."""
+    rest, digits = abs(nbytes), []
+    for _, (old, _) in runs:
+        digits.append(whole_multiples(rest, old))
+        rest -= digits[-1] * old
+    return digits if nbytes >= 0 else [-digit for digit in digits]
 
 
 def _can_write(work: Operation, target: View) -> bool:
     """Kernels store whole vectors, so the axis that their lanes follow must stay dense."""
     if isinstance(work, Convolution):
-        return target.is_contiguous_along(4 if target.shape[4] > 1 else 3)
+        return target.is_contiguous_along(4 if mean(target.shape[4]) > 1 else 3)
     if isinstance(work, Pool | RegionPool | Resample | Sample):
         return target.is_contiguous_along(3)
-    axes = [axis for axis in work.target.order() if target.shape[axis] > 1]
+    axes = [axis for axis in work.target.order() if mean(target.shape[axis]) > 1]
     return not axes or target.is_contiguous_along(axes[-1])

@@ -15,6 +15,7 @@ import numpy as np
 
 from abut.ir.control import Block, Branch, Repeat, leaves
 from abut.ir.operations import Chain, Compute, Convolution, Operation, Screen, Sweep
+from abut.ir.sizes import mean
 from abut.ir.spec import FLOAT32, INT32
 from abut.ir.view import Buffer, View
 
@@ -67,7 +68,11 @@ def _is_float_product(work: Operation) -> TypeGuard[Convolution]:
 
 
 def _may_smear(work: Operation) -> bool:
-    return _is_float_product(work) and math.prod(work.weights.shape[:3]) > 1
+    return (
+        _is_float_product(work)
+        and mean(math.prod(work.weights.shape[:3])) > 1
+        and work.weights.is_constant
+    )
 
 
 def _passed_on(work: Operation) -> list[View]:
@@ -75,9 +80,9 @@ def _passed_on(work: Operation) -> list[View]:
     if not isinstance(work, Compute):
         return work.sources()
     inputs = [] if _is_float_product(work) else [work.source, *work.before.operands]
-    largest = max(x.distinct_bytes // x.dtype.itemsize for x in work.sources())
+    largest = max(mean(x.distinct_bytes) / x.dtype.itemsize for x in work.sources())
     return [
         x
         for x in (*inputs, *work.after.operands)
-        if _FEW * x.distinct_bytes >= largest * x.dtype.itemsize
+        if _FEW * mean(x.distinct_bytes) >= largest * x.dtype.itemsize
     ]

@@ -7,6 +7,7 @@ made, run by run, and its weights are put in that order. Shuffles that nothing r
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ import numpy as np
 from abut.ir.control import Block
 from abut.ir.move import Move
 from abut.ir.operations import Convolution, Copy, Operation
+from abut.ir.sizes import always, is_open
 from abut.ir.spec import FLOAT32, Array
 from abut.ir.view import Buffer, View, merge_axes
 
@@ -60,14 +62,29 @@ def _needed(operations: Sequence[Operation], outputs: Collection[Buffer]) -> lis
     return kept[::-1]
 
 
+def _divides(unit: int, total: int) -> bool:
+    return always(total % unit, 0)
+
+
 def _channels(view: View, order: Sequence[int], pixels: int) -> Array | None:
     """If the axes, in `order`, walk the buffer's rows and then within one: the columns visited."""
     ordered, pitch = view.transpose(order), view.buffer.nbytes // pixels
     runs = merge_axes(ordered.shape, [ordered.strides])
-    if view.dtype != FLOAT32 or view.buffer.nbytes % (4 * pixels) or not runs:
+    if view.dtype != FLOAT32 or not _divides(4 * pixels, view.buffer.nbytes) or not runs:
         return None
     extent, (stride,) = runs[0]
-    if extent % pixels or (pixels > 1 and stride * (extent // pixels) != pitch):
+    if not _divides(pixels, extent) or not (
+        always(pixels, 1) or always(stride * (extent // pixels), pitch)
+    ):
+        return None
+    if is_open(
+        [
+            view.offset,
+            pitch,
+            extent // pixels,
+            *(n for count, (step,) in runs[1:] for n in (count, step)),
+        ]
+    ):
         return None
     offsets = np.array([view.offset])
     for count, (step,) in [(extent // pixels, (stride,)), *runs[1:]]:
@@ -92,7 +109,7 @@ class _Folder:
     def rewritten(self) -> Iterator[Operation]:
         for work in self.operations:
             if isinstance(work, Convolution):
-                self.pixels[work.target.buffer] = int(np.prod(work.target.shape[:3]))
+                self.pixels[work.target.buffer] = math.prod(work.target.shape[:3])
                 if work.source.buffer in self.shuffled:
                     yield from self.absorbed(work)
                     continue
@@ -110,7 +127,9 @@ class _Folder:
         """Notes where the target's channels come from, if the copy keeps each pixel's together."""
         sources, target = [view.buffer for view in work.sources()], work.target.buffer
         pixels = next((self.pixels[buffer] for buffer in sources if buffer in self.pixels), 0)
-        if not pixels or target.nbytes % (4 * pixels) or self.writers[target] > 1:
+        if not pixels or not _divides(4 * pixels, target.nbytes) or self.writers[target] > 1:
+            return
+        if is_open([target.nbytes // pixels]):
             return
         codes = np.empty(target.nbytes // pixels // 4, np.int64)
         for move in work.moves:
@@ -192,7 +211,7 @@ class _Folder:
 
 
 def _has_plain_input(work: Convolution) -> bool:
-    return work.weights.buffer.constant is not None and not work.before.formula.terms
+    return work.weights.is_constant and not work.before.formula.terms
 
 
 def _mixes_channels(work: Operation) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from abut.ir.sizes import always
 from abut.ir.spec import Shape
 from abut.ir.view import View, merge_axes
 
@@ -19,7 +20,11 @@ def loop_axes(views: Sequence[View], order: Sequence[int]) -> list[Axis]:
     ordered = [view.transpose(order) for view in views]
     shape, strides = ordered[0].shape, [view.strides for view in ordered]
     if 0 in shape:  # merging would lose an empty axis among its neighbours
-        return [axis for axis in map(Axis, shape, zip(*strides, strict=True)) if axis.extent != 1]
+        return [
+            axis
+            for axis in map(Axis, shape, zip(*strides, strict=True))
+            if not always(axis.extent, 1)
+        ]
     return [Axis(*axis) for axis in merge_axes(shape, strides)]
 
 

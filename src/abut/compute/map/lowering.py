@@ -10,6 +10,7 @@ from abut.compute.map.axes import Axis, arrange, loop_axes, with_indexed_axes
 from abut.compute.map.gpu_kernel import GROUP_SIZE, reduce_in_teams
 from abut.compute.map.kernel import Axes, Sweeping, sweep
 from abut.ir.operations import NO_CHAIN, Chain, Sweep
+from abut.ir.sizes import all_always, always, derived, is_multiple, is_open, mean
 from abut.ir.spec import ceil_divide
 from abut.ir.step import Step
 from abut.ir.target import Target
@@ -21,7 +22,7 @@ _TEAMS = (32, 16, 8, 4)
 _SUMS_IN_FLIGHT = 4
 
 
-def lower_sweep(context: Context, work: Sweep) -> None:
+def lower_sweep(context: Context, work: Sweep, may_split: bool = True) -> None:
     source = work.source.transpose(range(len(work.source.shape) - len(work.lookup.indices)))
     target, *others = (view.broadcast(source.shape) for view in (work.target, *work.after.operands))
     views = [target, source, *work.before.operands, *others, *work.lookup.indices]
@@ -30,9 +31,9 @@ def lower_sweep(context: Context, work: Sweep) -> None:
     if not context.device.is_cpu:
         longest = _LONGEST_GPU_REDUCTION * _team(work, axes, context.device)
     reduced = math.prod(extent for extent, strides in axes if strides[0] == 0)
-    if reduced > longest and not work.lookup.indices:
+    if mean(reduced) > longest and not work.lookup.indices and may_split:
         for number, (extent, strides) in enumerate(axes):
-            if strides[0] == 0 and (parts := _first_round(reduced, extent)) > 1:
+            if strides[0] == 0 and mean(parts := derived(_first_round, reduced, extent, low=1)) > 1:
                 _reduce_twice(context, work, views, axes, number, parts)
                 return
     _emit(context, work, views, axes)
@@ -40,9 +41,9 @@ def lower_sweep(context: Context, work: Sweep) -> None:
 
 def _leader(work: Sweep, views: list[View]) -> View:
     """The view whose memory order the loops follow: in a reduction, the largest that is read."""
-    if work.target.shape == views[0].shape or work.lookup.indices:
+    if all_always(work.target.shape, views[0].shape) or work.lookup.indices:
         return views[0]
-    return max(views[1 : 2 + len(work.before.operands)], key=lambda view: view.distinct_bytes)
+    return max(views[1 : 2 + len(work.before.operands)], key=lambda view: mean(view.distinct_bytes))
 
 
 def _team(work: Sweep, axes: list[Axis], device: Target) -> int:
@@ -53,7 +54,7 @@ def _team(work: Sweep, axes: list[Axis], device: Target) -> int:
     extent = next((extent for extent, strides in reversed(axes) if strides[0] == 0), 1)
     if axes and axes[-1].strides[0] == 0:
         extent = ceil_divide(extent, device.lanes)
-    return next((team for team in _TEAMS if 2 * team <= extent), 1)
+    return next((team for team in _TEAMS if 2 * team <= mean(extent)), 1)
 
 
 def _first_round(reduced: int, extent: int) -> int:
@@ -75,16 +76,16 @@ def _reduce_twice(
     partial = View.dense((*kept[:number], parts, *kept[number + 1 :]), before.dtype(source.dtype))
     target, *others = (view._replace(shape=kept) for view in [target, *operands[count:]])
     after = Chain(work.after.formula, tuple(others))
-    lower_sweep(
-        context, replace(work, source=source, target=partial, before=before, after=NO_CHAIN)
-    )
-    lower_sweep(context, replace(work, source=partial, target=target, before=NO_CHAIN, after=after))
+    first = replace(work, source=source, target=partial, before=before, after=NO_CHAIN)
+    second = replace(work, source=partial, target=target, before=NO_CHAIN, after=after)
+    for one in (first, second):
+        lower_sweep(context, one, may_split=not is_open([parts]))
 
 
 def _emit(context: Context, work: Sweep, views: list[View], axes: list[Axis]) -> None:
     team = _team(work, axes, context.device)
     # Lanes follow the innermost axis, unless the target is spaced out along it.
-    if axes and axes[-1].strides[0] in (0, work.target.dtype.itemsize):
+    if axes and any(always(axes[-1].strides[0], n) for n in (0, work.target.dtype.itemsize)):
         lanes, last = context.device.lanes, axes.pop()
     else:
         lanes, last = 1, Axis(1, tuple(view.dtype.itemsize for view in views))
@@ -96,7 +97,11 @@ def _emit(context: Context, work: Sweep, views: list[View], axes: list[Axis]) ->
     parts, span = (1, last.extent) if layout.reduces_lanes else context.spans(last.extent)
     if reduced and not layout.reduces_lanes:
         # A few lines from each row, and a few sums in flight.
-        if context.device.is_cpu and last.extent % (_SUMS_IN_FLIGHT * lanes) == 0 and lanes > 1:
+        if (
+            context.device.is_cpu
+            and is_multiple(last.extent, _SUMS_IN_FLIGHT * lanes)
+            and lanes > 1
+        ):
             layout = layout._replace(lanes=_SUMS_IN_FLIGHT * lanes)
             span = max(span - span % layout.lanes, layout.lanes)
         if not kept:
@@ -110,7 +115,7 @@ def _emit(context: Context, work: Sweep, views: list[View], axes: list[Axis]) ->
     after, outputs = fuse("after", second, outer_axes, first.dtype(source.dtype))
     indexing, indices = look_up(work.lookup.map(lambda _: next(operands)))
     # `sweep` masks only its last vector, but a team masks all or none.
-    is_ragged = lanes > 1 and (team == 1 or last.extent % lanes > 0)
+    is_ragged = lanes > 1 and (team == 1 or not is_multiple(last.extent, lanes))
     form = Sweeping(layout, is_ragged, work.reduction, access(source, 0), indexing, before, after)
     kernel, grid = sweep(form), (*(axis.extent for axis in kept), parts)
     if team > 1:

@@ -71,7 +71,7 @@ def convolve(
         first_output = panel * panels.width
         weights = k.reads("weights", type).at(group) + first_output * taps * channels
         group_start = group * source.stride(3)
-        for vectors, is_ragged in panels.shapes(k, outputs - first_output):
+        for vectors, masked in panels.shapes(k, outputs - first_output):
             width, heights = vectors * panels.lanes, panels.heights(vectors, TILE_HEIGHTS)
             size = taps * channels * width
             turns = (count + (heights[0] - 1)) // heights[0] * taps * channels
@@ -102,7 +102,7 @@ def convolve(
                 for vector in range(vectors):
                     start = first_output + vector * panels.lanes
                     strip = Strip(k, start, panels.lanes)
-                    if is_ragged and vector == vectors - 1:
+                    if vector >= vectors - masked:
                         strip = Strip.until(k, start, outputs, panels.lanes)
                     outlets.append((strip, epilogue.on(strip, row_at(0, 0, 0, group))))
                 for row, totals in enumerate(sums.rows):

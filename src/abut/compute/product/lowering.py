@@ -9,6 +9,7 @@ from abut.compute.context import Context, access, fuse, traffic, zeros
 from abut.compute.map.lowering import lower_sweep
 from abut.compute.product.gpu_lowering import lower_tiled
 from abut.compute.product.kernel import TABLE_SLACK, TILE_HEIGHTS, Depth, convolve
+from abut.compute.product.packing import pack_open
 from abut.compute.product.panels import pack_weights
 from abut.compute.product.reshaping import (
     is_dilated,
@@ -23,6 +24,7 @@ from abut.compute.window.lowering import lower_depthwise
 from abut.compute.winograd import gpu_lowering as gpu_winograd
 from abut.compute.winograd.lowering import choose_method, lower_winograd
 from abut.ir.operations import Chain, Convolution, Sweep
+from abut.ir.sizes import all_always, always, is_multiple, is_open, mean, typical
 from abut.ir.spec import FLOAT32, round_up
 from abut.ir.step import Step
 from abut.ir.view import View
@@ -36,7 +38,8 @@ _PIXEL_CYCLES = 0.1  # to fetch one channel of a pixel that another core may hav
 
 def lower_convolution(context: Context, work: Convolution) -> None:
     groups, _, _, channels, outputs = work.weights.shape
-    is_depthwise = groups > 1 and channels == outputs == 1 and work.target.is_contiguous_along(3)
+    is_single = always(channels, 1) and always(outputs, 1) and not always(groups, 1)
+    is_depthwise = is_single and work.target.is_contiguous_along(3)
     is_float = work.weights.dtype == FLOAT32
     if _reads_weights_once(work) or not (is_float or (context.device.is_cpu and not is_depthwise)):
         lower_as_sweep(context, work)
@@ -51,15 +54,15 @@ def lower_convolution(context: Context, work: Convolution) -> None:
         return
     if context.device.is_cpu and context.may_smear:
         work = with_wide_groups(context, work)
-        context.has_smeared |= work.source.shape[3] < groups
+        context.has_smeared |= not always(work.source.shape[3], groups)
         groups, channels = work.source.shape[3:]
-    can_stage = not context.device.is_cpu or (groups == 1 and channels > _FEW_CHANNELS)
+    can_stage = not context.device.is_cpu or (always(groups, 1) and not _is_few(channels))
     is_uniform = all(access(operand, 3).is_uniform for operand in work.before.operands)
     if work.before.formula.terms and not (can_stage and is_uniform):
         source = View.dense(work.source.shape, FLOAT32)
         lower_sweep(context, Sweep(source=work.source, target=source, before=work.before))
         work = replace(work, source=source, before=Chain())
-    if channels > _FEW_CHANNELS or min(work.source.strides) < 0:
+    if not _is_few(channels) or any(stride < 0 for stride in work.source.strides):
         work = replace(work, source=context.contiguous(work.source))
     elif context.device.is_cpu and context.may_smear and channels > 1:
         work = with_phases_as_channels(context, work)
@@ -73,11 +76,15 @@ def lower_convolution(context: Context, work: Convolution) -> None:
         _lower_direct(context, with_long_rows(work))
 
 
+def _is_few(channels: int) -> bool:
+    return not is_open([channels]) and channels <= _FEW_CHANNELS
+
+
 def _reads_weights_once(work: Convolution) -> bool:
     """Whether run-time weights meet so few rows that packing them would take longer."""
     is_product = is_pointwise(work) and not work.before.formula.terms
     rows = math.prod(work.target.shape[:3])
-    return is_product and not work.weights.is_constant and rows <= _FEW_ROWS
+    return is_product and not work.weights.is_constant and mean(rows) <= _FEW_ROWS
 
 
 def _lower_for_gpu(context: Context, work: Convolution) -> None:
@@ -86,7 +93,9 @@ def _lower_for_gpu(context: Context, work: Convolution) -> None:
         gpu_winograd.lower_winograd(context, work, patch)
         return
     work = with_long_rows(work)
-    lower_tiled(context, work, not is_pointwise(work) or work.target.shape[:2] != (1, 1))
+    lower_tiled(
+        context, work, not is_pointwise(work) or not all_always(work.target.shape[:2], (1, 1))
+    )
 
 
 def _lower_direct(context: Context, work: Convolution) -> None:
@@ -98,23 +107,27 @@ def _lower_direct(context: Context, work: Convolution) -> None:
     # Larger ones are read once for each block, so blocks are as large as that cache allows.
     is_staged = bool(work.before.formula.terms)
     most = (
-        device.core_cache // 3 // (4 * channels * (taps if is_staged else min(taps, 4)) + 8 * taps)
+        device.core_cache
+        // 3
+        // (4 * typical(channels) * (taps if is_staged else min(taps, 4)) + 8 * taps)
     )
-    if work.weights.nbytes < device.core_cache // 3 and pixels > 4 * _SMALL_BLOCK:
+    if mean(work.weights.nbytes) < device.core_cache // 3 and mean(pixels) > 4 * _SMALL_BLOCK:
         most = min(most, _SMALL_BLOCK)
     product = Product(pixels, groups, outputs, most, _PIXEL_CYCLES * (1 + is_staged), TILE_HEIGHTS)
     narrow = replace(device, vector_bytes=device.vector_bytes * 4 // source.dtype.itemsize)
     panels, block, grid = share(product, narrow)
     panels = panels._replace(type=type_of(source.dtype))
-    weights = pack_weights(context, work.weights, panels)
-    if pixels < _FEW_ROWS:
+    weights = (pack_weights if work.weights.is_fixed else pack_open)(context, work.weights, panels)
+    if not is_open([pixels]) and pixels < _FEW_ROWS:
         panels = panels._replace(most_rows=pixels)
 
     before, inputs = fuse("before", work.before, passing=source.dtype)
     after, others = fuse("after", work.after, passing=source.dtype)
     table_bytes = round_up((taps + 1 + len(others)) * (block + TABLE_SLACK) * 8, 64)
     staged_pitch = odd_lines(channels)
-    depth = Depth(channels, True) if channels <= _FEW_CHANNELS else Depth(2 - channels % 2, False)
+    depth = (
+        Depth(channels, True) if _is_few(channels) else Depth(1 + is_multiple(channels, 2), False)
+    )
     context.steps.append(
         Step(
             convolve(panels, depth, is_dilated(work), before, after),

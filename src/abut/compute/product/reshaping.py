@@ -9,6 +9,7 @@ import numpy as np
 from abut.compute.context import Context
 from abut.ir.move import Move
 from abut.ir.operations import Chain, Convolution, Window
+from abut.ir.sizes import all_always, is_multiple, is_open, mean
 from abut.ir.spec import FLOAT32, Array, ceil_divide
 from abut.ir.view import View, merge_axes
 
@@ -21,11 +22,13 @@ def has_adjacent_groups(work: Convolution) -> bool:
     """Whether the groups' channels make one axis in every view, and a dense one in the target."""
     views = (work.source, work.target, *work.before.operands, *work.after.operands)
     is_even = all(len(merge_axes(view.shape[3:], [view.strides[3:]])) < 2 for view in views)
-    return is_even and (work.target.shape[4] > 1 or work.target.is_contiguous_along(3))
+    return is_even and (mean(work.target.shape[4]) > 1 or work.target.is_contiguous_along(3))
 
 
 def is_pointwise(work: Convolution) -> bool:
-    return work.windows == (Window(), Window()) and work.source.shape[:3] == work.target.shape[:3]
+    return all(all_always(window, Window()) for window in work.windows) and all_always(
+        work.source.shape[:3], work.target.shape[:3]
+    )
 
 
 def with_long_rows(work: Convolution) -> Convolution:
@@ -49,10 +52,12 @@ def with_long_rows(work: Convolution) -> Convolution:
 
 def with_wide_groups(context: Context, work: Convolution) -> Convolution:
     """Merges groups too narrow to fill a vector, with zeros as the weights between them."""
+    if not work.weights.is_constant:
+        return work
     groups, height, width, channels, outputs = work.weights.shape
     most = min(context.device.lanes // outputs, groups)
     count = next((count for count in range(most, 1, -1) if groups % count == 0), 1)
-    if count == 1 or work.weights.buffer.constant is None or not has_adjacent_groups(work):
+    if count == 1 or not has_adjacent_groups(work):
         return work
 
     def merged(view: View) -> View:
@@ -83,9 +88,11 @@ def with_phases_as_channels(context: Context, work: Convolution) -> Convolution:
     """
     images, height, width, groups, channels = work.source.shape
     is_wide = all(
-        w.size >= 5 and w.stride == 2 and w.dilation == 1 and w.before >= 0 for w in work.windows
+        w.size >= 5 and w.stride == 2 and w.dilation == 1 and not is_open(w) and w.before >= 0
+        for w in work.windows
     )
-    if not is_wide or groups > 1 or height % 2 or width % 2 or work.weights.buffer.constant is None:
+    is_even = is_multiple(height, 2) and is_multiple(width, 2)
+    if not (is_wide and is_even and work.weights.is_constant and groups == 1):
         return work
     fronts = [window.before % 2 for window in work.windows]
     down, across = (

@@ -6,6 +6,7 @@ import functools
 from typing import NamedTuple
 
 from abut.compute.product.tile import LINE, Panels
+from abut.ir.sizes import derived, is_open, typical
 from abut.ir.spec import ceil_divide, round_up
 from abut.ir.target import Target
 
@@ -14,6 +15,7 @@ PRODUCTS_PER_CYCLE = 2  # vector multiply-adds
 _LOAD_CYCLES = 0.1  # what a load adds to a register tile, beside the products that hide it
 _FETCH_CYCLES_PER_BYTE = 0.03  # what prefetching leaves of the wait for another cache
 _CHANGE_COST = 1.06
+_FEW_TILES = 8
 
 
 class Product(NamedTuple):
@@ -35,26 +37,58 @@ class Sharing(NamedTuple):
 
 def odd_lines(floats: int) -> int:
     """Rows that lie an odd number of cache lines apart stay out of each other's cache sets."""
-    return (ceil_divide(floats, LINE) | 1) * LINE
+    return (ceil_divide(floats, LINE) // 2 * 2 + 1) * LINE
+
+
+def share(product: Product, device: Target) -> Sharing:
+    """The cut with which the slowest thread is done soonest, at the typical sizes."""
+    if not is_open(product):
+        return _cut(product, device, *_choose(product, device))
+    rows, groups, outputs = map(typical, product[:3])
+    usual = product._replace(rows=rows, groups=groups, outputs=outputs)
+    vectors, _ = _choose(usual, device)
+    panels, _, (_, _, count) = _cut(usual, device, vectors, 1)
+    tallest, *_, lowest = panels.heights(vectors, product.heights)
+    most = max(product.most_rows // tallest, 1) * tallest
+    # Few rows stay together if there is other work to share, since each block reads the weights.
+    has_other_work = groups * count >= 4 * device.threads or groups * count % device.threads == 0
+    fewest = min(_FEW_TILES * tallest, most) if has_other_work else lowest
+    block = derived(_block, product.rows, most, fewest, tallest, lowest, device.threads, low=1)
+    if is_open([product.outputs]):
+        panels = panels._replace(last_vectors=0, is_ragged=True)
+    grid = (
+        ceil_divide(product.rows, block),
+        product.groups,
+        ceil_divide(product.outputs, panels.width),
+    )
+    return Sharing(panels, block, grid)
+
+
+def _block(rows: int, most: int, fewest: int, tallest: int, lowest: int, ways: int) -> int:
+    blocks = round_up(ceil_divide(rows, most), ways if rows > fewest else 1)
+    return round_up(ceil_divide(rows, blocks), lowest if blocks <= 4 * ways else tallest)
 
 
 @functools.lru_cache(4096)
-def share(product: Product, device: Target) -> Sharing:
-    """The cut with which the slowest thread is done soonest."""
+def _choose(product: Product, device: Target) -> tuple[int, int]:
+    """The vectors in a panel, and the ways through the rows."""
     total = ceil_divide(product.outputs, device.lanes)
     widths = (4, 3, 2) if device.registers >= 32 else (2, 3)
     # Threads form a grid: so many ways through the rows, the rest through the outputs.
     ways = [count for count in range(1, device.threads + 1) if device.threads % count == 0]
-    choices = [
-        _cut(product, device, vectors, count)
+    cuts = {
+        (vectors, count): _cut(product, device, vectors, count)
         for vectors in dict.fromkeys(min(vectors, total) for vectors in widths)
         for count in reversed(ways)
-    ]
+    }
     # A near tie is not worth another kernel and another copy of the weights.
-    usual = choices[0].panels
+    usual = next(iter(cuts.values())).panels
     return min(
-        choices,
-        key=lambda c: _cycles(product, device, c) * (1 if c.panels == usual else _CHANGE_COST),
+        cuts,
+        key=lambda choice: (
+            _cycles(product, device, cuts[choice])
+            * (1 if cuts[choice].panels == usual else _CHANGE_COST)
+        ),
     )
 
 
@@ -65,10 +99,8 @@ def _cut(product: Product, device: Target, vectors: int, ways: int) -> Sharing:
     )
     panels = Panels(device.lanes, device.registers, vectors, total % vectors or vectors, is_ragged)
     tallest, *_, lowest = panels.heights(vectors, product.heights)
-    blocks = round_up(
-        ceil_divide(product.rows, max(product.most_rows // tallest, 1) * tallest), ways
-    )
-    block = round_up(ceil_divide(product.rows, blocks), lowest if blocks <= 4 * ways else tallest)
+    most = max(product.most_rows // tallest, 1) * tallest
+    block = _block(product.rows, most, 0, tallest, lowest, ways)
     return Sharing(
         panels,
         block,

@@ -9,7 +9,7 @@ from abut.compute.map.lowering import lower_sweep
 from abut.ir.formula import Symbol
 from abut.ir.move import Move
 from abut.ir.operations import Chain, Convolution, Sweep
-from abut.ir.view import View
+from abut.ir.view import Interval, View
 
 
 def lower_as_sweep(context: Context, work: Convolution) -> None:
@@ -36,7 +36,7 @@ def _padded(context: Context, work: Convolution) -> View:
     for axis, window in enumerate(work.windows, 1):
         shape[axis] = (work.target.shape[axis] - 1) * window.stride + window.reach
         stop = min(shape[axis] - window.before, source.shape[axis])
-        source = source.cut(axis, range(max(-window.before, 0), stop))
+        source = source.cut(axis, Interval.of(max(-window.before, 0), stop))
         origin[axis] = max(window.before, 0)
     if source.shape == tuple(shape):
         return source

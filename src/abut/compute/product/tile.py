@@ -19,7 +19,7 @@ class Panels(NamedTuple):
     lanes: int
     registers: int
     vectors: int
-    last_vectors: int  # the last panel may be narrower
+    last_vectors: int  # the last panel may be narrower. With 0 it is as wide, and all masked
     is_ragged: bool  # and its last vector may be only partly used
     type: Type = F32  # of the operands and the sums
     most_rows: int = MOST_ROWS
@@ -34,13 +34,16 @@ class Panels(NamedTuple):
         tallest = min(tallest, self.most_rows)
         return sorted({-(-tallest * part // count) for part in range(1, count + 1)}, reverse=True)
 
-    def shapes(self, k: Builder, channels_left: Value) -> Iterator[tuple[int, bool]]:
-        """Records a block for each kind of panel, given its vectors and whether it is ragged."""
+    def shapes(self, k: Builder, channels_left: Value) -> Iterator[tuple[int, int]]:
+        """Records a block for each kind of panel, given its vectors and how many need a mask."""
+        if not self.last_vectors:
+            yield self.vectors, self.vectors
+            return
         if self.last_vectors == self.vectors and not self.is_ragged:
-            yield self.vectors, False
+            yield self.vectors, 0
             return
         for is_whole in k.either(channels_left >= self.width):
-            yield (self.vectors, False) if is_whole else (self.last_vectors, self.is_ragged)
+            yield (self.vectors, 0) if is_whole else (self.last_vectors, int(self.is_ragged))
 
 
 def row_tiles(k: Builder, count: Value, heights: Sequence[int]) -> Iterator[tuple[Value, int]]:

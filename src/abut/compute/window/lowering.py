@@ -7,6 +7,7 @@ from dataclasses import replace
 from abut.compute.context import Context, fuse, traffic
 from abut.compute.window.kernel import Slide, slide_window
 from abut.ir.operations import Chain, Compute, Convolution, Pool, Window
+from abut.ir.sizes import is_multiple, mean, typical
 from abut.ir.spec import FLOAT32, ceil_divide, round_up
 from abut.ir.step import Argument, Step
 from abut.ir.target import Target
@@ -22,7 +23,7 @@ def lower_pool(context: Context, pool: Pool) -> None:
     (down, across), (images, height, _, channels) = pool.windows, pool.source.shape
     rows = View.dense((images, height, pool.target.shape[2], channels), FLOAT32)
     apart = rows.size * (across.size + _PASS_TAPS) + pool.target.size * down.size
-    if apart >= pool.target.size * down.size * across.size:
+    if mean(apart) >= mean(pool.target.size) * down.size * across.size:
         _lower_whole_pool(context, pool)
         return
     _lower_whole_pool(
@@ -67,7 +68,13 @@ def _slide(
     taps = across.size if across.size <= _MOST_UNROLLED_TAPS else 1
     outputs, is_cpu = _outputs_in_a_task(target, across, context.device), context.device.is_cpu
     slide = Slide(
-        outputs, taps, across.stride, across.dilation, lanes, channels % lanes > 0, is_cpu
+        outputs,
+        taps,
+        across.stride,
+        across.dilation,
+        lanes,
+        not is_multiple(channels, lanes),
+        is_cpu,
     )
     (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
     parts, span = context.spans(channels)
@@ -84,10 +91,10 @@ def _slide(
 
 
 def _outputs_in_a_task(target: View, across: Window, device: Target) -> int:
-    width = target.shape[2]
+    width = typical(target.shape[2])
     if not device.is_cpu:
         # Neighbours share loads, at the price of threads, which a small map cannot spare.
-        is_large = target.size > device.threads * _FILLING_ELEMENTS
+        is_large = mean(target.size) > device.threads * _FILLING_ELEMENTS
         overlap = across.size - across.stride
         return 4 if overlap > 2 or (overlap == 2 and is_large) else 1
     # Maps are often 7, 14 or 28 wide, where tiles of 8 would waste an eighth.

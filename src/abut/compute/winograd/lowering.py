@@ -19,6 +19,7 @@ from abut.compute.winograd.patches import (
     without_group,
 )
 from abut.ir.operations import Convolution
+from abut.ir.sizes import mean, typical
 from abut.ir.spec import Array, ceil_divide, round_up
 from abut.ir.step import Step
 from abut.ir.target import Target
@@ -47,12 +48,12 @@ def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
     """For one group, summed over the threads."""
     groups, height, width, channels, outputs = work.weights.shape
     inputs, results = ceil_divide(channels, device.lanes), ceil_divide(outputs, device.lanes)
-    rows, points = math.prod(work.target.shape[:3]), height * width
+    rows, points = typical(math.prod(work.target.shape[:3])), height * width
     if method is None and is_dilated(work):  # it skips most of the taps that fall on padding
         for window, extent in zip(work.windows, work.source.shape[1:3], strict=True):
-            rows -= int(rows * min(window.before / 2 / extent, 1 - 1 / window.size))
+            rows -= int(rows * min(mean(window.before) / 2 / mean(extent), 1 - 1 / window.size))
     if method is not None:
-        rows = work.target.shape[0] * math.prod(patches_per_image(work, method.patch))
+        rows = typical(work.target.shape[0] * math.prod(patches_per_image(work, method.patch)))
         points = method.patch.points
     # Threads that cannot have outputs of their own share the rows, and each reads every weight.
     sharers = ceil_divide(device.threads, groups * ceil_divide(results, 2))

@@ -9,6 +9,7 @@ import numpy as np
 from abut.compute.product.reshaping import has_adjacent_groups
 from abut.compute.winograd.toom_cook import PRODUCT_COUNTS, Patch, Transform
 from abut.ir.operations import Convolution, Window
+from abut.ir.sizes import least
 from abut.ir.spec import FLOAT32, Array, ceil_divide
 from abut.ir.view import View
 
@@ -17,7 +18,7 @@ _LEAST_CHANNELS = 8
 
 def possible_patches(work: Convolution) -> list[Patch]:
     _, height, width, channels, _ = work.weights.shape
-    if height * width == 1 or channels < _LEAST_CHANNELS or work.weights.buffer.constant is None:
+    if not work.weights.is_constant or height * width == 1 or channels < _LEAST_CHANNELS:
         return []
     if any(window.stride > 1 for window in work.windows) or not has_adjacent_groups(work):
         return []
@@ -38,7 +39,7 @@ def _transforms(window: Window) -> list[Transform]:
 
 def patches_per_image(work: Convolution, patch: Patch) -> tuple[int, ...]:
     return tuple(
-        min(window.dilation, extent) * ceil_divide(extent, window.dilation * transform.outputs)
+        least(window.dilation, extent) * ceil_divide(extent, window.dilation * transform.outputs)
         for window, transform, extent in zip(
             work.windows, patch, work.target.shape[1:3], strict=True
         )

@@ -1,0 +1,192 @@
+"""Decides which plans a stretch gets, and keeps them.
+
+The first shapes get a plan of their own. Once others have come, one plan leaves open the sizes that
+have varied, and is bound to each new set. Shapes that then keep coming get their own again.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from abut.compute.limits import Refusal, TypeRefusal
+from abut.ir.derived import of_entries
+from abut.ir.errors import Error
+from abut.ir.network import Node, Value
+from abut.ir.sizes import NeedsNumber, Trace
+from abut.ir.spec import Array, Shape
+from abut.ir.view import View
+from abut.model.collector import paused_collector
+from abut.model.devices import Device
+from abut.model.open_plan import OpenPlan
+from abut.model.plan import Ready, StretchPlan
+from abut.operators.application import NeedsHost
+from abut.passes.stages import Stretch, hand_on, hand_to_host
+
+MOST_READY = 64  # sets of shapes, for each stretch
+MOST_EXACT = 8  # of those with a plan of their own, beside open plans
+MOST_TRACES = 12  # for each form of inputs
+STREAK = 16  # runs in a row, after which shapes get a plan of their own
+_MOST_SIZES = 16  # in a known input whose values may be left open
+
+# An input's shape, and then the order of its axes if that is not C's; or a known input's bytes.
+Layout: TypeAlias = tuple[Shape, Any]
+# Where one device cannot run a stretch whole, its plan is its pieces.
+Pieces: TypeAlias = "list[Planner | Node]"
+
+
+class Setting(NamedTuple):
+    """What all the stretches of a network are planned with."""
+
+    devices: Sequence[Device]
+    results: Collection[Value]
+    elide: bool | Collection[str]
+
+
+@dataclass
+class _Form:
+    """What is known of inputs that differ only in their sizes."""
+
+    samples: list[tuple[int, ...]] = field(default_factory=list)  # that no plan served, last first
+    plans: list[OpenPlan] = field(default_factory=list)
+    pieces: Pieces | None = None
+    traces: int = 0
+
+
+class Planner:
+    """It takes no locks. A race may plan twice or miscount, and nothing worse."""
+
+    def __init__(self, stretch: Stretch, setting: Setting, may_smear: bool = True) -> None:
+        self.stretch, self._setting, self._may_smear = stretch, setting, may_smear
+        self.device = setting.devices[stretch.choice]
+        self.exact: dict[Hashable, Ready | Pieces] = {}  # the longest unused first
+        self.bound: dict[Hashable, Ready | Pieces] = {}
+        self.forms: dict[Hashable, _Form] = {}
+        self._last: tuple[object, int] = (None, 0)
+        self._direct: Planner | None = None
+
+    def direct(self) -> Planner:
+        """With plain convolutions, for the inputs that raise an alarm."""
+        self._direct = self._direct or Planner(self.stretch, self._setting, may_smear=False)
+        return self._direct
+
+    def plan(
+        self, layouts: tuple[Layout, ...], values: Mapping[Value, Any], is_exact: bool = False
+    ) -> Ready | Pieces:
+        if (found := self.exact.pop(layouts, None)) is not None:
+            self.exact[layouts], self._last = found, (None, 0)
+            return found
+        known = [values[value] for value in self.stretch.known]
+        if (found := self.bound.get(layouts)) is not None and not is_exact:
+            self._last = found, count = (found, 1 + (self._last[0] is found) * self._last[1])
+            if count < STREAK:
+                return found
+        key, numbers = _described(layouts, known)
+        form = self.forms[key] = self.forms.pop(key, _Form())
+        _trim(self.forms, MOST_READY)
+        if is_new := found is None and not is_exact:
+            self._last = (None, 0)
+            if (found := self._opened(form, numbers, layouts, values)) is not None:
+                self.bound[layouts] = found
+                _trim(self.bound, MOST_READY)
+                return found
+        self.exact[layouts] = found = self._exact(self._views(layouts, values, iter(numbers)))
+        _trim(self.exact, MOST_EXACT if form.plans else MOST_READY)
+        self.bound.pop(layouts, None)
+        form.pieces = found if isinstance(found, list) else None
+        if is_new and form.samples not in ([], [numbers]):  # valid, and yet no open plan serves
+            form.traces += MOST_TRACES // 3
+        form.samples = form.samples or [numbers]
+        return found
+
+    def _opened(
+        self,
+        form: _Form,
+        numbers: tuple[int, ...],
+        layouts: Sequence[Layout],
+        values: Mapping[Value, Any],
+    ) -> Ready | Pieces | None:
+        for plan in form.plans:
+            if (ready := plan.ready(numbers)) is not None:
+                return ready
+        if form.pieces or not form.samples or form.traces >= MOST_TRACES:
+            return form.pieces
+        trace = Trace(samples := [numbers, *(one for one in form.samples if one != numbers)])
+        if len(samples) == 1:
+            return None
+        try:
+            with paused_collector():
+                views = self._views(layouts, values, iter(trace.numbers))
+                plan = OpenPlan(self._planned(views), trace)
+        except (Error, NeedsNumber, NeedsHost):  # the exact plan words an error, or finds a way
+            return None
+        form.samples, form.traces = samples, form.traces + 1
+        if (ready := plan.ready(numbers)) is not None:
+            # An older plan is needed only for a sample that this one does not serve.
+            form.plans = [plan, *(form.plans if len(trace.living) < len(samples) else ())]
+        return ready
+
+    def _exact(self, views: Mapping[Value, View]) -> Ready | Pieces:
+        stretch, others = self.stretch, self._setting.devices[self.stretch.choice + 1 :]
+        try:
+            return self._planned(views).ready()
+        except NeedsHost as need:
+            return planners(hand_to_host(stretch, need.node), self._setting)
+        except Refusal as refusal:
+            if not others or not (others[0].is_listed or isinstance(refusal, TypeRefusal)):
+                raise
+            return planners(hand_on(stretch, refusal.node), self._setting)
+
+    def _planned(self, views: Mapping[Value, View]) -> StretchPlan:
+        _, results, elide = self._setting
+        return StretchPlan(self.stretch, views, results, self.device, elide, self._may_smear)
+
+    def _views(
+        self, layouts: Sequence[Layout], values: Mapping[Value, Any], numbers: Iterator[int]
+    ) -> dict[Value, View]:
+        views = {
+            value: View.dense(
+                tuple(itertools.islice(numbers, len(shape))), values[value].dtype, order
+            )
+            for value, (shape, order) in zip(self.stretch.inputs, layouts, strict=False)
+        }
+        for value in self.stretch.known:
+            array = values[value]
+            if _holds_sizes(array):
+                sizes = itertools.islice(numbers, array.size)
+                views[value] = of_entries(sizes, array.shape, array.dtype)
+            else:
+                views[value] = View.over(array.copy())
+        return views
+
+
+def planners(stages: Sequence[Stretch | Node], setting: Setting) -> Pieces:
+    return [Planner(one, setting) if isinstance(one, Stretch) else one for one in stages]
+
+
+def _described(
+    layouts: Sequence[Layout], known: Sequence[Array]
+) -> tuple[Hashable, tuple[int, ...]]:
+    """All that an open plan is made for, and then the numbers that it may leave open."""
+    shapes, orders = zip(*layouts, strict=True) if layouts else ((), ())
+    count = len(layouts) - len(known)
+    numbers = [*itertools.chain.from_iterable(shapes[:count])]
+    key = [tuple(map(len, shapes)), orders[:count], shapes[count:]]
+    for array, content in zip(known, orders[count:], strict=True):
+        if _holds_sizes(array):
+            numbers += array.ravel().tolist()
+        else:
+            key.append(content)
+    # Hardly any plan that is made for an empty tensor serves a full one.
+    return (*key, bytes(map(bool, numbers)) if 0 in numbers else None), tuple(numbers)
+
+
+def _holds_sizes(array: Array) -> bool:
+    return array.dtype.kind == "i" and array.itemsize >= 4 and array.size <= _MOST_SIZES
+
+
+def _trim(kept: dict[Hashable, Any], most: int) -> None:
+    for oldest in list(kept)[: len(kept) - most] if len(kept) > most else ():
+        kept.pop(oldest, None)
