@@ -7,6 +7,7 @@ checked. `--cold` starts from an empty kernel cache.
 """
 
 import argparse
+import functools
 import os
 import random
 import statistics
@@ -26,17 +27,31 @@ def sides(pick, most):
     return 32 * pick(3, most), 32 * pick(3, most)
 
 
-# From a function that picks a whole number in a range to the inputs of one call.
+@functools.cache
+def prompt(folder):
+    """A real cache, since attention over noise amplifies rounding."""
+    inputs = real.smollm2(400, 0)
+    _, *presents = real.onnx_runtime(folder / "smollm2.onnx", 2)(inputs)
+    return dict(zip((name for name in inputs if name.startswith("past")), presents, strict=True))
+
+
+def decoding(past, folder):
+    return real.smollm2(1, past) | {
+        name: x[:, :, :past].copy() for name, x in prompt(folder).items()
+    }
+
+
+# From a function that picks a whole number in a range, and the folder, to the inputs of one call.
 STREAMS = {
-    "minilm": lambda pick: real.minilm(pick(1, 4), pick(5, 128)),
-    "ocr_recogniser": lambda pick: {"x": real.page(48, pick(96, 960)).repeat(pick(1, 3), 0)},
-    "ocr_detector": lambda pick: {"x": real.page(*sides(pick, 24))},
-    "yolov8n.dynamic": lambda pick: {"input": real.picture(*sides(pick, 20))},
-    "piper": lambda pick: real.piper(pick(8, 120)),
-    "resnet50": lambda pick: {"image": real.picture(224, 224).repeat(pick(1, 16), 0)},
-    "smollm2": lambda pick: real.smollm2(1, pick(1, 400)),
-    "dinov2": lambda pick: {"pixel_values": real.picture(14 * pick(6, 24), 14 * pick(6, 24))},
-    "lstm_recogniser": lambda pick: {"image": real.page(32, pick(40, 400))[:, :1]},
+    "minilm": lambda pick, _: real.minilm(pick(1, 4), pick(5, 128)),
+    "ocr_recogniser": lambda pick, _: {"x": real.page(48, pick(96, 960)).repeat(pick(1, 3), 0)},
+    "ocr_detector": lambda pick, _: {"x": real.page(*sides(pick, 24))},
+    "yolov8n.dynamic": lambda pick, _: {"input": real.picture(*sides(pick, 20))},
+    "piper": lambda pick, _: real.piper(pick(8, 120)),
+    "resnet50": lambda pick, _: {"image": real.picture(224, 224).repeat(pick(1, 16), 0)},
+    "smollm2": lambda pick, folder: decoding(pick(1, 400), folder),
+    "dinov2": lambda pick, _: {"pixel_values": real.picture(14 * pick(6, 24), 14 * pick(6, 24))},
+    "lstm_recogniser": lambda pick, _: {"image": real.page(32, pick(40, 400))[:, :1]},
 }
 
 
@@ -47,7 +62,7 @@ def stream(name, options):
     calls = [lambda x: list(model.run(x).values()), real.onnx_runtime(path, options.threads)]
     times, worst = ([], []), 0.0
     for _ in range(0, WARM_UP + options.calls, WARM_UP):
-        turn, results = [STREAMS[name](pick) for _ in range(WARM_UP)], ([], [])
+        turn, results = [STREAMS[name](pick, options.folder) for _ in range(WARM_UP)], ([], [])
         for call, spent, found in zip(calls, times, results, strict=True):
             time.sleep(0.3)  # until the other's threads have stopped spinning
             for inputs in turn:
@@ -71,7 +86,9 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         if options.cold:
             os.environ["ABUT_CACHE_DIR"] = cache
-        print("| model | error | abut | ONNX Runtime | speed | abut, 99% | ONNX Runtime, 99% | most |")
+        print(
+            "| model | error | abut | ONNX Runtime | speed | abut, 99% | ONNX Runtime, 99% | most |"
+        )
         for name in options.names or STREAMS:
             (own, peer), error = stream(name, options)
             ratios.append(peer.mean() / own.mean())

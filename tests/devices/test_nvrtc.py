@@ -35,7 +35,7 @@ class Compiler(GpuBackend):
     def _compile(self, variant):
         return cuda.machine_code(variant, "sm_90")[0]
 
-    def bind(self, calls, table):
+    def bind(self, calls, table, is_open=False):
         assert all(code[:4] == b"\x7fELF" for code in self.kernels([*map(cuda.variant_of, calls)]))
         self.compiled.update(call.step.kernel.name for call in calls)
         return Holder()
@@ -43,7 +43,7 @@ class Compiler(GpuBackend):
     def submit(self, *arguments):
         pass
 
-    update = _create_staging = _execute = _wait = submit
+    update = resize = _create_staging = _execute = _wait = submit
 
 
 @pytest.fixture

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from oracle import assert_close, expected, model_of, node, normal, runner_of, weights
+from oracle import assert_close, expected, model_of, node, normal, weights
 from support import run_python
 
 import abut
-from abut.model.runner import MOST_PLANS
 
 FREE = (np.float32, ("batch", 3, None, "width"))
 X = normal(2, 3, 5, 6)
@@ -182,17 +181,6 @@ def test_results_share_memory_with_nothing(device):
     arrays = [*model.run(inputs).values(), *model.run(inputs).values(), *inputs.values()]
     assert all(x.flags.writeable for x in arrays)
     assert not any(np.shares_memory(a, b) for n, a in enumerate(arrays) for b in arrays[:n])
-
-
-def test_plans_are_bounded_and_share_their_weights(proto):
-    model = abut.load(proto)
-    for width in range(1, MOST_PLANS + 20):
-        model(normal(1, 3, 1, width))
-    plans = runner_of(model).stages[0].plans
-    assert len(plans) == MOST_PLANS
-    assert (
-        len({plan.steps[0].arguments["weights"] for plan in plans.values()}) <= 3
-    )  # one for each width of panel
 
 
 def test_fallback_is_never_silent():

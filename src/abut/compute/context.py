@@ -10,6 +10,7 @@ import numpy as np
 
 from abut.compute.map.lookup import Indexing
 from abut.compute.move import gpu_lowering as gpu_moves
+from abut.compute.move.conversions import can_cast
 from abut.compute.move.lowering import lower_moves
 from abut.compute.strips import Access, Fusion
 from abut.ir.derived import tabulated
@@ -45,7 +46,7 @@ class Context:
             if move.source.is_fixed and move.target.is_fixed:
                 fixed.append(move)
             elif 0 not in move.target.shape:
-                self.sweep(self, _as_sweep(move))
+                self.sweep(self, _as_sweep(move, self.device))
         self.steps += lower(fixed, self.device)
 
     def contiguous(self, view: View) -> View:
@@ -88,13 +89,14 @@ class Context:
         return ceil_divide(extent, span), span
 
 
-def _as_sweep(move: Move) -> Sweep:
+def _as_sweep(move: Move, device: Target) -> Sweep:
     """The moves' own kernels are chosen by their sizes, but a sweep serves any."""
     source, target, *quants = move
     if source.dtype == target.dtype and not any(quants):
         rank = len(source.shape)
         return Sweep(source=source.as_words(rank), target=target.as_words(rank))
-    if any(quants) or not {source.dtype.char, target.dtype.char} <= set("?bBhHiIlLqQefd"):
+    is_plain = not any(quants) and {source.dtype.kind, target.dtype.kind} <= set("biuf")
+    if not is_plain or not can_cast(source.dtype, target.dtype, device):
         raise NeedsNumber
     chain = Chain.of(lambda x: x.cast(target.dtype))
     return Sweep(source=source, target=target, before=chain)

@@ -6,6 +6,7 @@ from abut.compute.map.functions import demands
 from abut.ir.dtypes import DType
 from abut.ir.errors import DeviceError, UnsupportedError
 from abut.ir.operations import Compute, Operation
+from abut.ir.sizes import at_hand
 from abut.ir.step import Step
 from abut.ir.target import Target
 from abut.ir.view import Table
@@ -50,7 +51,7 @@ def check_step(step: Step, device: Target) -> None:
             low, high = view.reach()
             if high - low > device.binding_bytes - BINDING_SLACK // 2:
                 raise Refusal(
-                    f"a tensor reaches over {high - low:,} bytes; "
+                    f"a tensor reaches over {at_hand(high - low):,} bytes; "
                     f"this {device.kind} device binds {device.binding_bytes:,}"
                 )
 
@@ -58,6 +59,6 @@ def check_step(step: Step, device: Target) -> None:
 def check_arena(nbytes: int, device: Target) -> None:
     if 0 < device.block_bytes < nbytes:
         raise Refusal(
-            f"a run needs {nbytes:,} bytes in one piece; "
+            f"a run needs {at_hand(nbytes):,} bytes in one piece; "
             f"this {device.kind} device allows {device.block_bytes:,}"
         )

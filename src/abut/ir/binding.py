@@ -51,9 +51,21 @@ class _Writer:
             self.objects[name := f"object{len(self.objects)}"] = x
             return name
         if x not in self._names:
+            for number in self._missing(x):
+                self._names[number,] = self._let(self._unknown(number))
             terms = [self._term(*term) for term in x.terms.items()]
             self._names[x] = self._let(" + ".join(terms))
         return self._names[x]
+
+    def _missing(self, size: Size) -> list[int]:
+        """The unknowns that it rests on, earliest first. They can nest too deep for recursion."""
+        found, waiting = set[int](), [size]
+        while waiting:
+            for number in {n for monomial in waiting.pop().terms for n in monomial} - found:
+                if (number,) not in self._names:
+                    found.add(number)
+                    waiting += (x for x in self._unknowns[number].arguments if type(x) is Size)
+        return sorted(found)
 
     def _term(self, monomial: Monomial, coefficient: int) -> str:
         if not monomial:
@@ -63,8 +75,7 @@ class _Writer:
     def _product(self, monomial: Monomial) -> str:
         if monomial not in self._names:
             parts = (monomial[:-1], monomial[-1:])
-            text = " * ".join(map(self._product, parts)) if parts[0] else self._unknown(*monomial)
-            self._names[monomial] = self._let(text)
+            self._names[monomial] = self._let(" * ".join(map(self._product, parts)))
         return self._names[monomial]
 
     def _unknown(self, number: int) -> str:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from abut.ir import polynomials
+from abut.ir.errors import UnsupportedError
 from abut.ir.polynomials import Polynomial
 
 if TYPE_CHECKING:
@@ -24,8 +25,9 @@ else:
 RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}  # of a size to 0
 
 
-class NeedsNumber(Exception):
-    """Some part of a plan cannot leave a size open."""
+class NeedsNumber(UnsupportedError):
+    def __init__(self, message: str = "it needs its sizes as numbers") -> None:
+        super().__init__(message)
 
 
 class Unknown(NamedTuple):
@@ -91,7 +93,7 @@ def _arithmetic(function: Callable[[Size, Any], int]) -> Callable[[Size, Any], A
 
     def remembered(self: Size, other: Any) -> Any:
         if type(other) is not Size:
-            if not hasattr(other, "__index__") or getattr(other, "shape", ()):
+            if not hasattr(other, "__index__") or hasattr(other, "__len__"):
                 raise NeedsNumber
             other = operator.index(other)
         if (found := self.results.get(key := (function, other))) is None:

@@ -34,5 +34,10 @@ class Step:
     scratch: int = 0  # bytes that each CPU thread needs for itself
     label: str = ""  # the node that the step works for
 
+    @property
+    def cost(self) -> int:
+        """Roughly, in operations of a GPU."""
+        return self.flops + 16 * self.traffic
+
     def views(self) -> list[View]:
         return [argument for argument in self.arguments.values() if isinstance(argument, View)]

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from abut.compute.limits import Refusal, TypeRefusal
 from abut.ir.derived import of_entries
-from abut.ir.errors import Error
 from abut.ir.network import Node, Value
-from abut.ir.sizes import NeedsNumber, Trace
+from abut.ir.sizes import Trace
 from abut.ir.spec import Array, Shape
 from abut.ir.view import View
 from abut.model.collector import paused_collector
@@ -53,6 +52,7 @@ class _Form:
     plans: list[OpenPlan] = field(default_factory=list)
     pieces: Pieces | None = None
     traces: int = 0
+    obstacle: str = ""  # why the last trace failed
 
 
 class Planner:
@@ -65,6 +65,7 @@ class Planner:
         self.bound: dict[Hashable, Ready | Pieces] = {}
         self.forms: dict[Hashable, _Form] = {}
         self._last: tuple[object, int] = (None, 0)
+        self.obstacle = ""  # why new shapes need plans of their own, if they do
         self._direct: Planner | None = None
 
     def direct(self) -> Planner:
@@ -98,6 +99,7 @@ class Planner:
         form.pieces = found if isinstance(found, list) else None
         if is_new and form.samples not in ([], [numbers]):  # valid, and yet no open plan serves
             form.traces += MOST_TRACES // 3
+            self.obstacle = form.obstacle or "no one plan serves them"
         form.samples = form.samples or [numbers]
         return found
 
@@ -120,7 +122,13 @@ class Planner:
             with paused_collector():
                 views = self._views(layouts, values, iter(trace.numbers))
                 plan = OpenPlan(self._planned(views), trace)
-        except (Error, NeedsNumber, NeedsHost):  # the exact plan words an error, or finds a way
+        except Exception as error:
+            # The exact plan that follows has the last word on whether the shapes are wrong.
+            form.obstacle = (
+                f"node {error.node.name!r} would run on the host"
+                if isinstance(error, NeedsHost)
+                else f"{type(error).__name__}: {error}"
+            )
             return None
         form.samples, form.traces = samples, form.traces + 1
         if (ready := plan.ready(numbers)) is not None:

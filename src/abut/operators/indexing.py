@@ -56,7 +56,7 @@ def within(scope: Scope, what: str, counts: View, most: int) -> View:
 
     def error(index: int, extent: int) -> ShapeError:
         found = index + extent if index < 0 else index
-        return ShapeError(f"{what} is {found}; expected 0 to {most}")
+        return ShapeError(f"{what} is {found}; expected 0 to {extent - 1}")
 
     # A lookup would count a negative one from the end.
     extent = scalar(most + 1, counts.dtype)

@@ -138,6 +138,10 @@ def _maxima_and_indices(
     if is_reversed:
         table = np.arange(plane).reshape(spatial[::-1]).T.ravel()
         found = gather(scope, View.over(table), found)
-    starts = np.arange(math.prod(x.shape[:2]), dtype=INT64) * plane
-    planes = View.over(starts.reshape(*x.shape[:2], *[1] * len(spatial)))
-    return top.transpose(kept), scope.map(Symbol.__add__, found, planes)
+    planes = positions(math.prod(x.shape[:2]), 0, 1, INT64).regroup(
+        (*x.shape[:2], *[1] * len(spatial))
+    )
+    indices = scope.map(
+        lambda x, number, size: x + number * size, found, planes, scalar(plane, INT64)
+    )
+    return top.transpose(kept), indices

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from abut.ir.errors import ShapeError, UnsupportedError
 from abut.ir.formula import Symbol, apply, clamp, select
 from abut.ir.operations import Chain, Lookup, Sample, Sweep, Window
+from abut.ir.sizes import derived, greatest
 from abut.ir.spec import FLOAT32, INT32
 from abut.ir.view import View
 from abut.operators.checks import along, expect_choice, expect_rank, expect_shape, integers
@@ -36,8 +38,9 @@ class _Axis(NamedTuple):
 
     def sizes(self, like: View) -> list[View]:
         """What the functions below take after a coordinate or a position."""
-        length = self.extent - 1 + 2 * self.margin
-        return [scalar(x, like.dtype) for x in (length / 2, max(2 * length, 1), self.extent - 1)]
+        length = self.extent - 1 + int(2 * self.margin)
+        numbers = (derived(operator.truediv, length, 2), greatest(2 * length, 1), self.extent - 1)
+        return [scalar(x, like.dtype) for x in numbers]
 
     def position(self, coordinate: Symbol, half: Symbol, *others: Symbol) -> Symbol:
         """From -1 to 1 across the axis, to pixels."""

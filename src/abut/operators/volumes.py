@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from abut.ir.formula import Symbol
 from abut.ir.operations import NO_CHAIN, Chain, Convolution, Pool, Window
-from abut.ir.view import View
+from abut.ir.sizes import at_hand
+from abut.ir.view import Interval, View
 from abut.operators.joining import padded
 from abut.operators.limits import check_pieces
 from abut.operators.scope import Scope, scalar
@@ -35,7 +36,7 @@ def planar_convolutions(
     # More channels would cost a depthwise convolution its kernel, so it adds up tap after tap.
     is_depthwise = weights.shape[0] > 1 and weights.shape[4:] == (1, 1) and depth.size > 0
     rounds = [range(n, n + 1) for n in range(depth.size)] if is_depthwise else [range(depth.size)]
-    check_pieces(len(rounds) * target.shape[0])
+    check_pieces(len(rounds) * at_hand(target.shape[0]))
     earlier = NO_CHAIN
     for taps in rounds:
         is_last = taps is rounds[-1]
@@ -45,7 +46,7 @@ def planar_convolutions(
         filters = _merged(scope, weights.cut(1, taps).transpose((0, 2, 3, 1, 4, 5)), 3)
         for images in _batches([total, stacked, *epilogue.operands]):
 
-            def slices(view: View, images: range = images) -> View:
+            def slices(view: View, images: Interval = images) -> View:
                 return _merged(scope, view.cut(0, images))
 
             yield Convolution(
@@ -67,18 +68,18 @@ def _under_taps(scope: Scope, source: View, depth: Window, count: int) -> View:
             scope, source, [0, before, 0, 0, 0, 0], [0, after, 0, 0, 0, 0], scalar(0, source.dtype)
         )
     start = before - depth.before
-    places = source.cut(1, range(start, start + count * depth.stride, depth.stride))
+    places = source.cut(1, Interval(start, count, depth.stride))
     (*outer, channels), (*strides, channel) = places.shape, places.strides
     tap = source.strides[1] * depth.dilation
     return places.restride((*outer, depth.size, channels), (*strides, tap, channel))
 
 
-def _batches(views: Sequence[View]) -> list[range]:
+def _batches(views: Sequence[View]) -> list[Interval]:
     """All the images at once if their slices are evenly spaced in each view; else one by one."""
     count = views[0].shape[0]
     if all(view.reshape(_merged_shape(view, 0)) for view in views):
-        return [range(count)]
-    return [range(image, image + 1) for image in range(count)]
+        return [Interval(0, count)]
+    return [Interval(image, 1) for image in range(count)]
 
 
 def record_volume_pool(

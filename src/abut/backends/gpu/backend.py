@@ -14,6 +14,7 @@ import numpy as np
 
 from abut.backends.cpu.machine import thread_count
 from abut.backends.gpu import process
+from abut.backends.gpu.executable import GpuExecutable, Sizing
 from abut.backends.gpu.memory import (
     GRAIN,
     KEPT_STAGING_BYTES,
@@ -23,7 +24,7 @@ from abut.backends.gpu.memory import (
     in_batches,
     laid_out,
 )
-from abut.backends.gpu.program import Call, GpuExecutable, GpuProgram
+from abut.backends.gpu.program import Call, GpuProgram
 from abut.backends.idle import release_all
 from abut.backends.interface import Layout, Place
 from abut.ir import control
@@ -82,11 +83,18 @@ class GpuBackend(process.Holder, ABC):
     def _create_staging(self, nbytes: int, is_upload: bool) -> Staging: ...
 
     @abstractmethod
-    def bind(self, calls: Sequence[Call], table: Table | None) -> process.Holder:
+    def bind(
+        self, calls: Sequence[Call], table: Table | None, is_open: bool = False
+    ) -> process.Holder:
         """Commands that make `calls`, as often as they are executed. They keep no `Block` alive.
 
-        The content of `table` may change in between, with notice through `update`.
+        The content of `table` may change in between, with notice through `update`. Open commands
+        may be given other sizes.
         """
+
+    @abstractmethod
+    def resize(self, commands: Any, sizing: Sizing) -> None:
+        """For the next execution of open commands. It does not wait for earlier ones."""
 
     @abstractmethod
     def update(self, table: Table) -> None:

@@ -15,9 +15,10 @@ from cuda.core import Program, ProgramOptions
 from abut.backends import cache
 from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
 from abut.backends.gpu.c import CudaC
+from abut.backends.gpu.executable import Sizing
 from abut.backends.gpu.memory import ALL_MEMORY, Block, Span
 from abut.backends.gpu.process import Holder
-from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
+from abut.backends.gpu.program import LARGEST_INDEX, Call, argument_table, recent_trace
 from abut.backends.gpu.render import ENTRY, WIDEST_BYTES
 from abut.ir.errors import DeviceError
 from abut.ir.spec import round_up
@@ -137,6 +138,25 @@ class _Launches(Holder):
         self.launches = launches
 
 
+class _OpenLaunches(Holder):
+    """To make a graph for each new shape would take longer than to launch without one."""
+
+    def __init__(self, launches: list[_Launch], arguments: list[bytes]) -> None:
+        self.launches, self.blank = launches, argument_table(arguments)
+        self.arguments, self.groups = self.blank.copy(), list[int]()
+        for launch, row in zip(launches, self.arguments, strict=False):
+            ctypes.c_int64.from_address(launch.parameters).value = row.ctypes.data
+        self.parts = [(x.shape[0], x.shape[4], x.parameters) for x in launches]
+
+    def launch(self, stream: Any) -> None:
+        for (kernel, size, parameters), groups in zip(self.parts, self.groups, strict=True):
+            result = driver.cuLaunchKernel(
+                kernel, groups, 1, 1, size, 1, 1, 0, stream, parameters, 0
+            )
+            if result[0]:
+                _checked(result)
+
+
 class CudaBackend(GpuBackend):
     def __init__(self, device: Any, name: str) -> None:
         self._architecture = f"sm_{_capability(device)}"
@@ -191,11 +211,14 @@ class CudaBackend(GpuBackend):
     def bank(self, block: Block, offset: int) -> tuple[Span, int]:
         return ALL_MEMORY, block.handle + offset
 
-    def bind(self, calls: Sequence[Call], table: Table | None) -> Holder:
+    def bind(self, calls: Sequence[Call], table: Table | None, is_open: bool = False) -> Holder:
         """Calls that never change become one graph, whose handle a `Block` holds."""
         variants = list(map(variant_of, calls))
         kernels = self.kernels(variants)
         launches = list(map(_launch, calls, kernels, (variant[-1] for variant in variants)))
+        if is_open:
+            arguments = [call.arguments([view.offset for view in call.views]) for call in calls]
+            return _OpenLaunches(launches, arguments)
         if table is not None:
             return _Launches([_only_changing(launch, table) for launch in launches])
         with self._current():
@@ -209,6 +232,9 @@ class CudaBackend(GpuBackend):
             driver.cuGraphDestroy(graph)
             _checked(driver.cuGraphUpload(replay, self._stream))
         return self._owned(replay, 0, driver.cuGraphExecDestroy)
+
+    def resize(self, commands: _OpenLaunches, sizing: Sizing) -> None:
+        commands.arguments[:], commands.groups = sizing.arguments(commands.blank), sizing.groups
 
     def update(self, table: Table) -> None:
         """Each launch takes the content as it is then."""
@@ -225,17 +251,20 @@ class CudaBackend(GpuBackend):
         elif commands is None:
             _copy_all([*before, *after], queue)
         else:
-            self._replay(before, commands.handle, after, queue)
+            self._replay(before, commands, after, queue)
 
     def _replay(
-        self, before: Sequence[Copy], graph: Any, after: Sequence[Copy], queue: Any
+        self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], queue: Any
     ) -> None:
         if _checked(driver.cuStreamIsCapturing(queue)):
             raise DeviceError("a model is a CUDA graph already, and cannot be captured in another")
         # The graph before may be using the same arena, on another stream.
         _checked(driver.cuStreamWaitEvent(queue, self._graph_done, 0))
         _copy_all(before, queue)
-        _checked(driver.cuGraphLaunch(graph, queue))
+        if isinstance(commands, _OpenLaunches):
+            commands.launch(queue)
+        else:
+            _checked(driver.cuGraphLaunch(commands.handle, queue))
         _copy_all(after, queue)
         _checked(driver.cuEventRecord(self._graph_done, queue))
 

@@ -14,9 +14,10 @@ import pyopencl as cl
 from abut.backends import cache
 from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
 from abut.backends.gpu.c import OpenClC
+from abut.backends.gpu.executable import Sizing
 from abut.backends.gpu.memory import GRAIN, Block
 from abut.backends.gpu.process import Holder
-from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
+from abut.backends.gpu.program import LARGEST_INDEX, Call, argument_table, recent_trace
 from abut.backends.gpu.render import ENTRY
 from abut.ir.errors import DeviceError
 from abut.ir.spec import Array
@@ -69,8 +70,11 @@ def _open(device: Any, name: str) -> OpenClBackend:
 
 
 class _Launches(Holder):
-    def __init__(self, launches: list[tuple[Any, tuple[int], tuple[int]]]) -> None:
-        self.launches = launches
+    def __init__(
+        self, launches: list[tuple[Any, tuple[int], tuple[int]]], arguments: list[bytes]
+    ) -> None:
+        self.launches, self.lengths = launches, list(map(len, arguments))
+        self.blank = argument_table(arguments)
 
 
 class OpenClBackend(GpuBackend):
@@ -121,18 +125,28 @@ class OpenClBackend(GpuBackend):
         except cl.Error as error:
             raise DeviceError(f"{self.name} cannot compile a kernel: {error}") from error
 
-    def bind(self, calls: Sequence[Call], table: Table | None) -> _Launches:
+    def bind(self, calls: Sequence[Call], table: Table | None, is_open: bool = False) -> _Launches:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             programs = self.kernels([(call.step.kernel, call.aligned) for call in calls])
-        launches = []
+        launches, arguments = [], []
         for call, (program, group_size) in zip(calls, programs, strict=True):
             kernel, spans = cl.Kernel(program, ENTRY), list(filter(None, call.spans))
             offsets = [span.offset + v.offset for span, v in zip(spans, call.views, strict=True)]
-            kernel.set_arg(0, call.arguments(offsets))
+            arguments.append(call.arguments(offsets))
+            kernel.set_arg(0, arguments[-1])
             for number, span in enumerate(spans, 1):
                 kernel.set_arg(number, span.block.handle)
             launches.append((kernel, (call.groups * group_size,), (group_size,)))
-        return _Launches(launches)
+        return _Launches(launches, arguments if is_open else [])
+
+    def resize(self, commands: _Launches, sizing: Sizing) -> None:
+        rows = zip(
+            commands.launches, sizing.arguments(commands.blank), commands.lengths, strict=False
+        )
+        for (kernel, _, _), row, length in rows:
+            kernel.set_arg(0, row[:length])
+        pairs = zip(commands.launches, sizing.groups, strict=True)
+        commands.launches = [(kernel, (n * size[0],), size) for (kernel, _, size), n in pairs]
 
     def update(self, table: Table) -> None:
         span = self._constants[table]

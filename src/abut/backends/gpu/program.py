@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from abut.backends.gpu import process
-from abut.backends.gpu.memory import Span
+from abut.backends.gpu.memory import GRAIN, Span
 from abut.backends.gpu.render import GROUP_SIZE, WIDEST_BYTES
-from abut.backends.interface import Layout, Place, Timing
+from abut.backends.interface import Place, Timing
 from abut.ir.errors import DeviceError
-from abut.ir.spec import ceil_divide, round_up
+from abut.ir.sizes import at_hand, is_multiple, is_open
+from abut.ir.spec import Array, ceil_divide, round_up
 from abut.ir.step import Kernel, Step
-from abut.ir.view import ALIGNMENT, Buffer, Table, View
+from abut.ir.view import Buffer, Table, View
 from abut.lang import Parameter, trace
 
 if TYPE_CHECKING:
@@ -49,6 +50,10 @@ class Call(NamedTuple):
         return struct.pack(f"{len(offsets)}q", *offsets) + self.words + bytes(len(self.words) % 8)
 
 
+class _Bound(dict[Hashable, tuple[process.Holder, object]]):
+    """Commands by their memories. Unlike a plain dictionary, it can be weakly referred to."""
+
+
 class GpuProgram:
     def __init__(
         self,
@@ -58,7 +63,7 @@ class GpuProgram:
         table: Table | None,
     ) -> None:
         self._backend, self._places, self._table = backend, places, table
-        self._calls = [_call(step) for step in steps if 0 not in step.grid]
+        self._calls = self._calls_of([step for step in steps if 0 not in step.grid])
         self._steps, self._content = steps, b""
         carried = Table if "carried tables" in backend.target.features else ()
         self._constants = backend.resident(
@@ -67,7 +72,13 @@ class GpuProgram:
             for view in call.views
             if view.buffer.constant is not None and not isinstance(view.buffer, carried)
         )
-        self._bound: dict[Hashable, tuple[process.Holder, object]] = {}
+        self._bound = _Bound()
+
+    def _calls_of(self, steps: Sequence[Step]) -> list[Call]:
+        return [Fields.of(step).call(step) for step in steps]
+
+    def _bind(self, calls: Sequence[Call]) -> process.Holder:
+        return self._backend.bind(calls, self._table)
 
     def run(
         self,
@@ -117,10 +128,10 @@ class GpuProgram:
     def _commands(self, memories: Sequence[Span]) -> process.Holder:
         key = tuple([(id(span.block), span.offset) for span in memories])
         if (found := self._bound.get(key)) is None:
-            commands = self._backend.bind(self._placed(memories), self._table)
+            commands = self._bind(self._placed(memories))
             if len(self._bound) >= _MOST_BOUND:
                 self._bound.clear()
-            forget = functools.partial(_forget, weakref.ref(self), key)
+            forget = functools.partial(_forget, weakref.ref(self._bound), key)
             watchers = [weakref.ref(span.block, forget) for span in memories]
             found = self._bound[key] = (commands, watchers)
         return found[0]
@@ -138,39 +149,9 @@ class GpuProgram:
         ]
 
 
-class GpuExecutable:
-    """The inputs and outputs are copied to the end of the arena, so every run binds one memory."""
-
-    def __init__(self, backend: GpuBackend, steps: Sequence[Step], layout: Layout) -> None:
-        self._backend, self._steps, self._inputs = backend, steps, len(layout.inputs)
-        self._places = {buffer: Place(0, offset) for buffer, offset in layout.offsets.items()}
-        self.arena_bytes, self._edges = layout.arena_bytes, list[tuple[int, int]]()
-        for buffer in (*layout.inputs, *layout.outputs):
-            self._edges.append((self.arena_bytes, buffer.nbytes))
-            self._places[buffer] = Place(0, self.arena_bytes)
-            self.arena_bytes += round_up(buffer.nbytes, ALIGNMENT)
-        self._program: GpuProgram | None = None
-
-    def run(self, arena: Span, arrays: Sequence[Any], stream: int | None) -> None:
-        self._compiled().run([arena], *self._transfers(arena, arrays), stream)
-
-    def time(self, arena: Span, arrays: Sequence[Any], stream: int | None) -> list[Timing]:
-        return self._compiled().time([arena], *self._transfers(arena, arrays), stream)
-
-    def _compiled(self) -> GpuProgram:
-        self._program = self._program or self._backend.prepare(self._steps, self._places)
-        return self._program
-
-    def _transfers(
-        self, arena: Span, arrays: Sequence[Any]
-    ) -> tuple[list[Transfer], list[Transfer]]:
-        pairs = [(x, arena.part(*edge)) for x, edge in zip(arrays, self._edges, strict=True)]
-        return pairs[: self._inputs], pairs[self._inputs :]
-
-
-def _forget(program: weakref.ref[GpuProgram], key: Hashable, _: object) -> None:
-    if (alive := program()) is not None:
-        alive._bound.pop(key, None)
+def _forget(bound: weakref.ref[_Bound], key: Hashable, _: object) -> None:
+    if (alive := bound()) is not None:
+        alive.pop(key, None)
 
 
 @functools.cache
@@ -179,28 +160,44 @@ def _outline(kernel: Kernel) -> tuple[list[Parameter], int]:
     return list(function.parameters), function.group_size
 
 
-def _call(step: Step) -> Call:
-    parameters, group_size = _outline(step.kernel)
-    pointers = [one for one in parameters if one.field == "pointer"]
-    views: list[Any] = [step.arguments[one.name] for one in pointers]
-    words = [one.word(step) for one in parameters if one.field != "pointer"]
-    tasks = math.prod(step.grid)
-    if (largest := max(tasks, *map(abs, words))) > LARGEST_INDEX:
-        raise DeviceError(f"a step counts to {largest:,}; a GPU counts to {LARGEST_INDEX:,}")
-    groups = tasks if group_size else ceil_divide(tasks, GROUP_SIZE)
-    packed = struct.pack(f"{len(words)}i", *words)
-    return Call(
-        step,
-        groups,
-        views,
-        tuple(map(is_aligned, views)),
-        [one.writable for one in pointers],
-        packed,
-    )
+class Fields(NamedTuple):
+    """What a step gives its kernel, in which sizes may still be open."""
+
+    groups: int
+    views: list[View]
+    writes: list[bool]
+    words: list[int]  # the arguments other than pointers
+
+    @staticmethod
+    def of(step: Step) -> Fields:
+        parameters, group_size = _outline(step.kernel)
+        pointers = [one for one in parameters if one.field == "pointer"]
+        views: list[Any] = [step.arguments[one.name] for one in pointers]
+        words = [one.word(step) for one in parameters if one.field != "pointer"]
+        tasks = math.prod(step.grid)
+        for count in (tasks, *words):
+            if not -LARGEST_INDEX <= count <= LARGEST_INDEX:
+                raise DeviceError(
+                    f"a step counts to {at_hand(count):,}; a GPU counts to {LARGEST_INDEX:,}"
+                )
+        groups = tasks if group_size else ceil_divide(tasks, GROUP_SIZE)
+        return Fields(groups, views, [one.writable for one in pointers], words)
+
+    def call(self, step: Step, aligned: Sequence[bool] = ()) -> Call:
+        packed = struct.pack(f"{len(self.words)}i", *self.words)
+        flags = tuple(aligned or map(is_aligned, self.views))
+        return Call(step, self.groups, self.views, flags, self.writes, packed)
+
+
+def argument_table(arguments: Sequence[bytes]) -> Array:
+    """A row for each call, each of which a device can bind."""
+    pitch = round_up(max(map(len, arguments), default=1), GRAIN)
+    content = bytearray().join(one.ljust(pitch, b"\0") for one in arguments or [b""])
+    return np.frombuffer(content, np.uint8).reshape(-1, pitch)
 
 
 def is_aligned(view: View) -> bool:
     """Whether every row starts on a vector. Kernels cut rows into vectors from their start."""
     rows = zip(view.shape[:-1], view.strides, strict=False)
-    steps = [stride for extent, stride in rows if extent > 1]
-    return math.gcd(view.offset, *steps) % WIDEST_BYTES == 0
+    steps = [stride for extent, stride in rows if is_open([extent]) or extent > 1]
+    return all(is_multiple(nbytes, WIDEST_BYTES) for nbytes in (view.offset, *steps))

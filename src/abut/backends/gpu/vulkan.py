@@ -24,9 +24,10 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 from abut.backends import cache
 from abut.backends.gpu import wgsl
 from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
+from abut.backends.gpu.executable import Sizing
 from abut.backends.gpu.memory import GRAIN, Block, in_batches
 from abut.backends.gpu.process import Holder
-from abut.backends.gpu.program import LARGEST_INDEX, Call, recent_trace
+from abut.backends.gpu.program import LARGEST_INDEX, Call, argument_table, recent_trace
 from abut.backends.gpu.render import ENTRY
 from abut.ir.errors import DeviceError
 from abut.ir.spec import Array, ceil_divide, round_up
@@ -89,9 +90,11 @@ class _Pipeline(NamedTuple):
 class _Dispatches(Holder):
     """wgpu cannot replay a command buffer, so the next ones are encoded while the GPU works."""
 
-    def __init__(self, submissions: list[list[tuple[Any, ...]]], owners: list[Any]) -> None:
-        self.submissions, self._owners = submissions, owners
+    def __init__(self, kernels: list[tuple[Any, Any]], uniforms: Any, blank: Array) -> None:
+        self.kernels, self.uniforms, self.blank = kernels, uniforms, blank  # pipelines and groups
+        self.submissions: list[list[tuple[Any, ...]]] = []
         self.encoded: list[Any] = []
+        self.is_open = False
 
 
 @ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")  # type: ignore[untyped-decorator]
@@ -187,7 +190,9 @@ class VulkanBackend(GpuBackend):
         module = libf.wgpuDeviceCreateShaderModuleTrusted(self._device._internal, descriptor, 0)
         return GPUShaderModule("", module, self._device)
 
-    def bind(self, calls: Sequence[Call], table: Table | None) -> _Dispatches:
+    def bind(
+        self, calls: Sequence[Call], table: Table | None, is_open: bool = False
+    ) -> _Dispatches:
         variants, windows, arguments = [], [], []
         for call in calls:
             ranges, offsets = zip(*map(self._window, call.spans, call.views), strict=True)
@@ -197,24 +202,38 @@ class VulkanBackend(GpuBackend):
             memories = [wgsl.Memory(distinct.index(one), one[0] in written) for one in ranges]
             variants.append((call.step.kernel, call.aligned, tuple(memories)))
             arguments.append(call.arguments(offsets))
-        pitch = round_up(max(map(len, arguments), default=1), GRAIN)
-        content = b"".join(one.ljust(pitch, b"\0") for one in arguments or [b""])
-        uniforms = self._device.create_buffer_with_data(data=content, usage=_USAGE.UNIFORM)
+        blank = argument_table(arguments)
+        usage, pitch = _USAGE.UNIFORM | _USAGE.COPY_DST, blank.shape[1]
+        uniforms = self._device.create_buffer_with_data(data=blank, usage=usage)
 
-        dispatches, owners = [], []
+        kernels = []
         for number, (pipeline, layout, bound) in enumerate(self.kernels(variants)):
             resources = [(uniforms, number * pitch, pitch), *(windows[number][n] for n in bound)]
             entries = [
                 {"binding": n, "resource": {"buffer": buffer, "offset": offset, "size": size}}
                 for n, (buffer, offset, size) in enumerate(resources)
             ]
-            owners.append(group := self._device.create_bind_group(layout=layout, entries=entries))
-            rows = ceil_divide(calls[number].groups, self._most_groups)
-            counts = (ceil_divide(calls[number].groups, rows), rows)
-            dispatches.append((pipeline._internal, group._internal, *counts))
-        most = _FLOPS_PER_SUBMISSION * self.target.threads
-        batches = in_batches([call.step.flops + 16 * call.step.traffic for call in calls], most)
-        return _Dispatches([dispatches[batch] for batch in batches], owners)
+            kernels.append(
+                (pipeline, self._device.create_bind_group(layout=layout, entries=entries))
+            )
+        commands = _Dispatches(kernels, uniforms, blank)
+        self._count(commands, [call.groups for call in calls], [call.step.cost for call in calls])
+        commands.is_open = is_open
+        return commands
+
+    def resize(self, commands: _Dispatches, sizing: Sizing) -> None:
+        self._device.queue.write_buffer(commands.uniforms, 0, sizing.arguments(commands.blank))
+        self._count(commands, sizing.groups, sizing.costs)
+
+    def _count(self, commands: _Dispatches, groups: list[int], costs: list[int]) -> None:
+        dispatches = []
+        for (pipeline, bindings), count in zip(commands.kernels, groups, strict=True):
+            rows = ceil_divide(count, self._most_groups)
+            dispatches.append(
+                (pipeline._internal, bindings._internal, ceil_divide(count, rows), rows)
+            )
+        batches = in_batches(costs, _FLOPS_PER_SUBMISSION * self.target.threads)
+        commands.submissions = [dispatches[batch] for batch in batches]
 
     def _window(self, span: Any, view: Any) -> tuple[tuple[Any, int, int], int]:
         """The range to bind for a view, if need be less than its block, and its offset there."""
@@ -237,7 +256,7 @@ class VulkanBackend(GpuBackend):
             submissions[-1].append(self._encode_copies(after))
         for buffers in submissions:
             libf.wgpuQueueSubmit(self._device.queue._internal, len(buffers), buffers)
-        if commands and self._unmapped:  # so a wait follows
+        if commands and self._unmapped and not commands.is_open:  # so a wait follows
             commands.encoded = self._take(commands)
 
     def _take(self, commands: _Dispatches | None) -> list[Any]:

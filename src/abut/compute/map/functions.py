@@ -13,7 +13,7 @@ from abut.compute.move.convert import encode
 from abut.ir.dtypes import DType
 from abut.ir.formula import Formula, Term
 from abut.ir.spec import FLOAT64
-from abut.lang import BOOL, F32, Operand, Value, library, maximum, minimum, rounded, select
+from abut.lang import BOOL, F32, Operand, Value, library, maximum, minimum, rounded, select, type_of
 
 _EXPONENT_BITS = 6  # a larger power of anything but 0, 1 or -1 overflows every integer type
 
@@ -142,9 +142,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 
 def _cast(x: Value, dtype: DType) -> Value:
-    if x.type.scalar == BOOL:
-        return x if dtype.kind == "b" else encode(select(x, 1, 0), dtype)
-    return x.differs(0) if dtype.kind == "b" else encode(x, dtype)
+    if dtype.kind == "b":
+        return x if x.type.scalar == BOOL else x.differs(0)
+    return encode(select(x, 1, 0) if x.type.scalar == BOOL else x, dtype).bitcast(type_of(dtype))
 
 
 def evaluate(formula: Formula, inputs: Sequence[Value]) -> Value:

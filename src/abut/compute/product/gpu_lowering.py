@@ -11,6 +11,7 @@ from abut.compute.product.gpu_kernel import LANES, Form, convolve
 from abut.compute.product.gpu_tiles import Product, choose_tile
 from abut.ir.move import Move
 from abut.ir.operations import Convolution
+from abut.ir.sizes import is_multiple
 from abut.ir.spec import FLOAT32, Array, ceil_divide, round_up
 from abut.ir.step import Step
 from abut.ir.view import View
@@ -22,9 +23,9 @@ def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
     groups, height, width, channels, outputs = work.weights.shape
     pixels, weights = math.prod(target.shape[:3]), _as_matrices(context, work.weights)
     terms = round_up(weights.shape[1], LANES)
-    tile = choose_tile(Product(groups, pixels, outputs, terms, has_window), context.device)
+    tile = choose_tile(Product.typical(groups, pixels, outputs, terms, has_window), context.device)
     is_finite = weights.is_constant and bool(np.isfinite(weights.values()[:, -1:]).all())
-    ragged = (channels % LANES > 0, outputs % LANES > 0)
+    ragged = (not is_multiple(channels, LANES), not is_multiple(outputs, LANES))
     form = Form(has_window, access(source, 0).spacing, *ragged, is_finite)
     (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
     context.steps.append(
@@ -52,7 +53,7 @@ def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
 def _as_matrices(context: Context, weights: View) -> View:
     """(group, tap and channel, output), with the outputs and each tap's channels padded."""
     groups, height, width, channels, outputs = weights.shape
-    is_constant = weights.buffer.constant is not None
+    is_constant = weights.is_constant
     pitch = channels if height * width == 1 else round_up(channels, LANES)
     shape = (groups, height, width, pitch, round_up(outputs, LANES))
     matrices = (groups, height * width * pitch, shape[4])
@@ -62,7 +63,11 @@ def _as_matrices(context: Context, weights: View) -> View:
         result[..., :channels, :outputs] = values
         return result.reshape(matrices)
 
-    is_ready = shape == weights.shape and weights.is_contiguous_along(-1)
+    is_ready = (
+        is_multiple(outputs, LANES)
+        and (height * width == 1 or is_multiple(channels, LANES))
+        and weights.is_contiguous_along(-1)
+    )
     # A constant goes to the device whole, so a part of one is packed apart.
     is_part = is_constant and weights.nbytes != weights.buffer.nbytes
     if is_ready and not is_part and (reshaped := weights.reshape(matrices)):
@@ -70,7 +75,9 @@ def _as_matrices(context: Context, weights: View) -> View:
     if is_constant:
         return context.pack(weights, "matrices", padded)
     copy = View.dense(shape, FLOAT32)
-    if pitch > channels:  # what the padding of the outputs holds does not matter
+    if height * width > 1 and not is_multiple(
+        channels, LANES
+    ):  # what the padding of the outputs holds does not matter
         context.move([Move(View.of_constant(np.zeros((), FLOAT32)).broadcast(shape), copy)])
     context.move([Move(weights, copy._replace(shape=weights.shape))])
     return copy.restride(matrices, (copy.strides[0], *copy.strides[3:]))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from abut.compute.move.gpu_kernel import WARP
 from abut.compute.product.gpu_kernel import LANES, Tile
+from abut.ir.sizes import typical
 from abut.ir.spec import ceil_divide
 from abut.ir.target import Target
 
@@ -23,6 +24,12 @@ class Product(NamedTuple):
     outputs: int
     terms: int
     has_window: bool
+
+    @staticmethod
+    def typical(groups: int, pixels: int, outputs: int, terms: int, has_window: bool) -> Product:
+        return Product(
+            typical(groups), typical(pixels), typical(outputs), typical(terms), has_window
+        )
 
 
 @functools.cache

@@ -44,12 +44,12 @@ def share(product: Product, device: Target) -> Sharing:
     """The cut with which the slowest thread is done soonest, at the typical sizes."""
     if not is_open(product):
         return _cut(product, device, *_choose(product, device))
-    rows, groups, outputs = map(typical, product[:3])
-    usual = product._replace(rows=rows, groups=groups, outputs=outputs)
+    usual = Product(*map(typical, product))
+    groups = usual.groups
     vectors, _ = _choose(usual, device)
     panels, _, (_, _, count) = _cut(usual, device, vectors, 1)
     tallest, *_, lowest = panels.heights(vectors, product.heights)
-    most = max(product.most_rows // tallest, 1) * tallest
+    most = max(usual.most_rows // tallest, 1) * tallest
     # Few rows stay together if there is other work to share, since each block reads the weights.
     has_other_work = groups * count >= 4 * device.threads or groups * count % device.threads == 0
     fewest = min(_FEW_TILES * tallest, most) if has_other_work else lowest

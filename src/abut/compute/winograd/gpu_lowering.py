@@ -18,6 +18,7 @@ from abut.compute.winograd.patches import (
 )
 from abut.compute.winograd.toom_cook import Patch
 from abut.ir.operations import Convolution
+from abut.ir.sizes import always, mean, typical
 from abut.ir.spec import FLOAT32, round_up
 from abut.ir.step import Argument, Step
 from abut.ir.target import Target
@@ -30,7 +31,7 @@ _BYTES_PER_CYCLE = 10
 
 def choose_patch(work: Convolution, device: Target) -> Patch | None:
     """The patch that costs least, or None if direct convolution does."""
-    if work.weights.shape[0] > 1 or is_dilated(work):
+    if not always(work.weights.shape[0], 1) or is_dilated(work):
         return None
     patches = [patch for patch in possible_patches(work) if _fits(work, patch, device)]
     if not patches:
@@ -39,7 +40,7 @@ def choose_patch(work: Convolution, device: Target) -> Patch | None:
 
 
 def _count(work: Convolution, patch: Patch) -> int:
-    return work.target.shape[0] * math.prod(patches_per_image(work, patch))
+    return typical(work.target.shape[0] * math.prod(patches_per_image(work, patch)))
 
 
 def _fits(work: Convolution, patch: Patch, device: Target) -> bool:
@@ -53,7 +54,7 @@ def _cycles(work: Convolution, patch: Patch | None, device: Target) -> float:
     _, height, width, channels, outputs = work.weights.shape
     terms, rate = round_up(channels, LANES), _BYTES_PER_CYCLE * device.threads
     if patch is None:
-        pixels = math.prod(work.target.shape[:3])
+        pixels = typical(math.prod(work.target.shape[:3]))
         return least_cycles(Product(1, pixels, outputs, height * width * terms, True), device)
     count = _count(work, patch)
     points, weights = (
@@ -61,7 +62,7 @@ def _cycles(work: Convolution, patch: Patch | None, device: Target) -> float:
     )
     products = least_cycles(Product(patch.points, count, outputs, terms, False), device)
     step = _REPLAYED_STEP_CYCLES if "graphs" in device.features else _STEP_CYCLES
-    transforms = 2 * step + (points + work.source.nbytes + work.target.nbytes) / rate
+    transforms = 2 * step + (points + mean(work.source.nbytes + work.target.nbytes)) / rate
     return transforms + max(products, (points + weights) / rate)
 
 
