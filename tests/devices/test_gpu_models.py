@@ -64,7 +64,7 @@ def test_a_run_is_one_submission_and_weights_go_up_once(proto, gpu, queued):
     model(X)
     queued.clear()
     model(X[:1])
-    assert queued == [["convolve", "move_rows"], "wait"]
+    assert queued == [["convolve", "sweep"], "wait"]
 
 
 def test_device_arrays_stay_on_the_device(proto, gpu, queued):

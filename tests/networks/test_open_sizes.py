@@ -267,10 +267,13 @@ def test_threads_with_shapes_of_their_own(device):
             assert_close(results, expected(proto, inputs))
 
 
-def test_arrays_on_a_gpu_and_targets(gpu):
+def test_arrays_on_a_gpu_and_targets(gpu, monkeypatch):
     model, proto = warmed("squeeze and excite", gpu), model_named("squeeze and excite")
     arrays = [normal(1, 8, n, 5) for n in (3, 9, 30)]
-    queued = [model(abut.to_device(x, gpu)) for x in arrays]
+    placed = [abut.to_device(x, gpu) for x in arrays]
+    with monkeypatch.context() as patch:
+        patch.setattr(runner_of(model).devices[0].backend, "_wait", pytest.fail)
+        queued = list(map(model, placed))
     for x, result in zip(arrays, queued, strict=True):
         want = expected(proto, {"x": x})
         assert_close({"y": result.numpy()}, want)

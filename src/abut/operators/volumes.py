@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from abut.ir.formula import Symbol
 from abut.ir.operations import NO_CHAIN, Chain, Convolution, Pool, Window
-from abut.ir.sizes import at_hand
+from abut.ir.sizes import at_hand, is_open
 from abut.ir.view import Interval, View
 from abut.operators.joining import padded
 from abut.operators.limits import check_pieces
@@ -77,7 +77,10 @@ def _under_taps(scope: Scope, source: View, depth: Window, count: int) -> View:
 def _batches(views: Sequence[View]) -> list[Interval]:
     """All the images at once if their slices are evenly spaced in each view; else one by one."""
     count = views[0].shape[0]
-    if all(view.reshape(_merged_shape(view, 0)) for view in views):
+    # An open count cannot be taken one by one. Only the target, which is first, cannot be copied.
+    if all(
+        view.reshape(_merged_shape(view, 0)) for view in (views[:1] if is_open([count]) else views)
+    ):
         return [Interval(0, count)]
     return [Interval(image, 1) for image in range(count)]
 

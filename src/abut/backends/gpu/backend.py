@@ -39,6 +39,7 @@ Transfer: TypeAlias = tuple[Array | Span, Span]
 Copy: TypeAlias = tuple[Span, Span]  # from, to
 
 _BYTES_PER_COPIER, _MOST_COPIERS = 1 << 20, 4
+_MOST_HANDED_BYTES = 64 << 10
 _cores = functools.cache(thread_count)
 _copiers = ThreadPoolExecutor(_MOST_COPIERS - 1)
 
@@ -164,7 +165,7 @@ class GpuBackend(process.Holder, ABC):
         outbound: Sequence[Transfer] = (),
         stream: int | None = None,
     ) -> None:
-        """Queues the transfers in, the commands and the transfers out. Waits if any is the host's.
+        """Queues the transfers in, the commands and the transfers out. Waits if any is staged.
 
         An array to be written is C-ordered. `stream` is a CUDA stream, instead of the own queue.
         """
@@ -204,8 +205,10 @@ class GpuBackend(process.Holder, ABC):
         outbound: Sequence[Transfer],
         stream: int | None,
     ) -> None:
-        before, uploads = self._staged(inbound, True)
         after, downloads = self._staged(outbound, False)
+        if commands is not None and not downloads:  # then a small table is not worth a wait
+            inbound = [(_handed_over(one), span) for one, span in inbound]
+        before, uploads = self._staged(inbound, True)
         for array, staged in uploads:
             _copy(array, self._on_host(staged, array, True))
         self._execute(before, commands, [copy[::-1] for copy in after], stream)
@@ -234,6 +237,14 @@ class GpuBackend(process.Holder, ABC):
 
     def _on_host(self, staged: Span, like: Array, is_upload: bool) -> Array:
         return np.ndarray(like.shape, like.dtype, self._staging[is_upload].bytes(), staged.offset)
+
+
+def _handed_over(source: Array | Span) -> Array | Span:
+    """A small host array as a block of whole words, which a driver takes in without staging."""
+    if isinstance(source, Span) or source.nbytes > _MOST_HANDED_BYTES:
+        return source
+    content = source.tobytes().ljust(round_up(source.nbytes, 4), b"\0")
+    return Span(Block(np.frombuffer(content, np.uint8), len(content)), 0, len(content))
 
 
 def _copy(source: Array, target: Array) -> None:

@@ -313,5 +313,7 @@ def _launch_all(launches: Sequence[_Launch], stream: Any) -> None:
 
 def _copy_all(copies: Sequence[Copy], stream: Any) -> None:
     for source, target in copies:
-        addresses = (span.block.handle + span.offset for span in (target, source))
-        _checked(driver.cuMemcpyAsync(*addresses, source.nbytes, stream))
+        start = source.block.handle
+        start = start.ctypes.data if isinstance(start, np.ndarray) else start + source.offset
+        end = target.block.handle + target.offset
+        _checked(driver.cuMemcpyAsync(end, start, source.nbytes, stream))

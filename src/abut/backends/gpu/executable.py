@@ -27,7 +27,7 @@ class GpuExecutable:
     def __init__(self, backend: GpuBackend, steps: Sequence[Step], layout: Layout) -> None:
         self._backend, self._steps, self._inputs = backend, steps, len(layout.inputs)
         self._places = {buffer: Place(0, offset) for buffer, offset in layout.offsets.items()}
-        self.arena_bytes, self._edges = layout.arena_bytes, list[Sequence[int]]()
+        self.arena_bytes, self._edges = layout.arena_bytes, list[Any]()
         for buffer in (*layout.inputs, *layout.outputs):
             self._edges.append((self.arena_bytes, buffer.nbytes))
             self._places[buffer] = Place(0, self.arena_bytes)

@@ -250,7 +250,10 @@ class VulkanBackend(GpuBackend):
         self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], stream: int | None
     ) -> None:
         submissions = [[one] for one in self._take(commands)] or [[]]
-        if before:
+        for source, (block, offset, _) in before:
+            if isinstance(source.block.handle, np.ndarray):
+                self._device.queue.write_buffer(block.handle, offset, source.block.handle)
+        if before := [one for one in before if not isinstance(one[0].block.handle, np.ndarray)]:
             submissions[0].insert(0, self._encode_copies(before))
         if after:
             submissions[-1].append(self._encode_copies(after))

@@ -44,7 +44,7 @@ def share(product: Product, device: Target) -> Sharing:
     """The cut with which the slowest thread is done soonest, at the typical sizes."""
     if not is_open(product):
         return _cut(product, device, *_choose(product, device))
-    usual = Product(*map(typical, product))
+    usual = Product(*map(typical, product[:4]), *product[4:])  # type: ignore[call-arg]
     groups = usual.groups
     vectors, _ = _choose(usual, device)
     panels, _, (_, _, count) = _cut(usual, device, vectors, 1)
