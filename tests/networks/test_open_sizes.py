@@ -222,6 +222,16 @@ def test_a_shape_that_keeps_coming_gets_its_own_plan(plans):
     assert len(plans) == 3 and plans[-1].outputs[0].shape == (1, 16, 9, 5)
 
 
+def test_a_node_that_needs_numbers_is_named():
+    text = f"""({IMAGE}) => (y) {{ s = Shape(x) n = Add(s, more)
+        [blur] y = Resize<mode = "linear", antialias = 1>(x, , , n) }}"""
+    model = abut.load(proto := parsed(text, more=[0, 0, -1, -2]))
+    for n in range(4, 10):
+        assert_close(model.run(inputs := {"x": normal(1, 8, n, n + 2)}), expected(proto, inputs))
+    (note,) = model.explain(inputs).notes
+    assert "one by one" in note and "'blur'" in note
+
+
 def test_what_is_kept_is_bounded():
     model = warmed("padding")
     for width in range(1, 3 * planner.MOST_READY):

@@ -149,7 +149,8 @@ class Model:
         plans = [first.plan] if (first := runner.first_plan(specs)) else []
         if sum(not isinstance(x, Node) or bool(x.bodies) for x in runner.stages) > len(plans):
             plans = _plans_of_a_run(signature, inputs, specs)
-        return report(runner.network, plans, self.device, signature.notes)
+        slow = (f"new shapes are planned one by one: {why}" for why in runner.obstacles())
+        return report(runner.network, plans, self.device, [*signature.notes, *dict.fromkeys(slow)])
 
     def profile(self, inputs: Mapping[str, Any], repeats: int = 10) -> Profile:
         """Times each step, as the median of `repeats` runs after one to warm up."""

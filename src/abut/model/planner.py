@@ -127,7 +127,7 @@ class Planner:
             form.obstacle = (
                 f"node {error.node.name!r} would run on the host"
                 if isinstance(error, NeedsHost)
-                else f"{type(error).__name__}: {error}"
+                else str(error) or repr(error)
             )
             return None
         form.samples, form.traces = samples, form.traces + 1

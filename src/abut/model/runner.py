@@ -46,6 +46,15 @@ class Runner:
         for value in last_use.keys() - self._results:
             self._spent[last_use[value]].append(value)
 
+    def obstacles(self) -> list[str]:
+        """Why some new shapes have needed plans of their own."""
+        found, waiting = list[str](), [*self.stages]
+        while waiting:
+            if isinstance(stage := waiting.pop(), Planner):
+                found += filter(None, [stage.obstacle])
+                waiting += (x for form in list(stage.forms.values()) for x in form.pieces or ())
+        return found + [one for body in list(self._bodies.values()) for one in body.obstacles()]
+
     def first_plan(self, values: dict[Value, Any], is_exact: bool = True) -> Ready | None:
         """The first stage's, if that is one piece and needs no more than arrays or their Specs."""
         first = self.stages[0] if self.stages else None

@@ -71,9 +71,12 @@ def _open(device: Any, name: str) -> OpenClBackend:
 
 class _Launches(Holder):
     def __init__(
-        self, launches: list[tuple[Any, tuple[int], tuple[int]]], arguments: list[bytes]
+        self,
+        launches: list[tuple[Any, tuple[int], tuple[int]]],
+        arguments: list[bytes],
+        buffers: list[list[Any]],
     ) -> None:
-        self.launches, self.lengths = launches, list(map(len, arguments))
+        self.launches, self.lengths, self.buffers = launches, list(map(len, arguments)), buffers
         self.blank = argument_table(arguments)
 
 
@@ -128,23 +131,26 @@ class OpenClBackend(GpuBackend):
     def bind(self, calls: Sequence[Call], table: Table | None, is_open: bool = False) -> _Launches:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             programs = self.kernels([(call.step.kernel, call.aligned) for call in calls])
-        launches, arguments = [], []
+        launches, arguments, buffers = [], [], []
         for call, (program, group_size) in zip(calls, programs, strict=True):
             kernel, spans = cl.Kernel(program, ENTRY), list(filter(None, call.spans))
             offsets = [span.offset + v.offset for span, v in zip(spans, call.views, strict=True)]
-            arguments.append(call.arguments(offsets))
-            kernel.set_arg(0, arguments[-1])
-            for number, span in enumerate(spans, 1):
-                kernel.set_arg(number, span.block.handle)
+            words, handles = call.arguments(offsets), [span.block.handle for span in spans]
+            if is_open:
+                # Told the types, pyopencl sets arguments fifteen times as fast.
+                kernel.set_scalar_arg_dtypes([np.dtype(f"V{len(words)}"), *[None] * len(handles)])
+                arguments.append(words)
+                buffers.append(handles)
+            else:
+                for number, argument in enumerate([words, *handles]):
+                    kernel.set_arg(number, argument)
             launches.append((kernel, (call.groups * group_size,), (group_size,)))
-        return _Launches(launches, arguments if is_open else [])
+        return _Launches(launches, arguments, buffers)
 
     def resize(self, commands: _Launches, sizing: Sizing) -> None:
-        rows = zip(
-            commands.launches, sizing.arguments(commands.blank), commands.lengths, strict=False
-        )
-        for (kernel, _, _), row, length in rows:
-            kernel.set_arg(0, row[:length])
+        table = sizing.arguments(commands.blank)
+        for number, (kernel, _, _) in enumerate(commands.launches):
+            kernel.set_args(table[number, : commands.lengths[number]], *commands.buffers[number])
         pairs = zip(commands.launches, sizing.groups, strict=True)
         commands.launches = [(kernel, (n * size[0],), size) for (kernel, _, size), n in pairs]
 
