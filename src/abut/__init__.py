@@ -19,6 +19,7 @@ from abut.ir.spec import Quant, Spec
 from abut.joins.collation import collate
 from abut.joins.devices import to_device
 from abut.joins.functions import assemble, column_stack, concatenate, dstack, hstack, stack, vstack
+from abut.joins.growing import Growing
 from abut.joins.plans import Plan, plan
 from abut.joins.quantized import Quantized
 from abut.joins.splits import split, unstack
@@ -38,6 +39,7 @@ __all__ = [
     "Error",
     "FallbackWarning",
     "Graph",
+    "Growing",
     "Model",
     "ModelError",
     "Plan",
