@@ -25,6 +25,7 @@ from abut.joins.splits import split, unstack
 
 if TYPE_CHECKING:
     from abut.frontends.builder.graph import Graph
+    from abut.interop.store import MemoryWarning
     from abut.model.model import FallbackWarning, Model, load
 
 __version__ = "0.1.0"
@@ -38,6 +39,7 @@ __all__ = [
     "Error",
     "FallbackWarning",
     "Graph",
+    "MemoryWarning",
     "Model",
     "ModelError",
     "Plan",
@@ -70,6 +72,7 @@ concat = concatenate
 _LAZY = {
     "FallbackWarning": "abut.model.model",
     "Graph": "abut.frontends.builder.graph",
+    "MemoryWarning": "abut.interop.store",
     "Model": "abut.model.model",
     "load": "abut.model.model",
 }

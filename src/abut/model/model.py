@@ -10,10 +10,12 @@ import numpy as np
 
 from abut.compute.peaks import measure_peaks
 from abut.frontends.builder.graph import Graph
+from abut.frontends.onnx.external import ExternalData
 from abut.frontends.onnx.importer import Imported, import_model
-from abut.frontends.onnx.reading import Content, ExternalData, Source, read_model
+from abut.frontends.onnx.reading import Content, Source, read_model
 from abut.interop.device import DeviceArray
 from abut.interop.host import like
+from abut.interop.store import Store, lent
 from abut.ir.errors import (
     ArgumentError,
     DTypeError,
@@ -172,7 +174,8 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model pickles as its content and options, and compiles where it lands."""
-        return _unpickle, (*self._parts().content, *self._options)
+        model, weights = self._parts().content
+        return _unpickle, (model, {name: lent(x) for name, x in weights.items()}, *self._options)
 
     def __repr__(self) -> str:
         inputs, outputs = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
@@ -205,10 +208,13 @@ class Model:
 
 
 def _optimised(content: Content, fed: Collection[str]) -> Imported:
-    imported = import_model(content, fed)
-    for network in list(imported.network.networks()):
-        for rewrite in (split_batch_norms, cancel_transposes, simplify_convolutions, fuse):
-            rewrite(network)
+    with Store() as store:
+        imported = import_model(content, fed, store.keep)
+        for network in list(imported.network.networks()):
+            split_batch_norms(network)
+            cancel_transposes(network)
+            simplify_convolutions(network, store.keep)
+            fuse(network)
     return imported
 
 
@@ -267,5 +273,7 @@ def _announce_fallbacks(network: Network, are_allowed: bool) -> None:
 
 
 def _unpickle(model: Any, weights: dict[str, Array], *options: Any) -> Model:
+    with Store() as store:
+        weights = {name: store.keep(x) for name, x in weights.items()}
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         return Model(Content(model, weights), *options)

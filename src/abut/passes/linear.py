@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from abut.interop.store import Keep, release
 from abut.ir.formula import Formula, Symbol
 from abut.ir.network import Engine, Network, Node, Value
 from abut.ir.spec import FLOAT32, Array
@@ -43,13 +44,14 @@ def _arithmetic(op: str, name: str, x: Value, constant: Array, result: Value) ->
     return Node(op, name, [x, Value.of(name, constant)], [result], formula=formula)
 
 
-def simplify_convolutions(network: Network) -> None:
+def simplify_convolutions(network: Network, keep: Keep = np.asarray) -> None:
+    """Scaled weights go through `keep`."""
     makers = {value: node for node in network.nodes for value in node.writes()}
     readers, absorbed = network.sole_readers(), set[Node]()
     for node in filter(_has_constant_weights, network.nodes):
         if (maker := makers.get(node.data)) is not None:
             _absorb_padding(node, maker)
-        while (reader := readers.get(node.result)) is not None and _absorb_scaling(node, reader):
+        while (reader := readers.get(node.result)) and _absorb_scaling(node, reader, keep):
             absorbed.add(reader)
     network.nodes = [node for node in network.nodes if node not in absorbed]
     network.prune()
@@ -101,7 +103,7 @@ def _absorb_padding(node: Node, pad: Node) -> None:
         node.inputs[0] = pad.data
 
 
-def _absorb_scaling(node: Node, reader: Node) -> bool:
+def _absorb_scaling(node: Node, reader: Node, keep: Keep) -> bool:
     """Takes a product or sum with a constant for each channel into the weights and bias."""
     if reader.op not in ("Add", "Mul") or not reader.is_elementwise:
         return False
@@ -117,7 +119,9 @@ def _absorb_scaling(node: Node, reader: Node) -> bool:
     with np.errstate(all="ignore"):
         if reader.op == "Mul":
             trailing = weights.ndim - 1 - _output_axis(node)
-            node.inputs[1] = Value.of(reader.name, weights * vector.reshape(-1, *[1] * trailing))
+            scaled = keep(weights * vector.reshape(-1, *[1] * trailing))
+            node.inputs[1] = Value.of(reader.name, scaled)
+            release(weights)
         node.inputs[2:] = [
             Value.of(reader.name, bias * vector if reader.op == "Mul" else bias + vector)
         ]

@@ -11,6 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from abut.interop.store import Keep, release
 from abut.ir.dtypes import DType
 from abut.ir.errors import ModelError, ShapeError, UnsupportedError
 from abut.ir.formula import Formula, Symbol
@@ -36,9 +37,10 @@ def is_computable(value: Value) -> bool:
 
 
 @dataclass
-class _Totals:
+class Totals:
     """Of all the networks of a model."""
 
+    keep: Keep
     has_widened: bool = False
     folded_bytes: int = 0
     names: Counter[str] = field(default_factory=Counter)
@@ -50,9 +52,9 @@ class Assembler:
     Each result of that has a float32 twin, which later arithmetic reads instead.
     """
 
-    def __init__(self, outer: Assembler | None = None) -> None:
-        self.totals: _Totals = _Totals() if outer is None else outer.totals
-        self.depth: int = 0 if outer is None else outer.depth + 1
+    def __init__(self, outer: Assembler | Totals) -> None:
+        self.totals: Totals = outer if isinstance(outer, Totals) else outer.totals
+        self.depth: int = 0 if isinstance(outer, Totals) else outer.depth + 1
         if self.depth > MOST_NESTING:
             raise UnsupportedError(f"subgraphs nest deeper than the limit of {MOST_NESTING}")
         self.nodes: list[Node] = []
@@ -174,6 +176,8 @@ class Assembler:
         if folds and all(value.constant is not None for value in reads):
             try:
                 self._define(writes, _folded(node))
+                for value in reads:
+                    release(value.constant)
                 return
             except (ModelError, ShapeError):
                 if self.depth == 0:  # in a body, it is a mistake only if the body runs
@@ -193,7 +197,7 @@ class Assembler:
         for value, constant in zip(values, constants, strict=True):
             self.totals.folded_bytes += constant.nbytes
             check_memory(self.totals.folded_bytes, "folding the model's constants")
-            value.constant, value.is_static = constant, True
+            value.constant, value.is_static = self.totals.keep(constant), True
             value.dtype, value.rank = constant.dtype, constant.ndim
 
 

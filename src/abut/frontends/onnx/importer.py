@@ -21,11 +21,12 @@ from abut.frontends.onnx import (  # noqa: F401 (some only fill the table of rew
     subgraphs,
     versions,
 )
-from abut.frontends.onnx.assembler import Assembler, is_computable, is_half
+from abut.frontends.onnx.assembler import Assembler, Totals, is_computable, is_half
 from abut.frontends.onnx.ordering import named_in_order
 from abut.frontends.onnx.reading import Content, weights_of
 from abut.frontends.onnx.shortcuts import Shortcuts
 from abut.frontends.onnx.upgrades import has_operator, upgrade
+from abut.interop.store import Keep
 from abut.ir.errors import ModelError, UnsupportedError
 from abut.ir.forks import imported
 from abut.ir.network import Engine, Network, Node, Port, Value, blamed_on
@@ -55,14 +56,14 @@ class _Place(NamedTuple):
     depth: int = 0
 
 
-def import_model(content: Content, fed: Collection[str] = ()) -> Imported:
-    """The initializers named in `fed` are inputs instead."""
+def import_model(content: Content, fed: Collection[str] = (), keep: Keep = np.asarray) -> Imported:
+    """The initializers named in `fed` are inputs instead. Folded constants go through `keep`."""
     model, opsets = content.model, _opsets(content.model.opset_import)
     if not 0 < (opset := opsets.get("", versions.OLDEST_OPSET)) < 2**31:
         raise UnsupportedError(f"the model has opset {opset}; expected one that ONNX has")
     importer = _Importer({(f.domain, f.name, f.overload): f for f in model.functions})
     functions.check_size(model.graph, importer.functions)
-    graph, assembler = model.graph, Assembler()
+    graph, assembler = model.graph, Assembler(Totals(keep))
     weights = content.weights | weights_of(graph)
     names: dict[str, Value | None] = {name: Value.of(name, x) for name, x in weights.items()}
     inputs, defaults = list[Port](), list[Port]()

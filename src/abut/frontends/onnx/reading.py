@@ -1,27 +1,31 @@
-"""Reads an ONNX file, with the weights that it keeps in other files."""
+"""Reads an ONNX model, and takes its weights out of it one at a time."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path, PurePath
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, NamedTuple, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from abut.frontends.onnx.schemas import array_of, dense, stored_bytes
+from abut.frontends.onnx.external import ExternalData, WeightFiles
+from abut.frontends.onnx.schemas import array_of, dense, plain_dtype
+from abut.frontends.onnx.wire import Span, outline
+from abut.interop.store import LEAST_BYTES, Store
 from abut.ir.errors import DTypeError, ModelError
 from abut.ir.spec import Array
 from abut.operators.limits import check_memory
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
-ExternalData: TypeAlias = str | os.PathLike[str] | Mapping[str, bytes] | None
 
 
 class Content(NamedTuple):
-    """A whole model. Its initializers are held apart, as the one copy that there is of them."""
+    """A whole model. Its weights are held apart, as the one copy that there is of them."""
 
     model: onnx.ModelProto
     weights: dict[str, Array]
@@ -29,27 +33,45 @@ class Content(NamedTuple):
 
 def read_model(source: Source, external_data: ExternalData = None) -> Content:
     """`external_data` is the folder of the weight files, or their contents by name."""
-    model, folders, what = onnx.ModelProto(), [], "the model"
+    path, what = None, "the model"
     if isinstance(source, str | os.PathLike):
         path, what = Path(source), repr(os.fspath(source))
-        # A download cache links both the model and its weights into one folder of blobs.
-        folders = [path.parent.resolve(), path.resolve().parent]
-        try:
-            check_memory(path.stat().st_size, what)
-            source = path.read_bytes()
-        except OSError as error:
-            raise ModelError(f"cannot read {what}: {error.strerror}") from error
-    if isinstance(source, onnx.ModelProto):
-        model.CopyFrom(source)
-    elif isinstance(source, bytes | bytearray | memoryview):
-        try:
-            model.ParseFromString(bytes(source))
-        except DecodeError as error:
-            raise ModelError(f"{what} is not ONNX, is cut short, or nests too deeply") from error
-    else:
+    with contextlib.ExitStack() as stack:
+        if isinstance(source, onnx.ModelProto):
+            model, spans = copy.deepcopy(source), dict[bytes, Span]()
+        else:
+            model, spans = _parsed(stack.enter_context(_opened(source, what)), what)
+        _check_form(model, what)
+        files = stack.enter_context(contextlib.closing(WeightFiles(path, external_data)))
+        weights = _Weights(spans, files, stack.enter_context(Store())).taken_from(model)
+    # A message never gives memory back, so the rest is copied to a new one.
+    return Content(copy.deepcopy(model), weights)
+
+
+def _opened(source: Source, what: str) -> IO[bytes]:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(bytes(source))
+    if not isinstance(source, str | os.PathLike):
         raise DTypeError(
             f"source is a {type(source).__name__}; expected a path, bytes, a ModelProto or a Graph"
         )
+    try:
+        path = Path(source)
+        return path.open("rb") if path.is_file() else io.BytesIO(path.read_bytes())  # a pipe
+    except OSError as error:
+        raise ModelError(f"cannot read {what}: {error.strerror}") from error
+
+
+def _parsed(file: IO[bytes], what: str) -> tuple[onnx.ModelProto, dict[bytes, Span]]:
+    check_memory(size := file.seek(0, os.SEEK_END), what)
+    try:
+        message, spans = outline(Span(file, 0, size, what))
+        return onnx.ModelProto.FromString(message), spans
+    except DecodeError as error:
+        raise ModelError(f"{what} is not ONNX, is cut short, or nests too deeply") from error
+
+
+def _check_form(model: onnx.ModelProto, what: str) -> None:
     if not model.graph.output:
         raise ModelError(f"{what} is empty, or not ONNX: it has no graph with outputs")
     # Protobuf hands over as bytes any string that is not valid text.
@@ -57,22 +79,77 @@ def read_model(source: Source, external_data: ExternalData = None) -> Content:
     names += [name for function in model.functions for name in _function_names(function)]
     if damaged := [name for name in names if not isinstance(name, str)]:
         raise ModelError(f"{what} is damaged: the name {damaged[0]!r} is not UTF-8")
-    if isinstance(external_data, str | os.PathLike):
-        folders = [Path(external_data).resolve()]
-    files = external_data if isinstance(external_data, Mapping) else None
-    defaults = [one for function in model.functions for one in function.attribute_proto]
-    nodes = [node for function in model.functions for node in function.node]
-    for tensor in (
-        *_tensors(model.graph),
-        *_held([*defaults, *(a for n in nodes for a in n.attribute)]),
-    ):
+
+
+class _Weights:
+    """Takes tensors from wherever their bytes lie: in the message, in its file or in another."""
+
+    def __init__(self, spans: dict[bytes, Span], files: WeightFiles, store: Store) -> None:
+        self._spans, self._files, self._store = spans, files, store
+        self._taken: dict[str, Array] = {}
+
+    def taken_from(self, model: onnx.ModelProto) -> dict[str, Array]:
+        """The initializers, and the large constants of nodes and subgraphs. Others are inlined."""
+        graph = model.graph
+        outside = (x for x in graph.initializer if x.data_location == onnx.TensorProto.EXTERNAL)
+        check_memory(sum(self._files.span_of(x).length for x in outside), "the external data")
+        self._taken |= {tensor.name: self._array(tensor) for tensor in graph.initializer}
+        graph.ClearField("initializer")
+        self._hoist(graph)
+        defaults = [one for function in model.functions for one in function.attribute_proto]
+        nodes = [node for function in model.functions for node in function.node]
+        for tensor in (
+            *_tensors(graph),
+            *_held([*defaults, *(a for n in nodes for a in n.attribute)]),
+        ):
+            _inline(tensor, self._span(tensor))
+        self._taken |= {name: self._store.keep(x) for name, x in weights_of(graph).items()}
+        graph.ClearField("sparse_initializer")
+        return self._taken
+
+    def _hoist(self, graph: onnx.GraphProto) -> None:
+        """Makes each large constant a weight of the model, which an Identity reads in its place."""
+        for node in graph.node:
+            is_constant = (node.domain, node.op_type, len(node.output)) == ("", "Constant", 1)
+            if is_constant and not node.input and [x.name for x in node.attribute] == ["value"]:
+                value = node.attribute[0]
+                if value.type == value.TENSOR and (name := self._hoisted(value.t)):
+                    node.op_type, node.input[:] = "Identity", [name]
+                    node.ClearField("attribute")
+            for attribute in node.attribute:
+                if attribute.type == attribute.GRAPH:
+                    self._hoist(attribute.g)
+        inputs = {value.name for value in graph.input}
+        for place, tensor in reversed(list(enumerate(graph.initializer))):
+            if tensor.name not in inputs and (name := self._hoisted(tensor)):
+                graph.node.insert(0, onnx.helper.make_node("Identity", [name], [tensor.name]))
+                del graph.initializer[place]
+
+    def _hoisted(self, tensor: onnx.TensorProto) -> str | None:
+        span = self._span(tensor)
+        if (tensor.ByteSize() if span is None else span.length) < LEAST_BYTES:
+            return None
+        self._taken[name := f"weight {os.urandom(16).hex()}"] = self._array(tensor)
+        return name
+
+    def _span(self, tensor: onnx.TensorProto) -> Span | None:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            _load_external(tensor, folders, files)
-    weights = weights_of(model.graph)
-    model.graph.ClearField("initializer")
-    model.graph.ClearField("sparse_initializer")
-    # A message never gives memory back, so the rest is copied to a new one.
-    return Content(copy.deepcopy(model), weights)
+            check_memory((span := self._files.span_of(tensor)).length, span.what)
+            return span
+        return self._spans.get(tensor.raw_data) if self._spans else None
+
+    def _array(self, tensor: onnx.TensorProto) -> Array:
+        if (span := self._span(tensor)) is not None:
+            if span.length >= LEAST_BYTES and (dtype := plain_dtype(tensor, span.length)):
+                return self._store.gather(tuple(tensor.dims), dtype, span.pieces)
+            _inline(tensor := copy.deepcopy(tensor), span)  # the model would never free the bytes
+        return self._store.keep(array_of(tensor))
+
+
+def _inline(tensor: onnx.TensorProto, span: Span | None) -> None:
+    if span is not None:
+        tensor.raw_data, tensor.data_location = span.read(), onnx.TensorProto.DEFAULT
+        tensor.ClearField("external_data")
 
 
 def weights_of(graph: onnx.GraphProto) -> dict[str, Array]:
@@ -112,44 +189,3 @@ def _held(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProt
             yield attribute.t
         elif attribute.type == onnx.AttributeProto.GRAPH:
             yield from _tensors(attribute.g)
-
-
-def _load_external(
-    tensor: onnx.TensorProto, folders: list[Path], files: Mapping[str, bytes] | None
-) -> None:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    what = f"the external data {location!r} of tensor {tensor.name!r}"
-    try:
-        offset, length = int(entries.get("offset", 0)), int(entries.get("length", -1))
-        length = stored_bytes(tensor) if length < 0 else length
-        if offset < 0:
-            raise ValueError(f"its offset is {offset}")
-        if files is None:
-            with _locate(location, folders).open("rb") as file:
-                file.seek(offset)
-                left = os.fstat(file.fileno()).st_size - offset
-                check_memory(wanted := min(length, left), what)
-                data = file.read(max(wanted, 0))
-        elif location in files:
-            data = bytes(files[location][offset : offset + length])
-        else:
-            raise ValueError(f"external_data has only {sorted(files)}")
-    except (OSError, ValueError, OverflowError) as error:
-        raise ModelError(f"cannot read {what}: {getattr(error, 'strerror', error)}") from error
-    if len(data) < length:
-        raise ModelError(f"{what} has {len(data)} bytes from offset {offset}; expected {length}")
-    tensor.raw_data, tensor.data_location = data, onnx.TensorProto.DEFAULT
-    tensor.ClearField("external_data")
-
-
-def _locate(location: str, folders: list[Path]) -> Path:
-    if not folders:
-        raise ValueError("the model came without a path; give its folder as external_data")
-    path = (folders[0] / location).resolve()
-    is_plain = not PurePath(location).is_absolute() and ".." not in PurePath(location).parts
-    if not is_plain or not (path.is_relative_to(folders[0]) or path.parent == folders[-1]):
-        raise ValueError("it lies outside the model's folder")
-    if not path.is_file():
-        raise ValueError(f"there is no file {str(path)!r}")
-    return path

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import math
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -119,6 +120,16 @@ def stored_bytes(tensor: onnx.TensorProto) -> int:
     return ceil_divide(
         math.prod(tensor.dims) * (int(narrow[1]) if narrow else 8 * dtype.itemsize), 8
     )
+
+
+def plain_dtype(tensor: onnx.TensorProto, nbytes: int) -> DType | None:
+    """The tensor's type, if `nbytes` of a file are its elements just as NumPy holds them."""
+    check_shape(tensor.dims, 0)
+    dtype = dtype_of(tensor.data_type)
+    if dtype is None or dtype.hasobject or tensor.HasField("segment") or sys.byteorder != "little":
+        return None
+    is_whole = nbytes == stored_bytes(tensor) == math.prod(tensor.dims) * dtype.itemsize
+    return dtype if is_whole else None
 
 
 def attribute_value(attribute: onnx.AttributeProto) -> Any:
