@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Generator, Hashable, Iterator, Sequence
+from collections.abc import Collection, Generator, Hashable, Iterator, MutableMapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class _Origins(NamedTuple):
 
 
 def fold_shuffles(
-    program: Block[Operation], outputs: Collection[Buffer], packed: dict[Hashable, View]
+    program: Block[Operation], outputs: Collection[Buffer], packed: MutableMapping[Hashable, View]
 ) -> Block[Operation]:
     """A program with control flow stays as it is."""
     operations = [work for work in program if isinstance(work, Operation)]
@@ -93,7 +93,7 @@ def _channels(view: View, order: Sequence[int], pixels: int) -> Array | None:
 
 
 class _Folder:
-    def __init__(self, operations: list[Operation], packed: dict[Hashable, View]) -> None:
+    def __init__(self, operations: list[Operation], packed: MutableMapping[Hashable, View]) -> None:
         self.operations, self.packed = operations, packed
         self.buffers: dict[Buffer, int] = {}
         self.pixels: dict[Buffer, int] = {}  # of those that a convolution made, and their copies
