@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +12,7 @@ from abut.compute.map.lookup import Indexing
 from abut.compute.move import gpu_lowering as gpu_moves
 from abut.compute.move.conversions import can_cast
 from abut.compute.move.lowering import lower_moves
+from abut.compute.packing import arranged
 from abut.compute.strips import Access, Fusion
 from abut.ir.derived import tabulated
 from abut.ir.dtypes import DType
@@ -21,23 +22,21 @@ from abut.ir.sizes import NeedsNumber, always, is_open
 from abut.ir.spec import FLOAT32, Array, ceil_divide, round_up
 from abut.ir.step import Argument, Step
 from abut.ir.target import Target
-from abut.ir.view import ALIGNMENT, View, aligned_bytes
+from abut.ir.view import View
 from abut.lang import BOOL, Type, type_of
 
 _SPAN = 4096  # elements of the last axis in one CPU task
-_SLAB_BYTES = 16 << 20
 
 
 @dataclass
 class Context:
     device: Target
-    packed: dict[Hashable, View]  # weights in the kernels' layouts, shared by a model's plans
+    packed: MutableMapping[Hashable, View]  # weights in the kernels' layouts, of all plans
     sweep: Callable[[Context, Sweep], None]  # its lowering, which in turn needs a context
     may_smear: bool = True  # whether an output may feel inputs that it does not depend on
     has_smeared: bool = False
     alarm: View | None = None  # of the screens so far
     steps: list[Step] = field(default_factory=list)
-    slab: Array = field(default_factory=lambda: aligned_bytes(0))  # what is left of it
 
     def move(self, moves: list[Move]) -> None:
         lower = lower_moves if self.device.is_cpu else gpu_moves.lower_moves
@@ -62,22 +61,10 @@ class Context:
     def pack(self, weights: View, layout: Hashable, arrange: Callable[[Array], Array]) -> View:
         """Constant weights, arranged once for each `layout`."""
         if not weights.buffer.is_lasting:
-            return View.of_constant(arrange(weights.values()))
-        if (weights, layout) not in self.packed:
-            self.packed[weights, layout] = self._store(arrange(weights.values()))
-        return self.packed[weights, layout]
-
-    def _store(self, values: Array) -> View:
-        """Lays weights end to end, in the order of their use, in slabs that get huge pages."""
-        if values.nbytes > len(self.slab):
-            self.slab = aligned_bytes(max(values.nbytes, _SLAB_BYTES))
-        space, self.slab = (
-            self.slab[: values.nbytes],
-            self.slab[round_up(values.nbytes, ALIGNMENT) :],
-        )
-        stored = space.view(values.dtype).reshape(values.shape)
-        stored[...] = values
-        return View.over(stored, is_lasting=True)
+            return arranged(weights, arrange)
+        if (view := self.packed.get((weights, layout))) is None:
+            view = self.packed[weights, layout] = arranged(weights, arrange)
+        return view
 
     def spans(self, extent: int) -> tuple[int, int]:
         """The last axis cut for tasks, as (how many parts, elements in each)."""

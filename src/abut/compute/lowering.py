@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any
 
 from abut.compute.context import Context
@@ -37,7 +37,9 @@ _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
 }
 
 
-def new_context(device: Target, packed: dict[Hashable, View], may_smear: bool = True) -> Context:
+def new_context(
+    device: Target, packed: MutableMapping[Hashable, View], may_smear: bool = True
+) -> Context:
     return Context(device, packed, lower_sweep, may_smear)
 
 

@@ -13,15 +13,17 @@ import math
 import mmap
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
 from abut.backends.cpu.machine import available_bytes
 from abut.backends.idle import IdleBlocks, release_all
 from abut.ir.dtypes import DType
 from abut.ir.spec import Array, Shape, round_up, size_class
-from abut.ir.view import HUGE_PAGE
+from abut.ir.view import HUGE_PAGE, aligned_bytes
 
 if sys.platform != "win32":
     import resource
@@ -36,14 +38,18 @@ _IS_LINUX = sys.platform == "linux"
 class _Block:
     """Part of a mapping, which is unmapped when its last block has gone."""
 
-    __slots__ = ("_release", "new_lease")
+    __slots__ = ("_release", "address", "capacity", "new_lease")
+    new_lease: Callable[[], Any]  # of a block for results
 
     def __init__(self, mapping: mmap.mmap, offset: int, capacity: int) -> None:
         self._release = mapping.close
         if _IS_LINUX:
             self._release = functools.partial(mapping.madvise, mmap.MADV_DONTNEED, offset, capacity)
-        address = _address(mapping) + offset
-        self.new_lease = functools.partial(_lease_type(capacity).from_address, address)
+        self.address, self.capacity = _address(mapping) + offset, capacity
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"shape": (self.capacity,), "typestr": "u1", "data": (self.address, False)}
 
     def __del__(self) -> None:
         self._release()
@@ -69,6 +75,16 @@ def allocate(shape: Shape, dtype: DType, strides: Shape | None, nbytes: int) -> 
             lease.block = block
     # Each argument costs a percent of a mid-sized join.
     return ndarray(shape, dtype, lease, 0, strides) if strides else ndarray(shape, dtype, lease)
+
+
+def lasting_zeros(shape: Shape, dtype: DType) -> Array:
+    """For weights. They lie end to end on huge pages, yet each goes back alone, and at once."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if _IS_LINUX and nbytes >= 4 * mmap.PAGESIZE and not _has_address_limit():
+        with contextlib.suppress(OSError):  # NumPy then says that there is no memory
+            return ndarray(shape, dtype, np.asarray(_carve(round_up(nbytes, mmap.PAGESIZE))))
+    (block := aligned_bytes(nbytes)).fill(0)
+    return ndarray(shape, dtype, block)
 
 
 def release_memory() -> None:
@@ -102,10 +118,12 @@ def _fresh(capacity: int) -> _Block | None:
         return None
     _idle.set_limit(_idle_limit())
     try:
-        return _carve(capacity)
+        block = _carve(capacity)
     except (OSError, OverflowError):
         release_memory()
         return None
+    block.new_lease = functools.partial(_lease_type(capacity).from_address, block.address)
+    return block
 
 
 def _has_address_limit() -> bool:

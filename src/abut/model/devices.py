@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from abut.backends import registry
 from abut.backends.cpu.backend import CpuBackend
 from abut.backends.interface import Backend
-from abut.ir.view import View
+from abut.compute.packing import PackedWeights
 from abut.model.arenas import Arenas
 
 
@@ -16,7 +16,7 @@ from abut.model.arenas import Arenas
 class Device:
     backend: Backend
     is_listed: bool = True  # or else it is the CPU, for the types that the listed ones lack
-    packed: dict[Hashable, View] = field(default_factory=dict)
+    packed: PackedWeights = field(default_factory=PackedWeights)
 
     def __post_init__(self) -> None:
         self.arenas = Arenas(self.backend)

@@ -2,25 +2,43 @@
 
 from __future__ import annotations
 
-import numpy as np
+import math
+from collections.abc import Callable
 
 from abut.compute.context import Context
 from abut.compute.product.tile import Panels
+from abut.interop import pool
+from abut.interop.store import release
 from abut.ir.move import Move
 from abut.ir.spec import Array, round_up
 from abut.ir.view import View
 
+_PIECE_BYTES = 2 << 20  # of plain weights, that are in memory at a time
 
-def packed(weights: Array, panels: Panels) -> Array:
-    """From (group, ..., output) to (group, panel, ..., lane), flat within each group."""
-    groups, *inner, outputs = weights.shape
-    rows = weights.size // groups // outputs
-    result = np.zeros((groups, rows * round_up(outputs, panels.lanes)), weights.dtype)
-    for first in range(0, outputs, panels.width):
-        part = weights[..., first : first + panels.width]
-        width = round_up(part.shape[-1], panels.lanes)
-        panel = result[:, first * rows : (first + width) * rows].reshape(groups, *inner, width)
-        panel[..., : part.shape[-1]] = part
+
+def packed(
+    weights: Array, panels: Panels, arrange: Callable[[Array], Array] | None = None
+) -> Array:
+    """From (group, ..., output) to (group, panel, ..., lane), flat within each group.
+
+    `arrange` is first done to the weights of each panel, so that no large result of it is held.
+    """
+    groups, *inner, _ = (weights if arrange is None else arrange(weights[..., :1])).shape
+    rows, outputs = math.prod(inner), weights.shape[-1]
+    result = pool.lasting_zeros((groups, rows * round_up(outputs, panels.lanes)), weights.dtype)
+    # A matrix mostly lies row by row, so that each panel would read all of its pages.
+    by_rows = arrange is None and abs(weights.strides[-2]) > abs(weights.strides[-1])
+    height = max(_PIECE_BYTES // weights[..., 0, :].nbytes, 1) if by_rows else max(*inner, 1)
+    for top in range(0, inner[-1], height):
+        band = weights if arrange else weights[..., top : top + height, :]
+        for first in range(0, outputs, panels.width):
+            plain = band[..., first : first + panels.width]
+            width = round_up(used := plain.shape[-1], panels.lanes)
+            panel = result[:, first * rows : (first + width) * rows].reshape(groups, *inner, width)
+            panel[..., top : top + height, :used] = plain if arrange is None else arrange(plain)
+            if not by_rows and weights.nbytes > _PIECE_BYTES:
+                release(plain)
+        release(band)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 import numpy as np
@@ -49,9 +50,13 @@ def patches_per_image(work: Convolution, patch: Patch) -> tuple[int, ...]:
 def transformed(weights: Array, patch: Patch) -> Array:
     """From (group, y, x, channel, output) to (group, point, channel, output)."""
     groups, _, _, channels, outputs = weights.shape
-    matrix = np.kron(patch.down.weight_matrix(), patch.across.weight_matrix()).astype(FLOAT32)
-    points: Array = matrix @ weights.reshape(groups, patch.taps, -1)
+    points: Array = _weight_matrix(patch) @ weights.reshape(groups, patch.taps, -1)
     return points.reshape(groups, -1, channels, outputs)
+
+
+@functools.cache
+def _weight_matrix(patch: Patch) -> Array:
+    return np.kron(patch.down.weight_matrix(), patch.across.weight_matrix()).astype(FLOAT32)
 
 
 def without_group(view: View) -> View:
