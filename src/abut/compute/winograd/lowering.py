@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -10,7 +11,7 @@ from abut.compute.context import Context, fuse, traffic, zeros
 from abut.compute.product.panels import packed
 from abut.compute.product.reshaping import is_dilated
 from abut.compute.product.sharing import PRODUCTS_PER_CYCLE, Product, odd_lines, share
-from abut.compute.product.tile import MOST_ROWS, Panels
+from abut.compute.product.tile import MOST_ROWS
 from abut.compute.winograd.kernel import CHUNK, TILE_HEIGHTS, UNROLL, Method, winograd
 from abut.compute.winograd.patches import (
     patches_per_image,
@@ -70,13 +71,13 @@ def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
     return max(working, fetching) + min(working, fetching) / 4 + transforms
 
 
-def _arranged(weights: Array, method: Method, panels: Panels) -> Array:
+def _arranged(method: Method, weights: Array) -> Array:
     groups, _, _, channels, outputs = weights.shape
     if spare := -channels % UNROLL:
         weights = np.pad(weights, [(0, 0), (0, 0), (0, 0), (0, spare), (0, 0)])
     if method.transforms_weights:
-        return packed(weights.reshape(groups, -1, channels + spare, outputs).swapaxes(1, 2), panels)
-    return packed(transformed(weights, method.patch), panels)
+        return weights.reshape(groups, -1, channels + spare, outputs).swapaxes(1, 2)
+    return transformed(weights, method.patch)
 
 
 def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
@@ -93,7 +94,8 @@ def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
     most = min(room // patch_bytes, 24) if room >= 12 * patch_bytes else _LARGEST_BLOCK
     product = Product(patches, groups, outputs, most, _TRANSFORM_CYCLES / lanes, TILE_HEIGHTS)
     panels, block, grid = share(product, device)
-    weights = context.pack(work.weights, (method, panels), lambda w: _arranged(w, method, panels))
+    arrange = functools.partial(_arranged, method)
+    weights = context.pack(work.weights, (method, panels), lambda w: packed(w, panels, arrange))
 
     rows = block + MOST_ROWS
     planes = (rows * round_up(channels, lanes), rows * panels.width, CHUNK * panels.width)
