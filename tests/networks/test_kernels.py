@@ -14,7 +14,7 @@ from support import against_guard_page, guard_bytes
 
 import abut
 from abut import lang
-from abut.backends.cpu import compiler
+from abut.backends.cpu import llvm, processor
 from abut.backends.cpu.backend import CpuBackend
 from abut.backends.cpu.render import render
 from abut.backends.cpu.scheduler import launch, work
@@ -99,7 +99,7 @@ SAMPLE = ("first layer", "pointwise with prologue", "3x3", "depthwise", "softmax
 
 
 def test_compiles_for_neon():
-    neon = compiler.Processor.with_features("aarch64-unknown-linux-gnu", "generic", "neon")
+    neon = processor.Processor.with_features("aarch64-unknown-linux-gnu", "generic", "neon")
     target = Target("cpu", neon.vector_bytes, 4, neon.registers, 1 << 20, 8 << 20, neon.features)
     steps = [
         step
@@ -107,13 +107,13 @@ def test_compiles_for_neon():
         for step in lower(new_context(target, {}), plan_of(CASES[name][0]).operations)
     ]
     for kernel in {launch(), work(), *(step.kernel for step in steps)}:
-        code = compiler.object_code(render(trace(kernel), neon.triple), neon)
+        code = llvm.object_code(render(trace(kernel), neon.triple), neon)
         assert code[:4] == b"\x7fELF" and code[18] == 183  # the ELF number of AArch64
 
 
 @pytest.mark.parametrize("limit", ["avx2", "sse"])
 def test_older_processors(limit):
-    if {"avx2": "avx2", "sse": "sse2"}[limit] not in compiler.host_processor().features:
+    if {"avx2": "avx2", "sse": "sse2"}[limit] not in processor.host_processor().features:
         pytest.skip(f"this processor cannot run {limit} code")
     program = f"import cases, oracle\nfor name in {SAMPLE}: oracle.check(*cases.CASES[name])"
     here = Path(__file__).parent

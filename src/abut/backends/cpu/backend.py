@@ -6,6 +6,7 @@ import copy
 from collections.abc import Mapping, Sequence
 
 from abut.backends.cpu import compiler, machine
+from abut.backends.cpu.processor import host_processor
 from abut.backends.cpu.program import CpuProgram
 from abut.backends.interface import Layout, Place, Timing
 from abut.ir.control import Block, Branch, Repeat
@@ -19,7 +20,7 @@ class CpuBackend:
     name = "cpu"
 
     def __init__(self, threads: int | None = None) -> None:
-        processor = compiler.host_processor()
+        processor = host_processor()
         self.target = Target(
             "cpu",
             processor.vector_bytes,

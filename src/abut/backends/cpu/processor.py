@@ -1,0 +1,73 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import os
+from dataclasses import dataclass
+
+import llvmlite
+import numpy as np
+
+from abut.backends import cache
+from abut.ir.errors import DeviceError
+from abut.ir.forks import imported
+
+_LIMITS = {"avx2": ("haswell", "avx2,fma,f16c"), "sse": ("x86-64", "sse2")}
+_IDENTITY = (b"vendor_id", b"cpu family", b"model", b"stepping", b"flags")  # in /proc/cpuinfo
+
+
+@dataclass(frozen=True)
+class Processor:
+    triple: str
+    name: str
+    features: frozenset[str]
+    settings: str  # the features as LLVM takes them
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.vector_bytes == 64 or not self.triple.startswith("x86") else 16
+
+    @staticmethod
+    def with_features(triple: str, name: str, features: str) -> Processor:
+        enabled = features.split(",")
+        return Processor(triple, name, frozenset(enabled), ",".join(f"+{one}" for one in enabled))
+
+
+@functools.cache
+def host_processor() -> Processor:
+    """This machine's processor, or the older one that `ABUT_CPU_LIMIT` names."""
+    triple, name, settings = json.loads(_description())
+    features = frozenset(one[1:] for one in settings.split(",") if one.startswith("+"))
+    if limit := os.environ.get("ABUT_CPU_LIMIT"):
+        if limit not in _LIMITS or not features.issuperset(_LIMITS[limit][1].split(",")):
+            raise DeviceError(
+                f"ABUT_CPU_LIMIT is {limit!r}; expected avx2 or sse, if the CPU has it"
+            )
+        return Processor.with_features(triple, *_LIMITS[limit])
+    return Processor(triple, name, features, settings)
+
+
+def _description() -> bytes:
+    """LLVM's. It is cached where the system tells processors apart, to spare loading LLVM."""
+
+    def ask() -> bytes:
+        return json.dumps(imported("abut.backends.cpu.llvm").describe_host()).encode()
+
+    try:
+        with open("/proc/cpuinfo", "rb") as file:
+            first = itertools.takewhile(bytes.strip, file)
+            lines = [line for line in first if line.startswith(_IDENTITY)]
+    except OSError:
+        return ask()
+    if not any(line.startswith(b"flags") for line in lines):
+        return ask()
+    # NumPy asks the processor itself, which under an emulator is not the system's.
+    seen = np.show_config(mode="dicts")["SIMD Extensions"]
+    return cache.compiled(f"{lines} {seen}", f"llvmlite {llvmlite.__version__}", ask)
