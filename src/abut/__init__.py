@@ -22,6 +22,7 @@ from abut.joins.functions import assemble, column_stack, concatenate, dstack, hs
 from abut.joins.plans import Plan, plan
 from abut.joins.quantized import Quantized
 from abut.joins.splits import split, unstack
+from abut.model.collector import paused_collector
 
 if TYPE_CHECKING:
     from abut.frontends.builder.graph import Graph
@@ -68,7 +69,7 @@ __all__ = [
 
 concat = concatenate
 
-# These need ONNX and LLVM, which take far longer to import than a join takes to run.
+# These need ONNX, which takes far longer to import than a join takes to run.
 _LAZY = {
     "FallbackWarning": "abut.model.model",
     "Graph": "abut.frontends.builder.graph",
@@ -81,7 +82,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'abut' has no attribute {name!r}")
-    globals()[name] = value = getattr(imported(_LAZY[name]), name)
+    with paused_collector():
+        globals()[name] = value = getattr(imported(_LAZY[name]), name)
     return value
 
 

@@ -65,8 +65,9 @@ def load(
         elide: Whether joins' inputs are written in place; or the names of the joins to do so for.
         external_data: The folder of the weight files, or their contents by name.
     """
-    content = read_model(source.to_onnx() if isinstance(source, Graph) else source, external_data)
-    return Model(content, device, threads, fallback, elide)
+    source = source.to_onnx() if isinstance(source, Graph) else source
+    with paused_collector():
+        return Model(read_model(source, external_data), device, threads, fallback, elide)
 
 
 class _Parts(NamedTuple):

@@ -9,6 +9,8 @@ from abut.ir.formula import Formula, Symbol
 from abut.ir.network import Engine, Network, Node, Value
 from abut.ir.spec import FLOAT32, Array
 
+_FORMULAS = {"Mul": Formula.of(Symbol.__mul__, 2), "Add": Formula.of(Symbol.__add__, 2)}
+
 
 def split_batch_norms(network: Network) -> None:
     """With constant parameters one is a product and a sum, which fuse and fold as such."""
@@ -40,8 +42,7 @@ def _product_and_sum(node: Node) -> list[Node]:
 
 
 def _arithmetic(op: str, name: str, x: Value, constant: Array, result: Value) -> Node:
-    formula = Formula.of(Symbol.__mul__ if op == "Mul" else Symbol.__add__, 2)
-    return Node(op, name, [x, Value.of(name, constant)], [result], formula=formula)
+    return Node(op, name, [x, Value.of(name, constant)], [result], formula=_FORMULAS[op])
 
 
 def simplify_convolutions(network: Network, keep: Keep = np.asarray) -> None:

@@ -29,6 +29,7 @@ def packed(
     # A matrix mostly lies row by row, so that each panel would read all of its pages.
     by_rows = arrange is None and abs(weights.strides[-2]) > abs(weights.strides[-1])
     height = max(_PIECE_BYTES // weights[..., 0, :].nbytes, 1) if by_rows else max(*inner, 1)
+    is_large = weights.nbytes > _PIECE_BYTES
     for top in range(0, inner[-1], height):
         band = weights if arrange else weights[..., top : top + height, :]
         for first in range(0, outputs, panels.width):
@@ -36,9 +37,10 @@ def packed(
             width = round_up(used := plain.shape[-1], panels.lanes)
             panel = result[:, first * rows : (first + width) * rows].reshape(groups, *inner, width)
             panel[..., top : top + height, :used] = plain if arrange is None else arrange(plain)
-            if not by_rows and weights.nbytes > _PIECE_BYTES:
+            if is_large and not by_rows:
                 release(plain)
-        release(band)
+        if is_large:
+            release(band)
     return result
 
 
