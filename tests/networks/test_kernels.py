@@ -20,6 +20,7 @@ from abut.backends.cpu.render import render
 from abut.backends.cpu.scheduler import launch, work
 from abut.backends.interface import Place
 from abut.compute.lowering import lower, new_context
+from abut.compute.packing import PackedWeights
 from abut.compute.suppression.kernel import suppress
 from abut.ir.step import Step
 from abut.ir.target import Target
@@ -85,7 +86,9 @@ def test_the_cases_reach_every_method():
         (plan_of(model) for model, _ in CASES.values()),
     )
     kernels = {
-        step.kernel for plan in plans for step in lower(new_context(target, {}), plan.operations)
+        step.kernel
+        for plan in plans
+        for step in lower(new_context(target, PackedWeights()), plan.operations)
     }
     assert {"convolve", "winograd", "slide_window", "sweep", "resample", "sample"} <= {
         k.name for k in kernels
@@ -104,7 +107,7 @@ def test_compiles_for_neon():
     steps = [
         step
         for name in SAMPLE
-        for step in lower(new_context(target, {}), plan_of(CASES[name][0]).operations)
+        for step in lower(new_context(target, PackedWeights()), plan_of(CASES[name][0]).operations)
     ]
     for kernel in {launch(), work(), *(step.kernel for step in steps)}:
         code = llvm.object_code(render(trace(kernel), neon.triple), neon)

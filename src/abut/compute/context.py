@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,7 @@ from abut.compute.map.lookup import Indexing
 from abut.compute.move import gpu_lowering as gpu_moves
 from abut.compute.move.conversions import can_cast
 from abut.compute.move.lowering import lower_moves
-from abut.compute.packing import arranged
+from abut.compute.packing import PackedWeights, arranged
 from abut.compute.strips import Access, Fusion
 from abut.ir.derived import tabulated
 from abut.ir.dtypes import DType
@@ -31,7 +31,7 @@ _SPAN = 4096  # elements of the last axis in one CPU task
 @dataclass
 class Context:
     device: Target
-    packed: MutableMapping[Hashable, View]  # weights in the kernels' layouts, of all plans
+    packed: PackedWeights  # weights in the kernels' layouts, of all plans
     sweep: Callable[[Context, Sweep], None]  # its lowering, which in turn needs a context
     may_smear: bool = True  # whether an output may feel inputs that it does not depend on
     has_smeared: bool = False

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 from abut.compute.context import Context
 from abut.compute.limits import Refusal, check_operation, check_step
 from abut.compute.map.lowering import lower_sweep
+from abut.compute.packing import PackedWeights
 from abut.compute.product.lowering import lower_convolution
 from abut.compute.sampling.regions import lower_region_pool
 from abut.compute.sampling.resample import lower_resample
@@ -21,7 +22,6 @@ from abut.ir.control import Block, Branch, Repeat
 from abut.ir.operations import Operation
 from abut.ir.step import Step
 from abut.ir.target import Target
-from abut.ir.view import View
 
 _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
     operations.Copy: lambda context, copy: context.move(copy.moves),
@@ -37,9 +37,7 @@ _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
 }
 
 
-def new_context(
-    device: Target, packed: MutableMapping[Hashable, View], may_smear: bool = True
-) -> Context:
+def new_context(device: Target, packed: PackedWeights, may_smear: bool = True) -> Context:
     return Context(device, packed, lower_sweep, may_smear)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from abut.backends.interface import Backend, Place
 from abut.compute.lowering import lower, new_context
+from abut.compute.packing import PackedWeights
 from abut.ir.control import Block, leaves
 from abut.ir.operations import Chain, Operation, Sweep
 from abut.ir.spec import FLOAT32
@@ -51,7 +52,7 @@ def measure_peaks(backend: Backend) -> Peaks:
     multiply = Step(
         multiply_add(device.lanes), (tasks,), {"values": rows, "rounds": rounds}, flops=flops
     )
-    steps = [*leaves(lower(new_context(device, {}), copies)), multiply]
+    steps = [*leaves(lower(new_context(device, PackedWeights()), copies)), multiply]
     program = backend.prepare(steps, {source.buffer: Place(0), target.buffer: Place(1)})
     memories = [backend.allocate(source.nbytes) for _ in range(2)]
     timings = zip(*(program.time(memories) for _ in range(20)), strict=True)

@@ -9,12 +9,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Generator, Hashable, Iterator, MutableMapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from abut.compute.packing import PackedWeights
 from abut.ir.control import Block
 from abut.ir.move import Move
 from abut.ir.operations import Convolution, Copy, Operation
@@ -34,7 +35,7 @@ class _Origins(NamedTuple):
 
 
 def fold_shuffles(
-    program: Block[Operation], outputs: Collection[Buffer], packed: MutableMapping[Hashable, View]
+    program: Block[Operation], outputs: Collection[Buffer], packed: PackedWeights
 ) -> Block[Operation]:
     """A program with control flow stays as it is."""
     operations = [work for work in program if isinstance(work, Operation)]
@@ -93,7 +94,7 @@ def _channels(view: View, order: Sequence[int], pixels: int) -> Array | None:
 
 
 class _Folder:
-    def __init__(self, operations: list[Operation], packed: MutableMapping[Hashable, View]) -> None:
+    def __init__(self, operations: list[Operation], packed: PackedWeights) -> None:
         self.operations, self.packed = operations, packed
         self.buffers: dict[Buffer, int] = {}
         self.pixels: dict[Buffer, int] = {}  # of those that a convolution made, and their copies

@@ -10,7 +10,7 @@ from abut.compute.map.lowering import lower_sweep
 from abut.compute.product.gpu_lowering import lower_tiled
 from abut.compute.product.kernel import TABLE_SLACK, TILE_HEIGHTS, Depth, convolve
 from abut.compute.product.packing import pack_open
-from abut.compute.product.panels import pack_weights
+from abut.compute.product.panels import held_panels, pack_weights
 from abut.compute.product.reshaping import (
     is_dilated,
     is_pointwise,
@@ -69,7 +69,7 @@ def lower_convolution(context: Context, work: Convolution) -> None:
         context.has_smeared |= work.source.shape[4] > channels
     if not context.device.is_cpu:
         _lower_for_gpu(context, work)
-    elif context.may_smear and (method := choose_method(work, context.device)):
+    elif context.may_smear and (method := choose_method(context, work)):
         context.has_smeared = True
         lower_winograd(context, work, method)
     else:
@@ -115,7 +115,7 @@ def _lower_direct(context: Context, work: Convolution) -> None:
         most = min(most, _SMALL_BLOCK)
     product = Product(pixels, groups, outputs, most, _PIXEL_CYCLES * (1 + is_staged), TILE_HEIGHTS)
     narrow = replace(device, vector_bytes=device.vector_bytes * 4 // source.dtype.itemsize)
-    panels, block, grid = share(product, narrow)
+    panels, block, grid = share(product, narrow, held_panels(context, work.weights).get(None, ()))
     panels = panels._replace(type=type_of(source.dtype))
     weights = (pack_weights if work.weights.is_fixed else pack_open)(context, work.weights, panels)
     if not is_open([pixels]) and pixels < _FEW_ROWS:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from abut.compute.context import Context
 from abut.compute.product.tile import Panels
@@ -14,6 +15,22 @@ from abut.ir.spec import Array, round_up
 from abut.ir.view import View
 
 _PIECE_BYTES = 2 << 20  # of plain weights, that are in memory at a time
+
+
+class Paneled(NamedTuple):
+    """A layout: the method of convolution, which is None for the direct one, and its panels."""
+
+    method: Hashable
+    panels: Panels
+
+
+def held_panels(context: Context, weights: View) -> dict[Hashable, list[Panels]]:
+    """By method, the panels in which some plan holds the weights already."""
+    held: dict[Hashable, list[Panels]] = {}
+    for layout in context.packed.layouts(weights):
+        if isinstance(layout, Paneled):
+            held.setdefault(layout.method, []).append(layout.panels)
+    return held
 
 
 def packed(
@@ -47,7 +64,7 @@ def packed(
 def pack_weights(context: Context, weights: View, panels: Panels) -> View:
     """A convolution's weights in panels: packed now if constant, or else by a step of each run."""
     if weights.buffer.constant is not None:
-        return context.pack(weights, panels, lambda values: packed(values, panels))
+        return context.pack(weights, Paneled(None, panels), lambda values: packed(values, panels))
     groups, *inner, outputs = weights.shape
     rows = weights.size // groups // outputs
     result = View.dense((groups, rows * round_up(outputs, panels.lanes)), weights.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from abut.compute.product.tile import LINE, Panels
@@ -40,13 +41,17 @@ def odd_lines(floats: int) -> int:
     return (ceil_divide(floats, LINE) // 2 * 2 + 1) * LINE
 
 
-def share(product: Product, device: Target) -> Sharing:
-    """The cut with which the slowest thread is done soonest, at the typical sizes."""
+def share(product: Product, device: Target, held: Sequence[Panels] = ()) -> Sharing:
+    """The cut with which the slowest thread is done soonest, at the typical sizes.
+
+    Weights that are `held` in some panels stay in those, as another width is not worth a copy.
+    """
+    widths = tuple(sorted({panels.vectors for panels in held}, reverse=True))
     if not is_open(product):
-        return _cut(product, device, *_choose(product, device))
+        return _cut(product, device, *_choose(product, device, widths))
     usual = Product(*map(typical, product[:4]), *product[4:])  # type: ignore[call-arg]
     groups = usual.groups
-    vectors, _ = _choose(usual, device)
+    vectors, _ = _choose(usual, device, widths)
     panels, _, (_, _, count) = _cut(usual, device, vectors, 1)
     tallest, *_, lowest = panels.heights(vectors, product.heights)
     most = max(usual.most_rows // tallest, 1) * tallest
@@ -70,10 +75,10 @@ def _block(rows: int, most: int, fewest: int, tallest: int, lowest: int, ways: i
 
 
 @functools.lru_cache(4096)
-def _choose(product: Product, device: Target) -> tuple[int, int]:
+def _choose(product: Product, device: Target, widths: tuple[int, ...]) -> tuple[int, int]:
     """The vectors in a panel, and the ways through the rows."""
     total = ceil_divide(product.outputs, device.lanes)
-    widths = (4, 3, 2) if device.registers >= 32 else (2, 3)
+    widths = widths or ((4, 3, 2) if device.registers >= 32 else (2, 3))
     # Threads form a grid: so many ways through the rows, the rest through the outputs.
     ways = [count for count in range(1, device.threads + 1) if device.threads % count == 0]
     cuts = {

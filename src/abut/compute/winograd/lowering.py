@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from abut.compute.context import Context, fuse, traffic, zeros
-from abut.compute.product.panels import packed
+from abut.compute.product.panels import Paneled, held_panels, packed
 from abut.compute.product.reshaping import is_dilated
 from abut.compute.product.sharing import PRODUCTS_PER_CYCLE, Product, odd_lines, share
 from abut.compute.product.tile import MOST_ROWS
@@ -31,18 +31,29 @@ _WEIGHT_CYCLES = 4  # to transform one vector of weights for one point
 _MEMORY_BYTES_PER_CYCLE = 12  # for all threads together; weights seldom stay in any cache
 _LEAST_BYTES_PER_CYCLE = 4  # for one of many threads
 _LARGEST_BLOCK = 36
+# How many times as fast a method must be to earn a first copy of the weights, a second, a third.
+_COPY_PRICES = (1, 1.25, math.inf)
 
 
-def choose_method(work: Convolution, device: Target) -> Method | None:
-    """The method that costs least, or None if that is direct convolution."""
+def choose_method(context: Context, work: Convolution) -> Method | None:
+    """The method that costs least, or None if that is direct convolution.
+
+    Each method takes a copy of the weights, so one that they are packed for already is favoured.
+    """
     methods = [
         Method(patch, transforms_weights)
         for patch in possible_patches(work)
         for transforms_weights in (False, True)
     ]
-    return (
-        min([None, *methods], key=lambda method: _cycles(work, method, device)) if methods else None
-    )
+    if not methods:
+        return None
+    held = held_panels(context, work.weights)
+    price = _COPY_PRICES[min(len(held), len(_COPY_PRICES) - 1)]
+
+    def cost(method: Method | None) -> float:
+        return _cycles(work, method, context.device) * (1 if method in held else price)
+
+    return min([None, *methods], key=cost)
 
 
 def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
@@ -93,9 +104,11 @@ def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
     room = device.core_cache * 3 // 4 - patch.points * groups * channels * outputs * 4
     most = min(room // patch_bytes, 24) if room >= 12 * patch_bytes else _LARGEST_BLOCK
     product = Product(patches, groups, outputs, most, _TRANSFORM_CYCLES / lanes, TILE_HEIGHTS)
-    panels, block, grid = share(product, device)
+    panels, block, grid = share(product, device, held_panels(context, work.weights).get(method, ()))
     arrange = functools.partial(_arranged, method)
-    weights = context.pack(work.weights, (method, panels), lambda w: packed(w, panels, arrange))
+    weights = context.pack(
+        work.weights, Paneled(method, panels), lambda w: packed(w, panels, arrange)
+    )
 
     rows = block + MOST_ROWS
     planes = (rows * round_up(channels, lanes), rows * panels.width, CHUNK * panels.width)
