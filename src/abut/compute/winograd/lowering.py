@@ -33,6 +33,7 @@ _LEAST_BYTES_PER_CYCLE = 4  # for one of many threads
 _LARGEST_BLOCK = 36
 # How many times as fast a method must be to earn a first copy of the weights, a second, a third.
 _COPY_PRICES = (1, 1.25, math.inf)
+_MUCH_BYTES, _BYTE_PRICE = 3 << 20, 0.08  # speed is not worth any amount of memory
 
 
 def choose_method(context: Context, work: Convolution) -> Method | None:
@@ -51,9 +52,19 @@ def choose_method(context: Context, work: Convolution) -> Method | None:
     price = _COPY_PRICES[min(len(held), len(_COPY_PRICES) - 1)]
 
     def cost(method: Method | None) -> float:
-        return _cycles(work, method, context.device) * (1 if method in held else price)
+        cycles = _cycles(work, method, context.device)
+        return cycles if method in held else (cycles + _rent(work, method)) * price
 
     return min([None, *methods], key=cost)
+
+
+def _rent(work: Convolution, method: Method | None) -> float:
+    """The cycles that a method must save, if it makes a group's weights much larger."""
+    if method is None or method.transforms_weights:
+        return 0
+    plain = work.weights.nbytes / work.weights.shape[0]
+    added = plain * method.patch.points / method.patch.taps - plain
+    return added * _BYTE_PRICE if added >= _MUCH_BYTES else 0
 
 
 def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
