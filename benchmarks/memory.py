@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import real_models as real
 from onnx import helper
-from real_models import INPUTS, noise
 
 _ENGINES = {
     "abut": "import abut; run = abut.load(path, threads=2).run",
@@ -54,7 +54,7 @@ def write_large(path, layers=16, width=2048, hidden=8192):
                 tensor.external_data.add(key="location", value=Path(data.name).name)
                 tensor.external_data.add(key="offset", value=str(data.tell()))
                 tensor.external_data.add(key="length", value=str(4 * width * hidden))
-                data.write(noise(*shape) / np.float32(2 * shape[0] ** 0.5))
+                data.write(real.noise(*shape) / np.float32(2 * shape[0] ** 0.5))
                 tensors.append(tensor)
             nodes += [
                 helper.make_node("MatMul", [x, f"up{layer}"], [f"wide{layer}"]),
@@ -66,7 +66,7 @@ def write_large(path, layers=16, width=2048, hidden=8192):
     graph = helper.make_graph(nodes, "large", *ports, tensors)
     opsets = [helper.make_opsetid("", 17)]
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
-    return [{"x": noise(rows, width)} for rows in (1, 32)]
+    return [{"x": real.noise(rows, width)} for rows in (1, 32)]
 
 
 def megabytes(engine, path, samples, cache=None):
@@ -80,9 +80,10 @@ def megabytes(engine, path, samples, cache=None):
 
 
 def measure(name, options):
+    real.RANDOM = np.random.default_rng(options.seed)  # the same inputs, whatever came before
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         path = Path(scratch if name == "large" else options.folder, f"{name}.onnx")
-        samples = write_large(path) if name == "large" else INPUTS[name]()
+        samples = write_large(path) if name == "large" else real.INPUTS[name]()
         if not options.cold:
             megabytes("abut", path, samples)
         return [
@@ -96,10 +97,11 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--cold", action="store_true", help="start from an empty kernel cache")
+    parser.add_argument("--seed", type=int, default=0)
     options, ratios = parser.parse_args(), []
     print("| model | abut | ONNX Runtime | ratio | anonymous: abut | ONNX Runtime | abut's file |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for name in options.names or [*INPUTS, "large"]:
+    for name in options.names or [*real.INPUTS, "large"]:
         (peak, anonymous, on_disk), (their_peak, their_anonymous, _) = measure(name, options)
         ratios.append(peak / their_peak)
         print(

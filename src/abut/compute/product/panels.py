@@ -18,18 +18,18 @@ _PIECE_BYTES = 2 << 20  # of plain weights, that are in memory at a time
 
 
 class Paneled(NamedTuple):
-    """A layout: the method of convolution, which is None for the direct one, and its panels."""
+    """A layout: the form that a method gives the weights (None if direct), and the panels."""
 
-    method: Hashable
+    form: Hashable
     panels: Panels
 
 
 def held_panels(context: Context, weights: View) -> dict[Hashable, list[Panels]]:
-    """By method, the panels in which some plan holds the weights already."""
+    """By form, the panels in which some plan holds the weights already."""
     held: dict[Hashable, list[Panels]] = {}
     for layout in context.packed.layouts(weights):
         if isinstance(layout, Paneled):
-            held.setdefault(layout.method, []).append(layout.panels)
+            held.setdefault(layout.form, []).append(layout.panels)
     return held
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Collection, Hashable
 
 import numpy as np
 
@@ -31,16 +32,14 @@ _WEIGHT_CYCLES = 4  # to transform one vector of weights for one point
 _MEMORY_BYTES_PER_CYCLE = 12  # for all threads together; weights seldom stay in any cache
 _LEAST_BYTES_PER_CYCLE = 4  # for one of many threads
 _LARGEST_BLOCK = 36
-# How many times as fast a method must be to earn a first copy of the weights, a second, a third.
-_COPY_PRICES = (1, 1.25, math.inf)
-_MUCH_BYTES, _BYTE_PRICE = 3 << 20, 0.08  # speed is not worth any amount of memory
+
+# Speed is not worth any amount of memory. These are the cycles that each byte has to save.
+_GROWTH_PRICE, _LARGE_GROWTH = 0.08, 3 << 20  # in the first form of a layer's weights
+_COPY_PRICE, _MOST_FORMS = 0.2, 2  # in another form
 
 
 def choose_method(context: Context, work: Convolution) -> Method | None:
-    """The method that costs least, or None if that is direct convolution.
-
-    Each method takes a copy of the weights, so one that they are packed for already is favoured.
-    """
+    """The method that costs least, with its memory, or None if that is direct convolution."""
     methods = [
         Method(patch, transforms_weights)
         for patch in possible_patches(work)
@@ -49,22 +48,27 @@ def choose_method(context: Context, work: Convolution) -> Method | None:
     if not methods:
         return None
     held = held_panels(context, work.weights)
-    price = _COPY_PRICES[min(len(held), len(_COPY_PRICES) - 1)]
-
-    def cost(method: Method | None) -> float:
-        cycles = _cycles(work, method, context.device)
-        return cycles if method in held else (cycles + _rent(work, method)) * price
-
-    return min([None, *methods], key=cost)
+    return min(
+        [None, *methods],
+        key=lambda one: _cycles(work, one, context.device) + _rent(work, one, held),
+    )
 
 
-def _rent(work: Convolution, method: Method | None) -> float:
-    """The cycles that a method must save, if it makes a group's weights much larger."""
-    if method is None or method.transforms_weights:
+def _form(method: Method | None) -> Hashable:
+    """A kernel that transforms the weights itself reads the same ones, whatever its patch."""
+    return "taps" if method and method.transforms_weights else method
+
+
+def _rent(work: Convolution, method: Method | None, held: Collection[Hashable]) -> float:
+    """What one group's weights cost in the method's form, in cycles, beside the forms `held`."""
+    if _form(method) in held:
         return 0
-    plain = work.weights.nbytes / work.weights.shape[0]
-    added = plain * method.patch.points / method.patch.taps - plain
-    return added * _BYTE_PRICE if added >= _MUCH_BYTES else 0
+    nbytes = plain = work.weights.nbytes / work.weights.shape[0]
+    if method is not None and not method.transforms_weights:
+        nbytes *= method.patch.points / method.patch.taps
+    if held:
+        return nbytes * _COPY_PRICE if len(held) < _MOST_FORMS else math.inf
+    return (nbytes - plain) * _GROWTH_PRICE if nbytes - plain >= _LARGE_GROWTH else 0
 
 
 def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
@@ -115,10 +119,12 @@ def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
     room = device.core_cache * 3 // 4 - patch.points * groups * channels * outputs * 4
     most = min(room // patch_bytes, 24) if room >= 12 * patch_bytes else _LARGEST_BLOCK
     product = Product(patches, groups, outputs, most, _TRANSFORM_CYCLES / lanes, TILE_HEIGHTS)
-    panels, block, grid = share(product, device, held_panels(context, work.weights).get(method, ()))
+    panels, block, grid = share(
+        product, device, held_panels(context, work.weights).get(_form(method), ())
+    )
     arrange = functools.partial(_arranged, method)
     weights = context.pack(
-        work.weights, Paneled(method, panels), lambda w: packed(w, panels, arrange)
+        work.weights, Paneled(_form(method), panels), lambda w: packed(w, panels, arrange)
     )
 
     rows = block + MOST_ROWS
