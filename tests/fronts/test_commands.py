@@ -79,6 +79,72 @@ def test_open_shapes(command):
         assert result["joins"][0]["bytes"] == 2 * 16 * 3 * 6 * 4
 
 
+def save_decoder():
+    ports = {
+        "new": (np.float32, ("batch", "length")),
+        "past": (np.float32, ("batch", "past.0")),
+        "mask": (np.float32, ("batch", "past.0 + length")),
+    }
+    nodes = [node("Concat", "past new", "all", axis=1), node("Mul", "all mask", "y")]
+    onnx.save(model_of(nodes, ports, "y"), "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("options", "batch"),
+    [
+        ("--size length=3 --size past.0=4", 1),
+        ("--size length=3 --size past.0=4 --size batch=2", 2),
+        ("--shape new=5x3 --size past.0=4", 5),
+    ],
+)
+def test_sizes_by_name(command, options, batch):
+    save_decoder()
+    shapes = command.json("explain", "model.onnx", *options.split())["shapes"]
+    assert shapes == {"new": [batch, 3], "past": [batch, 4], "mask": [batch, 7]}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("explain --size length=3", "give --size past.0=? or --shape past=?x?"),
+        ("explain --size width=3", "['width']; expected some of ['batch', 'length', 'past.0']"),
+        ("explain --size 3", "expected NAME=SIZE"),
+        ("explain --size length=1..3", "only bench"),
+        ("bench --size length=-1", "expected whole numbers"),
+        ("bench --size length=9..3", "rising ranges"),
+        ("bench --shape new=1x3..9:0", "rising ranges"),
+        ("bench --size length=2..9 --size past.0=1 --shape mask=1x2", "with new 1x"),
+    ],
+)
+def test_bad_sizes(command, arguments, words):
+    save_decoder()
+    assert words in command.error(*arguments.split(), "model.onnx")
+
+
+def test_bench_gives_each_runtime_the_same_changing_sizes(command, monkeypatch):
+    seen = {"numpy": [], "onnx": []}
+
+    def peer(name, most_calls):
+        def call(inputs):
+            seen[name].append(inputs["mask"].shape)
+            assert len(seen[name]) < most_calls, "worn out"
+            return [np.hstack([inputs["past"], inputs["new"]]) * inputs["mask"]]
+
+        return lambda path, shapes, threads: call
+
+    peers = {"onnxruntime": bench._onnxruntime, "numpy": peer("numpy", np.inf)}
+    monkeypatch.setattr(bench, "_PEERS", peers | {"onnx": peer("onnx", 23)})
+    save_decoder()
+    options = ("--shape", "new=1..2x4", "--size", "past.0=0..20:10", "--seconds", "0.01")
+    result = command.json("bench", "model.onnx", *options)
+    assert (result["shapes"]["mask"], result["largest_shapes"]["mask"]) == ([1, 4], [2, 24])
+    assert set(seen["numpy"]) == {(batch, n) for batch in (1, 2) for n in (4, 14, 24)}
+    assert seen["onnx"] == seen["numpy"][:23] and "worn out" in result["absent"]["onnx"]
+    assert [one["name"] for one in result["runtimes"]] == ["abut", *peers]
+    assert len({(one["calls"], one["largest_difference"]) for one in result["runtimes"]}) == 1
+    assert "mask 1..2x4..24" in command.text("bench", "model.onnx", *options)
+
+
 def test_an_input_that_decides_a_shape(command):
     inputs = {"x": normal(1, 1, 2, 2), "scales": np.float32([1, 1, 2, 3])}
     nodes = [node("Resize", "x - scales", "r"), node("Concat", "r r", "y", axis=1)]
@@ -129,10 +195,10 @@ def test_bench(command, monkeypatch):
 
 
 def test_bench_reports_peers_that_differ_or_fail(command, monkeypatch):
-    def wrong(path, inputs, threads):
-        return lambda: [abut.load(path).run(inputs)["y"] + np.float32(0.25)]
+    def wrong(path, shapes, threads):
+        return lambda inputs: [abut.load(path).run(inputs)["y"] + np.float32(0.25)]
 
-    def broken(path, inputs, threads):
+    def broken(path, shapes, threads):
         raise RuntimeError("no such\noperator")
 
     monkeypatch.setattr(bench, "_PEERS", {"numpy": wrong, "onnx": broken})

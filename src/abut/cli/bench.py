@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import math
 import os
+import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,22 +17,50 @@ import numpy as np
 
 from abut.backends.cpu.machine import thread_count
 from abut.cli import terminal, wording
-from abut.cli.inputs import choose_shapes, random_inputs
-from abut.cli.timing import median_seconds
-from abut.ir.spec import Array, Shape
+from abut.cli.inputs import random_inputs
+from abut.cli.sizes import Sizes
+from abut.cli.timing import median_seconds, stream_seconds
+from abut.ir.errors import ShapeError
+from abut.ir.spec import Array
 from abut.model.model import Model
 
-Call: TypeAlias = Callable[[], Sequence[Array]]  # runs once, and gives the outputs in order
+Inputs: TypeAlias = dict[str, Array]
+Call: TypeAlias = Callable[[Inputs], Sequence[Array]]  # runs once, and gives the outputs in order
+Open: TypeAlias = dict[str, list[int]]  # each input's shape, with -1 for a size that varies
+
+_WARM_UP = 20  # calls, where sizes vary
 
 
 def bench(
-    model: Model, path: Path, given: Mapping[str, Shape], threads: int | None, seconds: float
+    model: Model, path: Path, sizes: Sizes, threads: int | None, seconds: float
 ) -> dict[str, Any]:
-    shapes, threads = choose_shapes(given, model.inputs), thread_count(threads)
-    inputs = random_inputs(shapes, model.inputs)
-    calls: dict[str, Call] = {"abut": lambda: list(model.run(inputs).values())}
+    least, most = (sizes.chosen(model.inputs, itemgetter(end)) for end in (0, -1))
+    largest, pick = random_inputs(most, model.inputs), random.Random(0).choice
+    shapes = {
+        name: [
+            low if low == high else -1 for low, high in zip(least[name], most[name], strict=True)
+        ]
+        for name in least
+    }
+
+    def draw() -> Inputs:
+        return {
+            name: largest[name].ravel()[: math.prod(shape)].reshape(shape)
+            for name, shape in sizes.chosen(model.inputs, pick).items()
+        }
+
+    def own(inputs: Inputs) -> Sequence[Array]:
+        try:
+            return list(model.run(inputs).values())
+        except ShapeError as error:
+            drawn = {"device": model.device, "shapes": {k: x.shape for k, x in inputs.items()}}
+            raise ShapeError(f"{wording.setting(drawn)}: {error}") from error
+
+    threads, samples = thread_count(threads), [draw() for _ in range(_WARM_UP if sizes.vary else 1)]
     with terminal.working("Compiling"):
-        ours = calls["abut"]()
+        for sample in samples:
+            ours = own(sample)
+    calls: dict[str, Call] = {"abut": own}
     differences, absent = {"abut": _difference(ours, ours)}, {}
     for name, prepare in _PEERS.items():
         if importlib.util.find_spec(name) is None:
@@ -36,45 +68,89 @@ def bench(
             continue
         try:
             with terminal.working(f"Loading the model in {name}"):
-                call = prepare(path, inputs, threads)
-                differences[name], calls[name] = _difference(ours, call()), call
+                call = prepare(path, shapes, threads)
+                for sample in samples:
+                    theirs = call(sample)
+                differences[name], calls[name] = _difference(ours, theirs), call
         except Exception as error:  # their errors have no base of their own
-            absent[name] = f"it failed: {' '.join(str(error).split())}"
+            absent[name] = _failure(error)
+    timed = {name: _guarded(name, call, absent) for name, call in calls.items()} | {"abut": own}
     runtimes = [
         {
             "name": name,
             "version": sys.modules[name].__version__.partition("-")[0],
             "device": model.device if name == "abut" else "cpu",
-            "seconds": median,
+            **figures,
             **differences[name],
         }
-        for name, median in median_seconds(calls, seconds).items()
+        for name, figures in _figures(timed, draw, sizes.vary, seconds).items()
+        if name not in absent
     ]
-    setting = {"model": path.name, "device": model.device, "shapes": shapes, "threads": threads}
-    return setting | {"runtimes": runtimes, "absent": absent}
+    setting = {"model": path.name, "device": model.device, "shapes": least, "threads": threads}
+    ranges = {"largest_shapes": most} if sizes.vary else {}
+    return setting | ranges | {"runtimes": runtimes, "absent": absent}
 
 
 def show(result: dict[str, Any]) -> None:
     heading = f"{result['model']} {wording.setting(result)} and {result['threads']} CPU threads"
     terminal.say(heading, "bold")
-    ours = result["runtimes"][0]
+    ours, columns = result["runtimes"][0], {"seconds": ">Median"}
+    if "largest_shapes" in result:
+        columns = {"mean_seconds": ">Mean", **columns, "tail_seconds": ">99th percentile"}
+    compared = next(iter(columns))
     terminal.table(
-        ["Runtime", "Device", ">Median", ">Over abut", ">Largest difference"],
+        ["Runtime", "Device", *columns.values(), ">Over abut", ">Largest difference"],
         [
             [
                 f"{one['name']} {one['version']}",
                 one["device"],
-                terminal.duration(one["seconds"]),
-                f"{one['seconds'] / ours['seconds']:.2f}x",
+                *(terminal.duration(one[key]) for key in columns),
+                f"{one[compared] / ours[compared]:.2f}x",
                 "" if one is ours else f"{one['largest_difference']:.1e}",
             ]
             for one in result["runtimes"]
         ],
     )
+    if "calls" in ours:
+        terminal.say(f"Each had the same {ours['calls']:,} calls, with sizes drawn at random.")
     if result["runtimes"][1:]:
         terminal.say(f"For scale, abut's outputs reach {ours['largest_value']:.3g}.")
     for name, why in result["absent"].items():
         terminal.say(f"{name} was not timed, as {why}")
+
+
+def _figures(
+    calls: Mapping[str, Call], draw: Callable[[], Inputs], sizes_vary: bool, seconds: float
+) -> dict[str, dict[str, float]]:
+    if not sizes_vary:
+        bound = {name: functools.partial(call, draw()) for name, call in calls.items()}
+        return {name: {"seconds": x} for name, x in median_seconds(bound, seconds).items()}
+    return {
+        name: {
+            "seconds": float(np.median(times)),
+            "mean_seconds": float(np.mean(times)),
+            "tail_seconds": float(np.percentile(times, 99)),
+            "calls": len(times),
+        }
+        for name, times in stream_seconds(calls, draw, seconds).items()
+    }
+
+
+def _guarded(name: str, call: Call, absent: dict[str, str]) -> Call:
+    """A peer may fail only at some of the sizes. It then drops out."""
+
+    def guarded(inputs: Inputs) -> Sequence[Array]:
+        try:
+            return () if name in absent else call(inputs)
+        except Exception as error:
+            absent[name] = _failure(error)
+            return ()
+
+    return guarded
+
+
+def _failure(error: Exception) -> str:
+    return f"it failed: {' '.join(str(error).split())}"
 
 
 def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> dict[str, float]:
@@ -91,17 +167,17 @@ def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> dict[str, flo
     return {"largest_difference": np.max(differences), "largest_value": np.max(values)}
 
 
-def _onnxruntime(path: Path, inputs: dict[str, Array], threads: int) -> Call:
+def _onnxruntime(path: Path, shapes: Open, threads: int) -> Call:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when it is imported
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, inputs)
+    return lambda inputs: session.run(None, inputs)
 
 
-def _openvino(path: Path, inputs: dict[str, Array], threads: int) -> Call:
+def _openvino(path: Path, shapes: Open, threads: int) -> Call:
     # Importing OpenVINO reports to Intel, unless this package cannot be imported.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
@@ -113,9 +189,9 @@ def _openvino(path: Path, inputs: dict[str, Array], threads: int) -> Call:
     }
     core = openvino.Core()
     network = core.read_model(path)
-    network.reshape({name: list(array.shape) for name, array in inputs.items()})
+    network.reshape(shapes)
     request = core.compile_model(network, "CPU", settings).create_infer_request()
-    return lambda: request.infer(inputs, share_inputs=True).to_tuple()
+    return lambda inputs: request.infer(inputs, share_inputs=True).to_tuple()
 
 
 _PEERS = {"onnxruntime": _onnxruntime, "openvino": _openvino}

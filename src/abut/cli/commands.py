@@ -12,6 +12,7 @@ from typer import Argument, Option
 import abut
 from abut.cli import terminal
 from abut.cli.images import Fit, Preparation
+from abut.cli.sizes import Sizes
 from abut.ir.errors import ArgumentError
 from abut.ir.spec import Shape
 
@@ -29,6 +30,14 @@ Shapes = Annotated[
         "--shape",
         metavar="SHAPE",
         help="An input's shape, where the model leaves it open: 1x3x224x224 or NAME=1x3x224x224.",
+    ),
+]
+NamedSizes = Annotated[
+    list[str] | None,
+    Option(
+        "--size",
+        metavar="NAME=SIZE",
+        help="A size that the model names, for every input that has it: sequence_length=32.",
     ),
 ]
 
@@ -99,6 +108,7 @@ def run(
 def explain(
     model: ModelFile,
     shapes: Shapes = None,
+    named: NamedSizes = None,
     files: Annotated[
         list[str] | None,
         Option(
@@ -115,9 +125,9 @@ def explain(
     """Say which joins are free, which copy and why, and how much memory a run takes."""
     from abut.cli import explain
 
-    result = explain.explain(
-        _load(model, device, threads), model.name, _shapes(shapes), files or [], html
-    )
+    if (sizes := Sizes.parsed(shapes, named)).vary:
+        raise ArgumentError("a size is a range, which only bench takes; expected one number")
+    result = explain.explain(_load(model, device, threads), model.name, sizes, files or [], html)
     _print(result, explain.show, as_json)
 
 
@@ -125,15 +135,20 @@ def explain(
 def bench(
     model: ModelFile,
     shapes: Shapes = None,
+    named: NamedSizes = None,
     seconds: Annotated[float, Option(min=0.01, help="How long to time each runtime.")] = 2,
     device: Device = "cpu",
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time a model beside ONNX Runtime and OpenVINO, where they are installed."""
+    """Time a model beside ONNX Runtime and OpenVINO, where they are installed.
+
+    Any size may be a range, such as 5..128 or 96..960:32. Each call then draws its own from it.
+    """
     from abut.cli import bench
 
-    result = bench.bench(_load(model, device, threads), model, _shapes(shapes), threads, seconds)
+    sizes = Sizes.parsed(shapes, named)
+    result = bench.bench(_load(model, device, threads), model, sizes, threads, seconds)
     _print(result, bench.show, as_json)
 
 
@@ -168,12 +183,6 @@ def _print(result: dict[str, Any], show: Callable[[dict[str, Any]], None], as_js
 def _load(path: Path, device: str, threads: int | None) -> "abut.Model":
     with terminal.working(f"Loading {path}"):
         return abut.load(path, device=device.split(","), threads=threads)
-
-
-def _shapes(texts: list[str] | None) -> dict[str, Shape]:
-    """A shape that names no input is under the empty name."""
-    parts = (text.rpartition("=") for text in texts or ())
-    return {name: _sizes("--shape", sizes) for name, _, sizes in parts}
 
 
 def _sizes(option: str, text: str) -> Shape:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from abut.cli import page, terminal, wording
 from abut.cli.files import replacing
 from abut.cli.images import Preparation
-from abut.cli.inputs import choose_shapes, named_sample, random_inputs, read_samples
-from abut.ir.spec import Shape
+from abut.cli.inputs import named_sample, random_inputs, read_samples
+from abut.cli.sizes import Sizes
 from abut.model.model import Model
 from abut.model.wording import findings
 
 
 def explain(
-    model: Model, name: str, given: Mapping[str, Shape], files: Sequence[str], html: Path | None
+    model: Model, name: str, sizes: Sizes, files: Sequence[str], html: Path | None
 ) -> dict[str, Any]:
     (arrays,) = read_samples([named_sample(files, model.inputs)], model.inputs, Preparation())
     others = [port for port in model.inputs if port.name not in arrays]
-    shapes = choose_shapes(given, others) | {name: x.shape for name, x in arrays.items()}
+    shapes = sizes.with_shapes({name: x.shape for name, x in arrays.items()}).chosen(
+        model.inputs, min
+    )
     with terminal.working("Planning"):
         result = {"model": name, "shapes": shapes} | model.explain(shapes | arrays).to_dict()
     if html is not None:

@@ -13,9 +13,10 @@ from PIL import UnidentifiedImageError
 
 from abut.backends.cpu.machine import available_bytes, thread_count
 from abut.cli import images, terminal
+from abut.cli.sizes import only_name
 from abut.interop import casts
 from abut.ir.dtypes import DType, is_number, is_real
-from abut.ir.errors import ArgumentError, DTypeError, ShapeError
+from abut.ir.errors import ArgumentError, DTypeError
 from abut.ir.network import Port
 from abut.ir.spec import Array, Shape
 from abut.operators.limits import check_shape
@@ -71,12 +72,12 @@ def _read_sample(
     for name, path in sample.items():
         with reading(path):
             if path.suffix.lower() not in (".npy", ".npz"):
-                port = by_name[name or _only_name(ports)]
+                port = by_name[name or only_name(ports)]
                 stored = {port.name: images.read_image(path, port, preparation)}
             else:
                 stored = _read_arrays(path)
                 if len(stored) == 1 and (name or not stored.keys() <= by_name.keys()):
-                    stored = {name or _only_name(ports): stored.popitem()[1]}
+                    stored = {name or only_name(ports): stored.popitem()[1]}
             for key, array in stored.items():
                 arrays[key] = _adapt(array, by_name[key]) if key in by_name else array
     return arrays
@@ -92,15 +93,6 @@ def reading(path: Path) -> Iterator[None]:
         raise ArgumentError(f"{path} is not .npy, .npz or an image in one of {formats}") from None
     except Exception as error:  # a damaged file brings out errors of every kind
         raise ArgumentError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-
-
-def choose_shapes(given: Mapping[str, Shape], ports: Sequence[Port]) -> dict[str, Shape]:
-    """Completes the shapes of `--shape`. A batch that is left open is 1."""
-    shapes = {name or _only_name(ports): shape for name, shape in given.items()}
-    if unknown := shapes.keys() - {port.name for port in ports}:
-        names = [port.name for port in ports]
-        raise ArgumentError(f"--shape names {sorted(unknown)}; expected some of {names}")
-    return {port.name: shapes.get(port.name) or _default_shape(port) for port in ports}
 
 
 def random_inputs(shapes: Mapping[str, Shape], ports: Sequence[Port]) -> dict[str, Array]:
@@ -165,22 +157,3 @@ def _is_convertible(source: DType, target: DType) -> bool:
 
 def _unfit(value: object, port: Port) -> DTypeError:
     return DTypeError(f"input {port.name!r} is {port.dtype}, which cannot hold {value}")
-
-
-def _only_name(ports: Sequence[Port]) -> str:
-    if len(ports) != 1:
-        names = [port.name for port in ports]
-        raise ArgumentError(f"the model has the inputs {names}; say which is meant, with NAME=")
-    return ports[0].name
-
-
-def _default_shape(port: Port) -> Shape:
-    sizes = tuple(size for size in port.shape or () if isinstance(size, int))
-    for shape in (sizes, (1, *sizes)):
-        if port.shape is not None and port.shape[1:] == shape[1:] and port.admits(shape):
-            return shape
-    pattern = "x".join(str(size) if isinstance(size, int) else "?" for size in port.shape or "?")
-    raise ShapeError(
-        f"input {port.name!r} has the open shape {port.shape}; "
-        f"give --shape {port.name}={pattern}, with a number for each ?"
-    )

@@ -7,6 +7,7 @@ from typing import Any
 from abut.cli.terminal import size
 
 JOIN_HEADINGS = ["Join", "Operator", ">Size", ">Copied", "Why"]
+_MOST_INPUTS = 4  # that a heading names
 
 
 def join_row(join: dict[str, Any]) -> list[str]:
@@ -15,5 +16,13 @@ def join_row(join: dict[str, Any]) -> list[str]:
 
 
 def setting(result: dict[str, Any]) -> str:
-    shapes = (f"{name} {'x'.join(map(str, shape))}" for name, shape in result["shapes"].items())
+    """A size that varies is given from its least to its most."""
+    least, most = result["shapes"], result.get("largest_shapes", result["shapes"])
+    shapes = [f"{name} {'x'.join(map(_span, least[name], most[name]))}" for name in least]
+    if len(shapes) > _MOST_INPUTS + 1:
+        shapes[_MOST_INPUTS:] = [f"{len(shapes) - _MOST_INPUTS} more inputs"]
     return f"on {result['device']}, with {', '.join(shapes) or 'no inputs'}"
+
+
+def _span(least: int, most: int) -> str:
+    return str(least) if least == most else f"{least}..{most}"
