@@ -1,6 +1,6 @@
 """Peak memory of a whole process that loads a real model and runs it, beside ONNX Runtime's.
 
-python benchmarks/memory.py FOLDER [NAME ...] [--cold]
+python benchmarks/memory.py FOLDER [NAME ...] [--cold] [--shapes N]
 
 FOLDER is where fetch.py put the models. The one called `large`, with 2 GB of external data, is
 made here for each run. It needs Linux, whose peak counts the pages of mapped files too.
@@ -40,6 +40,18 @@ for inputs in samples * 3:
 status = dict(line.split(":") for line in open("/proc/self/status"))
 written = dict(line.split(":") for line in open("/proc/self/io"))["wchar"]
 print(*(int(status[name].split()[0]) * 1024 for name in ("VmHWM", "RssAnon")), written)
+"""
+
+
+_STREAM = """
+import sys, numpy, psutil
+path, count = sys.argv[1], int(sys.argv[2])
+{engine}
+sides = [(height, width) for height in range(32, 160) for width in range(32, 160)]
+for number, size in enumerate(numpy.random.default_rng(0).permutation(sides)[:count], 1):
+    run({{"image": numpy.ones((1, 3, *size), "float32")}})
+    if number in (20, 100, 1000, count // 2, count):
+        print(f"{{psutil.Process().memory_info().rss >> 20}} MB after {{number:,}}", end="; ")
 """
 
 
@@ -92,13 +104,25 @@ def measure(name, options):
         ]
 
 
+def stream(options):
+    """ResNet-50 on pictures of which no two have one size."""
+    for engine, start in _ENGINES.items():
+        arguments = [options.folder / "resnet50.onnx", str(options.shapes)]
+        command = [sys.executable, "-c", _STREAM.format(engine=start), *arguments]
+        print(f"{engine}: {subprocess.check_output(command, text=True)}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--cold", action="store_true", help="start from an empty kernel cache")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shapes", type=int, help="instead, follow one model over so many sizes")
     options, ratios = parser.parse_args(), []
+    if options.shapes:
+        stream(options)
+        return
     print("| model | abut | ONNX Runtime | ratio | anonymous: abut | ONNX Runtime | abut's file |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in options.names or [*real.INPUTS, "large"]:

@@ -1,7 +1,9 @@
 """Whatever happens to the kernel cache, results stay right."""
 
 import os
+import platform
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -43,6 +45,17 @@ def test_eight_processes_at_once_then_a_warm_one_then_damaged_entries():
     first.write_bytes(second.read_bytes())  # whole, but made for something else
     second.write_bytes(second.read_bytes()[:-9] + b"\xcc" * 9)
     assert run_python(PROGRAM) == RESULT
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs ELF")
+def test_only_a_process_that_compiles_loads_llvm():
+    program = f"{PROGRAM}    import sys; print('llvmlite.binding' in sys.modules)"
+    assert [run_python(program) for _ in range(2)] == [f"{RESULT}True\n", f"{RESULT}False\n"]
+
+
+def test_llvm_links_what_abut_does_not():
+    elsewhere = "from abut.backends.cpu import elf; elf._X86_64 = None"
+    assert run_python(f"    {elsewhere}{PROGRAM}") == RESULT
 
 
 def test_a_folder_that_others_can_write_is_not_trusted():

@@ -41,9 +41,9 @@ def read_model(source: Source, external_data: ExternalData = None) -> Content:
             model, spans = copy.deepcopy(source), dict[bytes, Span]()
         else:
             model, spans = _parsed(stack.enter_context(_opened(source, what)), what)
-        _check_form(model, what)
+        names = _checked_names(model, what)
         files = stack.enter_context(contextlib.closing(WeightFiles(path, external_data)))
-        weights = _Weights(spans, files, stack.enter_context(Store())).taken_from(model)
+        weights = _Weights(names, spans, files, stack.enter_context(Store())).taken_from(model)
     # A message never gives memory back, so the rest is copied to a new one.
     return Content(copy.deepcopy(model), weights)
 
@@ -71,7 +71,7 @@ def _parsed(file: IO[bytes], what: str) -> tuple[onnx.ModelProto, dict[bytes, Sp
         raise ModelError(f"{what} is not ONNX, is cut short, or nests too deeply") from error
 
 
-def _check_form(model: onnx.ModelProto, what: str) -> None:
+def _checked_names(model: onnx.ModelProto, what: str) -> set[object]:
     if not model.graph.output:
         raise ModelError(f"{what} is empty, or not ONNX: it has no graph with outputs")
     # Protobuf hands over as bytes any string that is not valid text.
@@ -79,13 +79,16 @@ def _check_form(model: onnx.ModelProto, what: str) -> None:
     names += [name for function in model.functions for name in _function_names(function)]
     if damaged := [name for name in names if not isinstance(name, str)]:
         raise ModelError(f"{what} is damaged: the name {damaged[0]!r} is not UTF-8")
+    return set(names)
 
 
 class _Weights:
     """Takes tensors from wherever their bytes lie: in the message, in its file or in another."""
 
-    def __init__(self, spans: dict[bytes, Span], files: WeightFiles, store: Store) -> None:
-        self._spans, self._files, self._store = spans, files, store
+    def __init__(
+        self, names: set[object], spans: dict[bytes, Span], files: WeightFiles, store: Store
+    ) -> None:
+        self._names, self._spans, self._files, self._store = names, spans, files, store
         self._taken: dict[str, Array] = {}
 
     def taken_from(self, model: onnx.ModelProto) -> dict[str, Array]:
@@ -129,7 +132,10 @@ class _Weights:
         span = self._span(tensor)
         if (tensor.ByteSize() if span is None else span.length) < LEAST_BYTES:
             return None
-        self._taken[name := f"weight {os.urandom(16).hex()}"] = self._array(tensor)
+        name = f"weight {len(self._taken)}"
+        while name in self._names:
+            name += "'"
+        self._taken[name] = self._array(tensor)
         return name
 
     def _span(self, tensor: onnx.TensorProto) -> Span | None:
@@ -160,6 +166,7 @@ def weights_of(graph: onnx.GraphProto) -> dict[str, Array]:
 def _names(graph: onnx.GraphProto) -> Iterator[object]:
     yield from (value.name for value in (*graph.input, *graph.output))
     yield from (tensor.name for tensor in graph.initializer)
+    yield from (sparse.values.name for sparse in graph.sparse_initializer)
     yield from _node_names(graph.node)
 
 
