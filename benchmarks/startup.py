@@ -37,7 +37,7 @@ def whole_process(engine, path, shape, runs=1, cache=None):
 
 def start_up(folder):
     path, shape, seconds = folder / "densenet121.onnx", (1, 3, 224, 224), {}
-    for _ in range(3):
+    for _ in range(11):
         with tempfile.TemporaryDirectory() as cache:
             for name in ("abut, empty cache", "abut, warm cache", "OpenVINO", "ONNX Runtime"):
                 taken, _ = whole_process(name.partition(",")[0], path, shape, cache=cache)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -16,6 +18,7 @@ from abut.ir.errors import Error
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status. Whatever the user can mend is one line on standard error."""
+    atexit.register(gc.freeze)  # collecting a model's objects at exit takes a tenth of a command
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a name's letters
     with warnings.catch_warnings():
