@@ -23,9 +23,11 @@ from abut.joins.growing import Growing
 from abut.joins.plans import Plan, plan
 from abut.joins.quantized import Quantized
 from abut.joins.splits import split, unstack
+from abut.model.collector import paused_collector
 
 if TYPE_CHECKING:
     from abut.frontends.builder.graph import Graph
+    from abut.interop.store import MemoryWarning
     from abut.model.model import FallbackWarning, Model, load
 
 __version__ = "0.1.0"
@@ -40,6 +42,7 @@ __all__ = [
     "FallbackWarning",
     "Graph",
     "Growing",
+    "MemoryWarning",
     "Model",
     "ModelError",
     "Plan",
@@ -68,10 +71,11 @@ __all__ = [
 
 concat = concatenate
 
-# These need ONNX and LLVM, which take far longer to import than a join takes to run.
+# These need ONNX, which takes far longer to import than a join takes to run.
 _LAZY = {
     "FallbackWarning": "abut.model.model",
     "Graph": "abut.frontends.builder.graph",
+    "MemoryWarning": "abut.interop.store",
     "Model": "abut.model.model",
     "load": "abut.model.model",
 }
@@ -80,7 +84,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'abut' has no attribute {name!r}")
-    globals()[name] = value = getattr(imported(_LAZY[name]), name)
+    with paused_collector():
+        globals()[name] = value = getattr(imported(_LAZY[name]), name)
     return value
 
 

@@ -14,12 +14,13 @@ from support import against_guard_page, guard_bytes
 
 import abut
 from abut import lang
-from abut.backends.cpu import compiler
+from abut.backends.cpu import llvm, processor
 from abut.backends.cpu.backend import CpuBackend
 from abut.backends.cpu.render import render
 from abut.backends.cpu.scheduler import launch, work
 from abut.backends.interface import Place
 from abut.compute.lowering import lower, new_context
+from abut.compute.packing import PackedWeights
 from abut.compute.suppression.kernel import suppress
 from abut.ir.step import Step
 from abut.ir.target import Target
@@ -85,7 +86,9 @@ def test_the_cases_reach_every_method():
         (plan_of(model) for model, _ in CASES.values()),
     )
     kernels = {
-        step.kernel for plan in plans for step in lower(new_context(target, {}), plan.operations)
+        step.kernel
+        for plan in plans
+        for step in lower(new_context(target, PackedWeights()), plan.operations)
     }
     assert {"convolve", "winograd", "slide_window", "sweep", "resample", "sample"} <= {
         k.name for k in kernels
@@ -99,21 +102,21 @@ SAMPLE = ("first layer", "pointwise with prologue", "3x3", "depthwise", "softmax
 
 
 def test_compiles_for_neon():
-    neon = compiler.Processor.with_features("aarch64-unknown-linux-gnu", "generic", "neon")
+    neon = processor.Processor.with_features("aarch64-unknown-linux-gnu", "generic", "neon")
     target = Target("cpu", neon.vector_bytes, 4, neon.registers, 1 << 20, 8 << 20, neon.features)
     steps = [
         step
         for name in SAMPLE
-        for step in lower(new_context(target, {}), plan_of(CASES[name][0]).operations)
+        for step in lower(new_context(target, PackedWeights()), plan_of(CASES[name][0]).operations)
     ]
     for kernel in {launch(), work(), *(step.kernel for step in steps)}:
-        code = compiler.object_code(render(trace(kernel), neon.triple), neon)
+        code = llvm.object_code(render(trace(kernel), neon.triple), neon)
         assert code[:4] == b"\x7fELF" and code[18] == 183  # the ELF number of AArch64
 
 
 @pytest.mark.parametrize("limit", ["avx2", "sse"])
 def test_older_processors(limit):
-    if {"avx2": "avx2", "sse": "sse2"}[limit] not in compiler.host_processor().features:
+    if {"avx2": "avx2", "sse": "sse2"}[limit] not in processor.host_processor().features:
         pytest.skip(f"this processor cannot run {limit} code")
     program = f"import cases, oracle\nfor name in {SAMPLE}: oracle.check(*cases.CASES[name])"
     here = Path(__file__).parent

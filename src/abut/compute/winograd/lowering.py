@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Collection, Hashable
 
 import numpy as np
 
 from abut.compute.context import Context, fuse, traffic, zeros
-from abut.compute.product.panels import packed
+from abut.compute.product.panels import Paneled, held_panels, packed
 from abut.compute.product.reshaping import is_dilated
 from abut.compute.product.sharing import PRODUCTS_PER_CYCLE, Product, odd_lines, share
-from abut.compute.product.tile import MOST_ROWS, Panels
+from abut.compute.product.tile import MOST_ROWS
 from abut.compute.winograd.kernel import CHUNK, TILE_HEIGHTS, UNROLL, Method, winograd
 from abut.compute.winograd.patches import (
     patches_per_image,
@@ -31,17 +33,42 @@ _MEMORY_BYTES_PER_CYCLE = 12  # for all threads together; weights seldom stay in
 _LEAST_BYTES_PER_CYCLE = 4  # for one of many threads
 _LARGEST_BLOCK = 36
 
+# Speed is not worth any amount of memory. These are the cycles that each byte has to save.
+_GROWTH_PRICE, _LARGE_GROWTH = 0.08, 3 << 20  # in the first form of a layer's weights
+_COPY_PRICE, _MOST_FORMS = 0.2, 2  # in another form
 
-def choose_method(work: Convolution, device: Target) -> Method | None:
-    """The method that costs least, or None if that is direct convolution."""
+
+def choose_method(context: Context, work: Convolution) -> Method | None:
+    """The method that costs least, with its memory, or None if that is direct convolution."""
     methods = [
         Method(patch, transforms_weights)
         for patch in possible_patches(work)
         for transforms_weights in (False, True)
     ]
-    return (
-        min([None, *methods], key=lambda method: _cycles(work, method, device)) if methods else None
+    if not methods:
+        return None
+    held = held_panels(context, work.weights)
+    return min(
+        [None, *methods],
+        key=lambda one: _cycles(work, one, context.device) + _rent(work, one, held),
     )
+
+
+def _form(method: Method | None) -> Hashable:
+    """A kernel that transforms the weights itself reads the same ones, whatever its patch."""
+    return "taps" if method and method.transforms_weights else method
+
+
+def _rent(work: Convolution, method: Method | None, held: Collection[Hashable]) -> float:
+    """What one group's weights cost in the method's form, in cycles, beside the forms `held`."""
+    if _form(method) in held:
+        return 0
+    nbytes = plain = work.weights.nbytes / work.weights.shape[0]
+    if method is not None and not method.transforms_weights:
+        nbytes *= method.patch.points / method.patch.taps
+    if held:
+        return nbytes * _COPY_PRICE if len(held) < _MOST_FORMS else math.inf
+    return (nbytes - plain) * _GROWTH_PRICE if nbytes - plain >= _LARGE_GROWTH else 0
 
 
 def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
@@ -70,13 +97,13 @@ def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
     return max(working, fetching) + min(working, fetching) / 4 + transforms
 
 
-def _arranged(weights: Array, method: Method, panels: Panels) -> Array:
+def _arranged(method: Method, weights: Array) -> Array:
     groups, _, _, channels, outputs = weights.shape
     if spare := -channels % UNROLL:
         weights = np.pad(weights, [(0, 0), (0, 0), (0, 0), (0, spare), (0, 0)])
     if method.transforms_weights:
-        return packed(weights.reshape(groups, -1, channels + spare, outputs).swapaxes(1, 2), panels)
-    return packed(transformed(weights, method.patch), panels)
+        return weights.reshape(groups, -1, channels + spare, outputs).swapaxes(1, 2)
+    return transformed(weights, method.patch)
 
 
 def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
@@ -92,8 +119,13 @@ def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
     room = device.core_cache * 3 // 4 - patch.points * groups * channels * outputs * 4
     most = min(room // patch_bytes, 24) if room >= 12 * patch_bytes else _LARGEST_BLOCK
     product = Product(patches, groups, outputs, most, _TRANSFORM_CYCLES / lanes, TILE_HEIGHTS)
-    panels, block, grid = share(product, device)
-    weights = context.pack(work.weights, (method, panels), lambda w: _arranged(w, method, panels))
+    panels, block, grid = share(
+        product, device, held_panels(context, work.weights).get(_form(method), ())
+    )
+    arrange = functools.partial(_arranged, method)
+    weights = context.pack(
+        work.weights, Paneled(_form(method), panels), lambda w: packed(w, panels, arrange)
+    )
 
     rows = block + MOST_ROWS
     planes = (rows * round_up(channels, lanes), rows * panels.width, CHUNK * panels.width)
