@@ -36,6 +36,7 @@ class Context:
     may_smear: bool = True  # whether an output may feel inputs that it does not depend on
     has_smeared: bool = False
     alarm: View | None = None  # of the screens so far
+    copies: dict[View, View] = field(default_factory=dict)  # dense ones that later steps may use
     steps: list[Step] = field(default_factory=list)
 
     def move(self, moves: list[Move]) -> None:

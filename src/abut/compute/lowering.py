@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from abut.compute.attention.lowering import lower_attention
 from abut.compute.context import Context
 from abut.compute.limits import Refusal, check_operation, check_step
 from abut.compute.map.lowering import lower_sweep
@@ -28,6 +29,7 @@ _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
     operations.Sweep: lower_sweep,
     operations.Scatter: lower_scatter,
     operations.Screen: lower_screen,
+    operations.Attend: lower_attention,
     operations.Scan: lower_scan,
     operations.Convolution: lower_convolution,
     operations.Pool: lower_pool,
@@ -48,9 +50,17 @@ def lower(context: Context, block: Block[Operation]) -> Block[Step]:
         if not all(view.is_inside_buffer() for view in work.views()):
             raise AssertionError(f"a view of node {work.label!r} leaves its buffer")
         if isinstance(work, Repeat | Branch):
-            steps.append(work.with_bodies([lower(context, body) for body in work.bodies]))
+            steps.append(work.with_bodies([_lower_body(context, body) for body in work.bodies]))
         else:
             steps += _lower_operation(context, work)
+    return steps
+
+
+def _lower_body(context: Context, body: Block[Operation]) -> Block[Step]:
+    """It may not run, or run on other values, so it shares no copy with what is around it."""
+    outer, context.copies = context.copies, {}
+    steps = lower(context, body)
+    context.copies = outer
     return steps
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -143,6 +144,34 @@ class Sweep(Compute):
     """
 
     reduction: str = "add"  # or "multiply", "maximum", "minimum"
+
+
+class EmptyRows(enum.Enum):
+    """What attention gives a query that sees no key."""
+
+    NAN = enum.auto()
+    ZEROS = enum.auto()
+    ZEROS_FOR_NAN = enum.auto()  # and also a query with NaN among its scores
+
+
+@dataclass(eq=False, kw_only=True)
+class Attend(Compute):
+    """Of float32. The source, the queries, and the target are (image, group, head, query, depth).
+
+    Keys and values are (image, group, key, depth). `before` makes a score of each product of a query
+    and a key, with operands that are (image, group, head, query, key).
+    """
+
+    keys: View
+    values: View
+    empty_rows: EmptyRows
+
+    def sources(self) -> list[View]:
+        return [*super().sources(), self.keys, self.values]
+
+    def relocate(self, change: Relocation) -> None:
+        super().relocate(change)
+        self.keys, self.values = change(self.keys), change(self.values)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -34,6 +34,7 @@ from abut.model.report import JOINS, Report, fallbacks, report
 from abut.model.runner import Log, Runner
 from abut.model.signature import Signature
 from abut.model.targets import host_targets, named_targets, write_targets
+from abut.passes.attention import fuse_attention
 from abut.passes.fuse import fuse
 from abut.passes.linear import simplify_convolutions, split_batch_norms
 from abut.passes.transposes import cancel_transposes
@@ -216,6 +217,7 @@ def _optimised(content: Content, fed: Collection[str]) -> Imported:
             cancel_transposes(network)
             simplify_convolutions(network, store.keep)
             fuse(network)
+            fuse_attention(network)
     return imported
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from abut.backends.interface import Executable, Layout
+from abut.compute.attention.lowering import deepest_head
 from abut.compute.limits import check_arena
 from abut.compute.lowering import lower, new_context
 from abut.ir.control import Block, leaves, walk, without
@@ -78,7 +79,7 @@ class StretchPlan:
         """The `results` of the network come in C order, and other values in their own."""
         self.stretch, self.backend, self.views = stretch, device.backend, dict(views)
         target, given = device.backend.target, [views[value].buffer for value in stretch.inputs]
-        scope = Scope(set(given), "control flow" in target.features)
+        scope = Scope(set(given), "control flow" in target.features, deepest_head(target))
         apply_rules(scope, stretch.nodes, self.views)
         self.checked, self.applied = scope.checked, scope.applied
         made = [view.buffer for view in self._hand_over(scope, results)]

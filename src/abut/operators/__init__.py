@@ -1,6 +1,7 @@
 """What abut knows of each operator. Importing the modules fills the table."""
 
 from abut.operators import (  # noqa: F401
+    attending,
     attention,
     control,
     convolution,

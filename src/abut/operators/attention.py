@@ -7,9 +7,10 @@ import math
 
 from abut.ir.errors import ShapeError
 from abut.ir.formula import Symbol, apply, select
-from abut.ir.operations import NO_CHAIN, Chain
+from abut.ir.operations import NO_CHAIN, Chain, EmptyRows
 from abut.ir.spec import INT32
 from abut.ir.view import View
+from abut.operators.attending import attended
 from abut.operators.checks import expect_choice, expect_rank, expect_shape, fit, single
 from abut.operators.indexing import gather, within
 from abut.operators.joining import joined, padded, stack
@@ -63,27 +64,17 @@ def attention(
 
     factor = max(depth, 1) ** -0.5 if scale is None else scale
     capping = Chain.of(lambda x: apply("tanh", x / softcap) * softcap) if softcap > 0 else NO_CHAIN
-    rows = scope.reshape(queries, (*grouped, depth))
-    scaled = multiply(scope, rows, keys.transpose((0, 1, 3, 2)), Chain.of(lambda x: x * factor))
-    stages = [scaled.regroup(shape)]
-    if outputs > 3:
+    scaling = Chain.of(lambda x: x * factor)
+    empty_rows = EmptyRows.NAN if masking == NO_CHAIN else EmptyRows.ZEROS
+    result = attended(scope, queries, keys, values, scaling.then(capping).then(masking), empty_rows)
+    result = result if result.dtype == queries.dtype else scope.copy(result, None, queries.dtype)
+    stages = []
+    if outputs > 3:  # the scores are wanted for themselves
+        rows = scope.reshape(queries, (*grouped, depth))
+        stages.append(multiply(scope, rows, keys.transpose((0, 1, 3, 2)), scaling).regroup(shape))
         stages.append(scope.apply(capping, stages[0]))
         stages.append(scope.apply(masking, stages[1]))
-    else:
-        stages.append(scope.apply(capping.then(masking), stages[0]))
-    stages.append(softmax(scope, stages[-1], allows_empty_rows=masking != NO_CHAIN))
-    shares = (
-        scope.map(lambda x: x.cast(values.dtype), stages[-1])
-        if values.dtype != queries.dtype
-        else stages[-1]
-    )
-    result = multiply(
-        scope,
-        scope.reshape(shares, (*grouped, count)),
-        values,
-        Chain.of(lambda x: x.cast(queries.dtype)),
-    )
-    result = result.regroup((images, heads, length, values.shape[3]))
+        stages.append(softmax(scope, stages[2], allows_empty_rows=masking != NO_CHAIN))
     if is_flat:
         result = scope.reshape(
             result.transpose((0, 2, 1, 3)), (images, length, heads * values.shape[3])

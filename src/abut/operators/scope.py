@@ -51,6 +51,7 @@ class Output(NamedTuple):
 class Scope:
     given: set[Buffer] = field(default_factory=set)  # the caller's inputs
     has_control_flow: bool = True  # or else the device needs a program that is a straight line
+    deepest_head: int = 0  # that the device has fused attention for
     operations: Block[Operation] = field(default_factory=list)
     node: Node = field(default_factory=lambda: Node("", "", [], []))  # whose rule is at work
     applied: list[tuple[Node, list[View]]] = field(default_factory=list)  # with its outputs

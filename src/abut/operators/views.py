@@ -12,7 +12,7 @@ import numpy as np
 from abut.ir.derived import of_entries
 from abut.ir.errors import ModelError, ShapeError
 from abut.ir.joining import normalize_axis
-from abut.ir.spec import FLOAT32, INT64, Array, ceil_divide
+from abut.ir.spec import FLOAT32, INT64, Array, Shape, ceil_divide
 from abut.ir.view import Interval, View
 from abut.operators.checks import (
     broadcast_shapes,
@@ -42,6 +42,10 @@ def size(scope: Scope, x: View) -> View:
 
 @rule("Reshape", known=(1,), moves=True)
 def reshape(scope: Scope, x: View, shape: View, *, allowzero: int = 0) -> View:
+    return scope.reshape(x, reshaped(x, shape, allowzero))
+
+
+def reshaped(x: View, shape: View, allowzero: int) -> Shape:
     asked = integers(shape)
     sizes = list(asked)
     if not allowzero:
@@ -54,7 +58,7 @@ def reshape(scope: Scope, x: View, shape: View, *, allowzero: int = 0) -> View:
     if any(size < 0 for size in sizes) or math.prod(sizes) != x.size:
         raise ShapeError(f"the input has shape {x.shape}, which does not reshape to {asked}")
     check_shape(sizes, x.dtype.itemsize)
-    return scope.reshape(x, tuple(sizes))
+    return tuple(sizes)
 
 
 @rule("Flatten", moves=True)

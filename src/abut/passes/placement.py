@@ -14,7 +14,16 @@ from typing import NamedTuple
 from abut.ir.control import Block, Repeat, walk
 from abut.ir.derived import Derived
 from abut.ir.move import Move
-from abut.ir.operations import Convolution, Copy, Operation, Pool, RegionPool, Resample, Sample
+from abut.ir.operations import (
+    Attend,
+    Convolution,
+    Copy,
+    Operation,
+    Pool,
+    RegionPool,
+    Resample,
+    Sample,
+)
 from abut.ir.sizes import all_always, always, holds, mean, whole_multiples
 from abut.ir.view import Buffer, View, merge_axes
 
@@ -195,6 +204,8 @@ def _can_write(work: Operation, target: View) -> bool:
     """Kernels store whole vectors, so the axis that their lanes follow must stay dense."""
     if isinstance(work, Convolution):
         return target.is_contiguous_along(4 if mean(target.shape[4]) > 1 else 3)
+    if isinstance(work, Attend):
+        return target.is_contiguous_along(4)
     if isinstance(work, Pool | RegionPool | Resample | Sample):
         return target.is_contiguous_along(3)
     axes = [axis for axis in work.target.order() if mean(target.shape[axis]) > 1]

@@ -44,14 +44,24 @@ def exp(x: Value) -> Value:
     return mantissa * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
 
-def sigmoid(x: Value) -> Value:
-    """In as few operations as may be, since some networks take one of every value."""
-    # An exponent of 128 makes infinity, and so a result of exactly 0.
-    exponent = minimum(maximum(x * -math.log2(math.e), -126.0), 128.0)
+def _short_exp(exponent: Value) -> tuple[Value, Value]:
+    """Two factors of a power of 2. An exponent of 128 makes infinity, and one of -127 zero."""
     n = exponent.apply("round")
     mantissa = _polynomial(exponent - n, [c * math.log(2) ** i for i, c in enumerate(_EXP_FIT)])
     # Adding 2**23 leaves an integer in the low bits, even of a NaN, which a cast would not.
-    return 1.0 / fma(mantissa, ((n + (2.0**23 + 127)).bitcast(I32) << 23).bitcast(F32), 1.0)
+    return mantissa, ((n + (2.0**23 + 127)).bitcast(I32) << 23).bitcast(F32)
+
+
+def sigmoid(x: Value) -> Value:
+    """In as few operations as may be, since some networks take one of every value."""
+    exponent = minimum(maximum(x * -math.log2(math.e), -126.0), 128.0)
+    return 1.0 / fma(*_short_exp(exponent), 1.0)
+
+
+def decay(x: Value) -> Value:
+    """`exp` of what is not positive, in fewer operations, and zero where it would be subnormal."""
+    mantissa, scale = _short_exp(maximum(x * math.log2(math.e), -127.0))
+    return mantissa * scale
 
 
 def tanh(x: Value) -> Value:

@@ -1,0 +1,1 @@
+"""Attention with an online softmax, whose scores are never held whole."""

@@ -1,0 +1,30 @@
+"""The arithmetic of an online softmax, which the kernels share.
+
+Each query keeps the largest score so far, and sums of weights that are relative to it. When a
+larger score comes, the sums are scaled down.
+"""
+
+from __future__ import annotations
+
+import math
+
+from abut.compute.map.approximations import decay
+from abut.ir.operations import EmptyRows
+from abut.lang import Value, select
+
+
+def level(top: Value) -> Value:
+    """What weights are relative to. Until a query has seen a key, they are all zero anyway."""
+    return select(top > -math.inf, top, 0.0)
+
+
+def weight(score: Value, level: Value) -> Value:
+    return decay(score - level)
+
+
+def normalised(value: Value, total: Value, empty_rows: EmptyRows) -> Value:
+    """A query that sees no key has a `total` of 0."""
+    result = value * (1.0 / total)
+    if empty_rows is EmptyRows.ZEROS_FOR_NAN:
+        return select(total.equals(total) & (total > 0.0), result, 0.0)
+    return select(total.equals(0.0), 0.0 if empty_rows is EmptyRows.ZEROS else math.nan, result)
