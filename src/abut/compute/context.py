@@ -59,6 +59,18 @@ class Context:
         self.move([Move(view, copy)])
         return copy
 
+    def dense_along(self, operand: View, axis: int) -> View:
+        """A broadcast operand that is read often, such as a mask. Its readers share one copy."""
+        if always(operand.strides[axis], 0) or operand.is_contiguous_along(axis):
+            return operand
+        axes = list(range(len(operand.shape)))
+        order = [*axes[:axis], *axes[axis + 1 :], axis]
+        extents = zip(operand.shape, operand.strides, strict=True)
+        compact = operand._replace(shape=tuple(1 if always(s, 0) else n for n, s in extents))
+        if (turned := compact.transpose(order)) not in self.copies:
+            self.copies[turned] = self.contiguous(turned)
+        return self.copies[turned].transpose([*map(order.index, axes)]).broadcast(operand.shape)
+
     def pack(self, weights: View, layout: Hashable, arrange: Callable[[Array], Array]) -> View:
         """Constant weights, arranged once for each `layout`."""
         if not weights.buffer.is_lasting:

@@ -19,7 +19,7 @@ from abut.compute.scatter.lowering import lower_scatter
 from abut.compute.screen.lowering import lower_screen
 from abut.compute.window.lowering import lower_pool
 from abut.ir import operations
-from abut.ir.control import Block, Branch, Repeat
+from abut.ir.control import Block, Branch, Repeat, leaves
 from abut.ir.operations import Operation
 from abut.ir.step import Step
 from abut.ir.target import Target
@@ -53,6 +53,9 @@ def lower(context: Context, block: Block[Operation]) -> Block[Step]:
             steps.append(work.with_bodies([_lower_body(context, body) for body in work.bodies]))
         else:
             steps += _lower_operation(context, work)
+        if context.copies:  # loops and bands write their buffers again
+            written = {one.target.buffer for one in leaves([work])}
+            context.copies = {x: y for x, y in context.copies.items() if x.buffer not in written}
     return steps
 
 

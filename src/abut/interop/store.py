@@ -62,7 +62,7 @@ class Store:
         is_spread = any(n > 1 and not s for n, s in zip(values.shape, values.strides, strict=True))
         if is_spread or (values.flags.c_contiguous and _window_of(values)):
             return values
-        stored = self._stored(values.nbytes, _in_pieces(values))
+        stored = self._stored(values.nbytes, in_pieces(values))
         if stored is None:
             return values
         release(values)
@@ -153,15 +153,15 @@ def _window_of(values: Any) -> _Window | None:
     return values if isinstance(values, _Window) else None
 
 
-def _in_pieces(values: Array) -> Iterator[Array]:
+def in_pieces(values: Array) -> Iterator[Array]:
     """The bytes in C order."""
     if values.nbytes <= PIECE_BYTES or values.flags.c_contiguous:
         yield np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     elif len(values) == 1:
-        yield from _in_pieces(values[0])
+        yield from in_pieces(values[0])
     else:
         for half in np.array_split(values, 2):
-            yield from _in_pieces(half)
+            yield from in_pieces(half)
 
 
 def _usual_folder() -> str | None:

@@ -6,7 +6,21 @@ A kernel is a Python function that runs once, while a `Builder` records what it 
 
 from abut.lang.builder import Builder, Function, Parameter, Tensor, kernel, trace
 from abut.lang.host import Host
-from abut.lang.types import BOOL, F32, F64, I32, I64, INDEX, U8, U16, U32, U64, Type, type_of
+from abut.lang.types import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    I64,
+    INDEX,
+    U8,
+    U16,
+    U32,
+    U64,
+    Type,
+    dtype_of,
+    type_of,
+)
 from abut.lang.values import (
     Instruction,
     Operand,
@@ -43,6 +57,7 @@ __all__ = [
     "Type",
     "Value",
     "Variable",
+    "dtype_of",
     "fma",
     "kernel",
     "library",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from abut.ir.dtypes import DType
 
 
@@ -41,3 +43,7 @@ def type_of(dtype: DType) -> Type:
     """How an element of a NumPy integer, float or boolean type lies in memory."""
     kind = {"f": "float", "i": "int", "u": "uint", "b": "uint"}[dtype.kind]
     return Type(kind, dtype.itemsize * 8)
+
+
+def dtype_of(type: Type) -> DType:
+    return np.dtype(f"{type.kind}{type.bits}")

@@ -9,11 +9,10 @@ from abut.compute.attention.kernel import VECTORS, Form, attend
 from abut.compute.context import Context, fuse
 from abut.compute.product.tile import MOST_ROWS
 from abut.ir.operations import Attend
-from abut.ir.sizes import always, mean
+from abut.ir.sizes import mean
 from abut.ir.spec import ceil_divide
 from abut.ir.step import Argument, Step
 from abut.ir.target import Target
-from abut.ir.view import View
 
 _DEEPEST = 256
 
@@ -35,7 +34,7 @@ def lower_attention(context: Context, work: Attend) -> None:
     arguments: dict[str, Argument] = {name: context.contiguous(x) for name, x in views.items()}
     scratch, chain = 0, work.before
     if device.is_cpu:
-        chain = chain.map(lambda view: _along_queries(context, view.transpose((0, 1, 2, 4, 3))))
+        chain = chain.map(lambda view: context.dense_along(view.transpose((0, 1, 2, 4, 3)), 4))
     scoring, operands = fuse("scoring", chain, 4)
     if device.is_cpu:
         rows = min((device.registers - VECTORS - 1) // VECTORS, MOST_ROWS)
@@ -59,14 +58,3 @@ def lower_attention(context: Context, work: Attend) -> None:
             scratch=scratch,
         )
     )
-
-
-def _along_queries(context: Context, operand: View) -> View:
-    """A mask with its last axis dense. All the layers share one such copy."""
-    if always(operand.strides[-1], 0) or operand.is_contiguous_along(-1):
-        return operand
-    axes = zip(operand.shape, operand.strides, strict=True)
-    compact = operand._replace(shape=tuple(1 if always(step, 0) else n for n, step in axes))
-    if compact not in context.copies:
-        context.copies[compact] = context.contiguous(compact)
-    return context.copies[compact].broadcast(operand.shape)

@@ -23,6 +23,7 @@ _SUMS_IN_FLIGHT = 4
 
 
 def lower_sweep(context: Context, work: Sweep, may_split: bool = True) -> None:
+    work = _with_dense_operands(context, work)
     source = work.source.transpose(range(len(work.source.shape) - len(work.lookup.indices)))
     target, *others = (view.broadcast(source.shape) for view in (work.target, *work.after.operands))
     views = [target, source, *work.before.operands, *others, *work.lookup.indices]
@@ -37,6 +38,21 @@ def lower_sweep(context: Context, work: Sweep, may_split: bool = True) -> None:
                 _reduce_twice(context, work, views, axes, number, parts)
                 return
     _emit(context, work, views, axes)
+
+
+def _with_dense_operands(context: Context, work: Sweep) -> Sweep:
+    """A table that lies the other way, as a rotary embedding's does, is turned once."""
+    target = work.target
+    if not work.before.operands or not all_always(work.source.shape, target.shape):
+        return work
+    if (axis := next((x for x in target.order()[::-1] if mean(target.shape[x]) > 1), None)) is None:
+        return work
+
+    def dense(operand: View) -> View:
+        is_reread = 2 * mean(operand.distinct_bytes) <= mean(operand.nbytes)
+        return context.dense_along(operand, axis) if is_reread else operand
+
+    return replace(work, before=work.before.map(dense))
 
 
 def _leader(work: Sweep, views: list[View]) -> View:

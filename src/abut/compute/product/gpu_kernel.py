@@ -12,9 +12,22 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from abut.compute.counting import digits, divide
+from abut.compute.halves import widened
 from abut.compute.map.functions import evaluate
 from abut.compute.strips import Access, Fused, Fusion, Strip, row_at, windows
-from abut.lang import BOOL, F32, Builder, Pointer, Value, Variable, fma, kernel, minimum, select
+from abut.lang import (
+    BOOL,
+    F32,
+    Builder,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    fma,
+    kernel,
+    minimum,
+    select,
+)
 
 LANES = 4  # channels and outputs are padded to a multiple
 _VECTOR = F32.vector(LANES)
@@ -55,6 +68,7 @@ class Form(NamedTuple):
     has_ragged_channels: bool
     has_ragged_outputs: bool
     has_finite_weights: bool  # in their last row, for certain
+    stored: Type = F32  # of the weights
 
 
 @kernel
@@ -140,14 +154,20 @@ class _Feed:
     """Brings an operand's tile into shared memory. Each thread takes one vector of some rows."""
 
     def __init__(
-        self, k: Builder, tile: Tile, staged: Pointer, thread: Value, shape: tuple[int, int]
+        self,
+        k: Builder,
+        tile: Tile,
+        staged: Pointer,
+        thread: Value,
+        shape: tuple[int, int],
+        type: Type,
     ) -> None:
         self.k, self.staged = k, staged
         self._count, vectors = shape[0], shape[1] // LANES
         self.first_row, vector = divide(thread, vectors)
         self.column, self._step = vector * LANES, tile.threads // vectors
         self.rows = range(0, self._count, self._step)  # each from `first_row`
-        self.values = [k.variable(0.0, _VECTOR) for _ in self.rows]
+        self.values = [k.variable(0, type.vector(LANES)) for _ in self.rows]
 
     def slots(self, pitch: int) -> Iterator[tuple[int, Pointer]]:
         """Where each of `values` goes."""
@@ -173,8 +193,8 @@ class _Weights(_Feed):
         group: Value,
         left: Value,
     ) -> None:
-        super().__init__(k, tile, staged, thread, (tile.depth, tile.columns))
-        self._weights, self._pitch = k.reads("weights"), tile.columns
+        super().__init__(k, tile, staged, thread, (tile.depth, tile.columns), form.stored)
+        self._weights, self._pitch = k.reads("weights", form.stored), tile.columns
         self._first = None if form.has_finite_weights else k.variable(0)
         last = self._weights.extent(2) - LANES
         self._start = self._weights.at(group) + minimum(left + self.column, last)
@@ -188,7 +208,7 @@ class _Weights(_Feed):
 
     def stage(self) -> None:
         for number, slot in self.slots(self._pitch):
-            value = self.values[number].value
+            value = widened(self.values[number].value, F32)
             if self._first is not None:
                 term = self._first.value + self.rows[number]
                 value = select(term < self._weights.extent(1), value, 0)
@@ -209,7 +229,7 @@ class _Pixels(_Feed):
         group: Value,
         top: Value,
     ) -> None:
-        super().__init__(k, tile, staged, thread, (tile.rows, tile.depth))
+        super().__init__(k, tile, staged, thread, (tile.rows, tile.depth), F32)
         self._form, self._group, self._pitch = form, group, tile.pitch
         self._source, self._prologue = k.reads("source"), Fused(k, "before", before, 4)
         self._operands = [k.variable(0.0, _VECTOR) for _ in self._prologue.operands]

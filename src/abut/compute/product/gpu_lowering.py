@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from abut.compute.context import Context, access, fuse, traffic
+from abut.compute.halves import narrowed, narrowest
 from abut.compute.product.gpu_kernel import LANES, Form, convolve
 from abut.compute.product.gpu_tiles import Product, choose_tile
+from abut.ir.dtypes import DType
 from abut.ir.move import Move
 from abut.ir.operations import Convolution
 from abut.ir.sizes import is_multiple
 from abut.ir.spec import FLOAT32, Array, ceil_divide, round_up
 from abut.ir.step import Step
 from abut.ir.view import View
+from abut.lang import type_of
+
+
+class _Matrices(NamedTuple):
+    dtype: DType
 
 
 def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
@@ -24,9 +32,9 @@ def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
     pixels, weights = math.prod(target.shape[:3]), _as_matrices(context, work.weights)
     terms = round_up(weights.shape[1], LANES)
     tile = choose_tile(Product.typical(groups, pixels, outputs, terms, has_window), context.device)
-    is_finite = weights.is_constant and bool(np.isfinite(weights.values()[:, -1:]).all())
+    is_finite = weights.is_constant and bool(np.isfinite(work.weights.values()[..., -1:, :]).all())
     ragged = (not is_multiple(channels, LANES), not is_multiple(outputs, LANES))
-    form = Form(has_window, access(source, 0).spacing, *ragged, is_finite)
+    form = Form(has_window, access(source, 0).spacing, *ragged, is_finite, type_of(weights.dtype))
     (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
     context.steps.append(
         Step(
@@ -53,18 +61,21 @@ def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
 def _as_matrices(context: Context, weights: View) -> View:
     """(group, tap and channel, output), with the outputs and each tap's channels padded."""
     groups, height, width, channels, outputs = weights.shape
-    is_constant = weights.is_constant
+    is_constant, held = weights.is_constant, context.packed.layouts(weights)
+    dtypes = [layout.dtype for layout in held if isinstance(layout, _Matrices)]
+    dtype = dtypes[0] if dtypes else narrowest(weights, context.device)
     pitch = channels if height * width == 1 else round_up(channels, LANES)
     shape = (groups, height, width, pitch, round_up(outputs, LANES))
     matrices = (groups, height * width * pitch, shape[4])
 
     def padded(values: Array) -> Array:
-        result = np.zeros(shape, FLOAT32)
-        result[..., :channels, :outputs] = values
+        result = np.zeros(shape, dtype)
+        result[..., :channels, :outputs] = narrowed(values, dtype)
         return result.reshape(matrices)
 
     is_ready = (
-        is_multiple(outputs, LANES)
+        dtype == FLOAT32
+        and is_multiple(outputs, LANES)
         and (height * width == 1 or is_multiple(channels, LANES))
         and weights.is_contiguous_along(-1)
     )
@@ -73,7 +84,7 @@ def _as_matrices(context: Context, weights: View) -> View:
     if is_ready and not is_part and (reshaped := weights.reshape(matrices)):
         return reshaped
     if is_constant:
-        return context.pack(weights, "matrices", padded)
+        return context.pack(weights, _Matrices(dtype), padded)
     copy = View.dense(shape, FLOAT32)
     if height * width > 1 and not is_multiple(
         channels, LANES

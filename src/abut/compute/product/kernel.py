@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from abut.compute.halves import widened
 from abut.compute.product.tile import MOST_ROWS, Lookahead, Panels, Sums, row_tiles
 from abut.compute.strips import Fused, Fusion, Strip, row_at, strips, windows
 from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, kernel, minimum, select
@@ -26,6 +27,7 @@ class Depth(NamedTuple):
 
     unroll: int
     is_whole: bool  # it is not a loop at all, and then the channels may have any stride
+    widens_first: bool = False  # a task widens its panel in scratch, instead of each tile anew
 
 
 @dataclass(frozen=True)
@@ -69,19 +71,21 @@ def convolve(
             _repeat_last_entries(k, tables, taps, count)
 
         first_output = panel * panels.width
-        weights = k.reads("weights", type).at(group) + first_output * taps * channels
+        weights = k.reads("weights", panels.stored or type).at(group)
+        weights += first_output * taps * channels
         group_start = group * source.stride(3)
         for vectors, masked in panels.shapes(k, outputs - first_output):
             width, heights = vectors * panels.lanes, panels.heights(vectors, TILE_HEIGHTS)
             size = taps * channels * width
             turns = (count + (heights[0] - 1)) // heights[0] * taps * channels
             lookahead = Lookahead(k, weights + size, size, turns)
+            wide = _widen(k, weights, size, panels) if depth.widens_first else weights
             for first, height in row_tiles(k, count, heights):
                 sums = Sums(k, height, vectors, panels.lanes, type)
                 for tap in k.range(taps):
                     table = tables.of_tap(tap) + first
                     rows = [host.pointer(table[row], type) + group_start for row in range(height)]
-                    tap_weights = weights + tap * channels * width
+                    tap_weights = wide + tap * channels * width
                     if depth.is_whole:
                         for plane in range(depth.unroll):
                             sums.add(rows, source.stride(4) * plane, tap_weights + plane * width)
@@ -113,6 +117,13 @@ def convolve(
                     }
                     for (strip, leave), total in zip(outlets, totals, strict=True):
                         strip.store(found[target], leave(total.value, found.__getitem__))
+
+
+def _widen(k: Builder, weights: Pointer, size: Value, panels: Panels) -> Pointer:
+    wide = Host(k).scratch(F32) + k.size("wide_start")
+    for offset in k.range(0, size, panels.lanes):
+        wide.store(offset, widened(weights.load(offset, panels.lanes), F32))
+    return wide
 
 
 def _runs(k: Builder, target: Tensor, first: Value, count: Value) -> Iterator[list[Value]]:

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from abut.compute.context import Context, access, fuse, traffic, zeros
+from abut.compute.halves import narrowest
 from abut.compute.map.lowering import lower_sweep
 from abut.compute.product.gpu_lowering import lower_tiled
 from abut.compute.product.kernel import TABLE_SLACK, TILE_HEIGHTS, Depth, convolve
@@ -32,7 +33,7 @@ from abut.lang import type_of
 
 _FEW_CHANNELS = 4  # an image's own channels, which are read where they lie
 _SMALL_BLOCK = 96
-_FEW_ROWS = 4
+_FEW_ROWS, _MANY_ROWS = 4, 32
 _PIXEL_CYCLES = 0.1  # to fetch one channel of a pixel that another core may have made
 
 
@@ -115,8 +116,10 @@ def _lower_direct(context: Context, work: Convolution) -> None:
         most = min(most, _SMALL_BLOCK)
     product = Product(pixels, groups, outputs, most, _PIXEL_CYCLES * (1 + is_staged), TILE_HEIGHTS)
     narrow = replace(device, vector_bytes=device.vector_bytes * 4 // source.dtype.itemsize)
-    panels, block, grid = share(product, narrow, held_panels(context, work.weights).get(None, ()))
-    panels = panels._replace(type=type_of(source.dtype))
+    held = held_panels(context, work.weights).get(None, ())
+    panels, block, grid = share(product, narrow, held)
+    stored = held[0].stored if held else type_of(narrowest(work.weights, device))
+    panels = panels._replace(type=type_of(source.dtype), stored=stored)
     weights = (pack_weights if work.weights.is_fixed else pack_open)(context, work.weights, panels)
     if not is_open([pixels]) and pixels < _FEW_ROWS:
         panels = panels._replace(most_rows=pixels)
@@ -128,6 +131,11 @@ def _lower_direct(context: Context, work: Convolution) -> None:
     depth = (
         Depth(channels, True) if _is_few(channels) else Depth(1 + is_multiple(channels, 2), False)
     )
+    scratch = wide_start = table_bytes + is_staged * taps * block * staged_pitch * 4
+    # AMD's cores, which alone have SSE4a, widen beside their products. Others take turns.
+    if stored != panels.type and mean(block) >= _MANY_ROWS and "sse4a" not in device.features:
+        depth = depth._replace(widens_first=True)
+        scratch += 4 * taps * channels * panels.width
     context.steps.append(
         Step(
             convolve(panels, depth, is_dilated(work), before, after),
@@ -141,13 +149,14 @@ def _lower_direct(context: Context, work: Convolution) -> None:
                 "x_window": work.windows[1],
                 "block": block,
                 "staged_start": table_bytes // 4,
+                "wide_start": wide_start // 4,
                 "staged_pitch": staged_pitch,
                 **inputs,
                 **others,
             },
             traffic=traffic(source, target, work.after) + weights.nbytes,
             flops=2 * target.size * taps * channels,
-            scratch=table_bytes + is_staged * taps * block * staged_pitch * 4,
+            scratch=scratch,
         )
     )
 

@@ -7,12 +7,14 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from abut.compute.context import Context
+from abut.compute.halves import narrowed
 from abut.compute.product.tile import Panels
 from abut.interop import pool
 from abut.interop.store import release
 from abut.ir.move import Move
 from abut.ir.spec import Array, round_up
 from abut.ir.view import View
+from abut.lang import dtype_of
 
 _PIECE_BYTES = 2 << 20  # of plain weights, that are in memory at a time
 
@@ -42,7 +44,8 @@ def packed(
     """
     groups, *inner, _ = (weights if arrange is None else arrange(weights[..., :1])).shape
     rows, outputs = math.prod(inner), weights.shape[-1]
-    result = pool.lasting_zeros((groups, rows * round_up(outputs, panels.lanes)), weights.dtype)
+    dtype = weights.dtype if panels.stored is None else dtype_of(panels.stored)
+    result = pool.lasting_zeros((groups, rows * round_up(outputs, panels.lanes)), dtype)
     # A matrix mostly lies row by row, so that each panel would read all of its pages.
     by_rows = arrange is None and abs(weights.strides[-2]) > abs(weights.strides[-1])
     height = max(_PIECE_BYTES // weights[..., 0, :].nbytes, 1) if by_rows else max(*inner, 1)
@@ -53,7 +56,8 @@ def packed(
             plain = band[..., first : first + panels.width]
             width = round_up(used := plain.shape[-1], panels.lanes)
             panel = result[:, first * rows : (first + width) * rows].reshape(groups, *inner, width)
-            panel[..., top : top + height, :used] = plain if arrange is None else arrange(plain)
+            values = narrowed(plain, dtype) if arrange is None else arrange(plain)
+            panel[..., top : top + height, :used] = values
             if is_large and not by_rows:
                 release(plain)
         if is_large:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from abut.compute.halves import widened
 from abut.lang import F32, Builder, Host, Pointer, Type, Value, Variable, fma
 
 MOST_ROWS = 12  # each row needs an address register
@@ -23,6 +24,7 @@ class Panels(NamedTuple):
     is_ragged: bool  # and its last vector may be only partly used
     type: Type = F32  # of the operands and the sums
     most_rows: int = MOST_ROWS
+    stored: Type | None = None  # of the weights, which may be narrower than `type`
 
     @property
     def width(self) -> int:
@@ -59,7 +61,7 @@ class Sums:
     """One register tile."""
 
     def __init__(self, k: Builder, rows: int, vectors: int, lanes: int, type: Type = F32) -> None:
-        self.vectors, self.lanes = vectors, lanes
+        self.vectors, self.lanes, self.type = vectors, lanes, type
         self.rows = [
             [k.variable(0.0, type.vector(lanes)) for _ in range(vectors)] for _ in range(rows)
         ]
@@ -80,6 +82,7 @@ class Sums:
     def add(self, rows: Sequence[Pointer], offset: Value | int, weights: Pointer) -> None:
         """Adds the element at `offset` in each row, times one row of the panel."""
         panel = [weights.load(vector * self.lanes, self.lanes) for vector in range(self.vectors)]
+        panel = [widened(vector, self.type) for vector in panel]
         for row, sums in zip(rows, self.rows, strict=True):
             element = row[offset].splat(self.lanes)
             for weight, total in zip(panel, sums, strict=True):
@@ -94,6 +97,7 @@ class Lookahead:
         self.position = k.variable(0)  # like the pace, with eight bits of fraction
 
     def advance(self, lines: int = 1) -> None:
+        step = LINE * F32.itemsize // self.start.type.itemsize
         for line in range(lines):
-            self.host.prefetch(self.start + (self.position.value >> 8) + line * LINE, level=2)
+            self.host.prefetch(self.start + (self.position.value >> 8) + line * step, level=2)
         self.position.value += self.pace
