@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from abut.frontends.builder.graph import Graph
     from abut.interop.store import MemoryWarning
     from abut.model.model import FallbackWarning, Model, load
+    from abut.model.stream import Stream
 
 __version__ = "0.1.0"
 
@@ -50,6 +51,7 @@ __all__ = [
     "Quantized",
     "ShapeError",
     "Spec",
+    "Stream",
     "UnsupportedError",
     "assemble",
     "collate",
@@ -77,6 +79,7 @@ _LAZY = {
     "Graph": "abut.frontends.builder.graph",
     "MemoryWarning": "abut.interop.store",
     "Model": "abut.model.model",
+    "Stream": "abut.model.stream",
     "load": "abut.model.model",
 }
 

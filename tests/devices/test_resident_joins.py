@@ -1,5 +1,6 @@
 """Joins of arrays that are on a GPU, bit for bit against NumPy and inside their bounds."""
 
+import gc
 import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -249,3 +250,13 @@ def test_bad_joins_say_why_and_write_nothing(gpu):
     for misuse in (np.asarray, pickle.dumps, lambda x: x[[0, 1]]):
         with pytest.raises(abut.DTypeError):
             misuse(placed)
+
+
+def test_memory_that_the_cycle_collector_gives_back_serves_again(gpu):
+    values = np.arange(3 << 20, dtype=np.float32)
+    for _ in range(3):
+        cycle = [abut.to_device(values, gpu)]
+        cycle.append(cycle)
+        np.testing.assert_array_equal(cycle[0].numpy(), values)
+        del cycle
+        gc.collect()

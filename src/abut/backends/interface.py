@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from abut.ir.control import Block
@@ -45,6 +45,7 @@ class Layout(NamedTuple):
     arena_bytes: int
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
+    resident: Collection[Buffer] = ()  # inputs that lie on the device, and may be written to
 
 
 class Executable(Protocol):

@@ -67,6 +67,8 @@ class Torch(_OnCuda):
         return f"a tensor on {self.backend.name}"
 
     def adopt(self, array: Any) -> DeviceArray:
+        if type(array) is DeviceArray:
+            return array
         tensor = array.resolve_conj().resolve_neg()
         start, shape = self.start(tensor), tuple(tensor.shape)
         if tensor.numel() and not start[1]:
@@ -75,6 +77,8 @@ class Torch(_OnCuda):
         return DeviceArray(self, tensor, start, shape, byte_strides(tensor), dtype)
 
     def start(self, array: Any) -> tuple[Block, int]:
+        if type(array) is DeviceArray:
+            return super().start(array)
         return ADDRESS_SPACE, array.data_ptr()
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> Any:
@@ -106,6 +110,8 @@ class CuPy(_OnCuda):
         return _adopted(self, array)
 
     def start(self, array: Any) -> tuple[Block, int]:
+        if type(array) is DeviceArray:
+            return super().start(array)
         return ADDRESS_SPACE, array.data.ptr
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> Any:

@@ -87,3 +87,9 @@ def without(block: Block[_Work], label: str) -> Block[_Work]:
         for item in block
         if item.label != label  # type: ignore[union-attr]
     ]
+
+
+def blocks(program: Block[_Work]) -> list[Block[_Work]]:
+    """The program, and every body within it."""
+    nested = (item for item in walk(program) if isinstance(item, Repeat | Branch))
+    return [program, *(body for item in nested for body in item.bodies)]

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from abut.interop import pool
+from abut.interop.device import DeviceArray
 from abut.interop.host import as_tensor, is_plain_tensor, is_tensor
 from abut.interop.libraries import library_of
 from abut.ir.dtypes import numpy_dtype
 from abut.ir.spec import Shape
 from abut.ir.view import dense_strides
-from abut.joins import functions
+from abut.joins import functions, resident
 
 
 class Reserve(NamedTuple):
@@ -38,6 +39,9 @@ class Reserve(NamedTuple):
     def view(self) -> Any:
         return self.storage[(slice(None),) * self.axis + (slice(self.length),)]
 
+    def all_shown(self) -> Reserve:
+        return self._replace(shown=max(self.shown, self.length))
+
     def with_room(self, extra: int) -> Reserve:
         """One in which `extra` more positions can be written: this, or a copy of twice the size."""
         fits = self.length + extra <= self.capacity
@@ -62,7 +66,13 @@ def empty(like: Any, shape: Shape) -> Any:
         return like.new_empty(shape)
     if (library := library_of(like)) is None:
         return pool.empty(shape, like.dtype)
-    return library.empty(shape, like.dtype, dense_strides(shape, like.dtype.itemsize))
+    array = library.empty(shape, like.dtype, dense_strides(shape, like.dtype.itemsize))
+    return library.adopt(array) if type(like) is DeviceArray else array
+
+
+def copied(array: Any) -> Any:
+    write(result := empty(array, array.shape), array)
+    return result
 
 
 def write(target: Any, source: Any) -> None:
@@ -70,5 +80,9 @@ def write(target: Any, source: Any) -> None:
         target[...] = source
     elif is_tensor(target):
         target.copy_(source)
-    elif 0 not in source.shape:
+    elif 0 in source.shape:
+        return
+    elif type(target) is DeviceArray:
+        resident.copy(target.library, source, target)
+    else:
         functions.concatenate([source], out=target)

@@ -14,7 +14,6 @@ from abut.frontends.onnx.external import ExternalData
 from abut.frontends.onnx.importer import Imported, import_model
 from abut.frontends.onnx.reading import Content, Source, read_model
 from abut.interop.device import DeviceArray
-from abut.interop.host import like
 from abut.interop.store import Store, lent
 from abut.ir.errors import (
     ArgumentError,
@@ -25,15 +24,16 @@ from abut.ir.errors import (
 )
 from abut.ir.network import Network, Node, Port, Value
 from abut.ir.spec import Array, Spec
-from abut.model import resident
 from abut.model.collector import paused_collector
 from abut.model.devices import open_devices
 from abut.model.plan import StretchPlan
 from abut.model.profile import Profile, profile
 from abut.model.report import JOINS, Report, fallbacks, report
+from abut.model.resident import device_results, library_for
 from abut.model.runner import Log, Runner
 from abut.model.signature import Signature
-from abut.model.targets import host_targets, named_targets, write_targets
+from abut.model.stream import Stream
+from abut.model.targets import host_results, host_targets, named_targets, write_in_place
 from abut.passes.attention import fuse_attention
 from abut.passes.fuse import fuse
 from abut.passes.linear import simplify_convolutions, split_batch_norms
@@ -115,24 +115,25 @@ class Model:
         signature = self._signature(inputs)
         values, outputs = signature.arrays(inputs), signature.outputs
         out = {} if out is None else named_targets(outputs, out)
-        if DeviceArray in map(type, values.values()):
-            return resident.run_resident(signature.runner, outputs, values, out)
-        targets = host_targets(signature, out, values) if out else {}
-        unshared, results = set(signature.runner.run(values)), {}
-        for name, value in outputs.items():
-            results[name] = (
-                values[value] if value in unshared else _own(values.get(value, value.constant))
-            )
-            unshared.discard(value)
-        if out:
-            write_targets(out, targets, results)
-        if type(example := next(iter(inputs.values()), None)) is not np.ndarray:
-            results = {
-                name: like(x, example) if type(x) is np.ndarray else x
-                for name, x in results.items()
-            }
-        results.update(out)
-        return results
+        if DeviceArray in map(type, values.values()) and (library := library_for(values, out)):
+            unshared = set(signature.runner.run(values, library=library))
+            return device_results(library, outputs, values, unshared, out)
+        targets = host_targets(out) if out else {}
+        if targets:
+            write_in_place(signature, targets, values)
+        unshared = set(signature.runner.run(values))
+        return host_results(inputs, outputs, values, unshared, out, targets)
+
+    def stream(
+        self, carry: Mapping[str, str] | None = None, *, initial: Mapping[str, Any] | None = None
+    ) -> Stream:
+        """For runs in a row, in which some outputs stay inside as the next run's inputs.
+
+        Args:
+            carry: The input that each such output feeds; by default, by the exporters' usual names.
+            initial: Inputs' first values; by default a cache is empty, and other state is zeros.
+        """
+        return Stream(lambda: self._parts().usual, carry, initial)
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         """Takes the inputs in order, and gives the output, or a tuple if there are several."""
@@ -219,13 +220,6 @@ def _optimised(content: Content, fed: Collection[str]) -> Imported:
             fuse(network)
             fuse_attention(network)
     return imported
-
-
-def _own(result: Any) -> Any:
-    """A copy of a result that something else may hold."""
-    if isinstance(result, list):
-        return list(map(_own, result))
-    return np.array(result, order="C") if isinstance(result, np.ndarray) else result
 
 
 def _plans_of_a_run(

@@ -17,6 +17,7 @@ class OpenPlan:
     def __init__(self, plan: StretchPlan, trace: Trace) -> None:
         self.plan, sizes = plan, plan.executable.open_sizes()
         self._granted_bytes = 0
+        self.ones = {n for n, x in enumerate(trace.numbers) if type(x) is int and x == 1}
         # Many outputs have one shape, as the layers of a cache do.
         shapes = list({_key(one.shape): one.shape for one in plan.outputs}.values())
         self._shape_numbers = [list(map(_key, shapes)).index(_key(x.shape)) for x in plan.outputs]
@@ -44,8 +45,8 @@ class OpenPlan:
         tables = [table.function(*values[part]) for table, part in pairs]
         shapes = [tuple(values[part]) for part in self._shapes]
         outputs = [
-            Output(value, shapes[number], dtype, axes)
-            for (value, _, dtype, axes), number in zip(
+            Output(value, shapes[number], dtype, axes, extended)
+            for (value, _, dtype, axes, extended), number in zip(
                 self.plan.outputs, self._shape_numbers, strict=True
             )
         ]

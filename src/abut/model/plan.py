@@ -23,9 +23,10 @@ from abut.model.collector import paused_collector
 from abut.model.devices import Device
 from abut.operators.application import apply_rules
 from abut.operators.limits import check_memory
-from abut.operators.scope import Scope, scalar
+from abut.operators.scope import Room, Scope, scalar
 from abut.passes.arena import arena_bytes, plan_arena
 from abut.passes.bands import in_bands
+from abut.passes.heads import write_heads_in_place
 from abut.passes.placement import place
 from abut.passes.screens import SCREEN, with_screens
 from abut.passes.shuffles import fold_shuffles
@@ -42,6 +43,7 @@ class Output(NamedTuple):
     shape: Shape
     dtype: DType
     axes: tuple[int, ...] | None
+    extended: Value | None = None  # an input in whose storage it lies, instead of in its own array
 
 
 class Ready(NamedTuple):
@@ -75,12 +77,16 @@ class StretchPlan:
         device: Device,
         elide: bool | Collection[str],
         may_smear: bool,
+        rooms: Mapping[Value, Room],
     ) -> None:
         """The `results` of the network come in C order, and other values in their own."""
         self.stretch, self.backend, self.views = stretch, device.backend, dict(views)
         target, given = device.backend.target, [views[value].buffer for value in stretch.inputs]
         scope = Scope(set(given), "control flow" in target.features, deepest_head(target))
+        scope.rooms = {views[value]: room for value, room in rooms.items()}
+        self.rooms = {room.storage.buffer: value for value, room in rooms.items()}
         apply_rules(scope, stretch.nodes, self.views)
+        self.filled = [value for value in rooms if views[value] not in scope.rooms]
         self.checked, self.applied = scope.checked, scope.applied
         made = [view.buffer for view in self._hand_over(scope, results)]
 
@@ -91,6 +97,7 @@ class StretchPlan:
         if elide is True:
             self.operations = fold_shuffles(self.operations, {*given, *made}, device.packed)
         self.obstacles = place(self.operations, scope.given, is_chosen)
+        write_heads_in_place(self.operations, is_chosen, {*given, *made})
         self.operations = with_screens(self.operations, given, alarm)
         self.operations = in_bands(self.operations, target, [*given, *made])
         context = new_context(target, device.packed, may_smear)
@@ -109,7 +116,8 @@ class StretchPlan:
         self.needed_bytes = self.arena_bytes + sum(one.nbytes for one in (*made, *self.tables))
         check_run(at_hand(self.needed_bytes))
         offsets = {buffer: block.offset for buffer, block in self.blocks.items()}
-        self.executable = self.backend.link(program, Layout(offsets, self.arena_bytes, given, made))
+        layout = Layout(offsets, self.arena_bytes, given, made, self.rooms.keys())
+        self.executable = self.backend.link(program, layout)
         check_arena(self.executable.arena_bytes, self.backend.target)
 
     def ready(self) -> Ready:
@@ -124,12 +132,17 @@ class StretchPlan:
             if (view := self.views[value]).is_constant:
                 self.constants[value] = view.values()
                 continue
+            if view in scope.rooms:
+                self.outputs.append(
+                    Output(value, view.shape, view.dtype, None, self.rooms[view.buffer])
+                )
+                continue
             axes = list(range(len(view.shape)))
             order = axes if value in results else view.order()
             made.append(scope.overwrite(View.dense(view.shape, view.dtype, order), view, True))
             inverse = None if order == axes else tuple(map(order.index, axes))
             self.outputs.append(Output(value, view.transpose(order).shape, view.dtype, inverse))
-        self.made = [one.value for one in self.outputs]
+        self.made = [one.value for one in self.outputs if one.extended is None]
         if self.checked:
             with scope.block() as first:
                 made.append(scope.overwrite(scope.fault, scalar(0, INT32).broadcast((3,))))

@@ -17,11 +17,13 @@ from abut.ir.network import Node, Value
 from abut.ir.sizes import Trace
 from abut.ir.spec import Array, Shape
 from abut.ir.view import View
+from abut.joins.reserve import resized
 from abut.model.collector import paused_collector
 from abut.model.devices import Device
 from abut.model.open_plan import OpenPlan
 from abut.model.plan import Ready, StretchPlan
 from abut.operators.application import NeedsHost
+from abut.operators.scope import NeedsRoom, Room
 from abut.passes.stages import Stretch, hand_on, hand_to_host
 
 MOST_READY = 64  # sets of shapes, for each stretch
@@ -31,6 +33,7 @@ STREAK = 16  # runs in a row, after which shapes get a plan of their own
 _MOST_SIZES = 16  # in a known input whose values may be left open
 
 # An input's shape, and then the order of its axes if that is not C's; or a known input's bytes.
+# A `Reserve` has its capacity at the end of its shape, and then its axis.
 Layout: TypeAlias = tuple[Shape, Any]
 # Where one device cannot run a stretch whole, its plan is its pieces.
 Pieces: TypeAlias = "list[Planner | Node]"
@@ -93,7 +96,7 @@ class Planner:
                 self.bound[layouts] = found
                 _trim(self.bound, MOST_READY)
                 return found
-        self.exact[layouts] = found = self._exact(self._views(layouts, values, iter(numbers)))
+        self.exact[layouts] = found = self._exact(*self._views(layouts, values, iter(numbers)))
         _trim(self.exact, MOST_EXACT if form.plans else MOST_READY)
         self.bound.pop(layouts, None)
         form.pieces = found if isinstance(found, list) else None
@@ -115,13 +118,15 @@ class Planner:
                 return ready
         if form.pieces or not form.samples or form.traces >= MOST_TRACES:
             return form.pieces
-        trace = Trace(samples := [numbers, *(one for one in form.samples if one != numbers)])
-        if len(samples) == 1:
+        if len(samples := [numbers, *(one for one in form.samples if one != numbers)]) == 1:
             return None
+        trace = Trace([*samples, *_with_more_room(layouts, numbers)])
         try:
             with paused_collector():
-                views = self._views(layouts, values, iter(trace.numbers))
-                plan = OpenPlan(self._planned(views), trace)
+                views, rooms = self._views(layouts, values, iter(trace.numbers))
+                plan = OpenPlan(self._planned(views, rooms), trace)
+        except NeedsRoom:
+            raise
         except Exception as error:
             # The exact plan that follows has the last word on whether the shapes are wrong.
             form.obstacle = (
@@ -132,14 +137,18 @@ class Planner:
             return None
         form.samples, form.traces = samples, form.traces + 1
         if (ready := plan.ready(numbers)) is not None:
-            # An older plan is needed only for a sample that this one does not serve.
-            form.plans = [plan, *(form.plans if len(trace.living) < len(samples) else ())]
+            # An older plan is needed for a sample that this one does not serve. One for a single
+            # row or token stays too, since it is far better at that.
+            single = [old for old in form.plans if old.ones - plan.ones]
+            is_enough = set(range(len(samples))) <= set(trace.living)
+            others = (old for old in form.plans if old not in single and not is_enough)
+            form.plans = [*single, plan, *others]
         return ready
 
-    def _exact(self, views: Mapping[Value, View]) -> Ready | Pieces:
+    def _exact(self, views: Mapping[Value, View], rooms: Mapping[Value, Room]) -> Ready | Pieces:
         stretch, others = self.stretch, self._setting.devices[self.stretch.choice + 1 :]
         try:
-            return self._planned(views).ready()
+            return self._planned(views, rooms).ready()
         except NeedsHost as need:
             return planners(hand_to_host(stretch, need.node), self._setting)
         except Refusal as refusal:
@@ -147,19 +156,21 @@ class Planner:
                 raise
             return planners(hand_on(stretch, refusal.node), self._setting)
 
-    def _planned(self, views: Mapping[Value, View]) -> StretchPlan:
+    def _planned(self, views: Mapping[Value, View], rooms: Mapping[Value, Room]) -> StretchPlan:
         _, results, elide = self._setting
-        return StretchPlan(self.stretch, views, results, self.device, elide, self._may_smear)
+        return StretchPlan(self.stretch, views, results, self.device, elide, self._may_smear, rooms)
 
     def _views(
         self, layouts: Sequence[Layout], values: Mapping[Value, Any], numbers: Iterator[int]
-    ) -> dict[Value, View]:
-        views = {
-            value: View.dense(
-                tuple(itertools.islice(numbers, len(shape))), values[value].dtype, order
-            )
-            for value, (shape, order) in zip(self.stretch.inputs, layouts, strict=False)
-        }
+    ) -> tuple[dict[Value, View], dict[Value, Room]]:
+        views, rooms = {}, {}
+        for value, (shape, order) in zip(self.stretch.inputs, layouts, strict=False):
+            shape, dtype = tuple(itertools.islice(numbers, len(shape))), values[value].dtype
+            if type(order) is int:
+                rooms[value] = Room(View.dense(resized(shape[:-1], order, shape[-1]), dtype), order)
+                views[value] = rooms[value].storage._replace(shape=shape[:-1])
+            else:
+                views[value] = View.dense(shape, dtype, order)
         for value in self.stretch.known:
             array = values[value]
             if _holds_sizes(array):
@@ -167,7 +178,7 @@ class Planner:
                 views[value] = of_entries(sizes, array.shape, array.dtype)
             else:
                 views[value] = View.over(array.copy())
-        return views
+        return views, rooms
 
 
 def planners(stages: Sequence[Stretch | Node], setting: Setting) -> Pieces:
@@ -189,6 +200,13 @@ def _described(
             key.append(content)
     # Hardly any plan that is made for an empty tensor serves a full one.
     return (*key, bytes(map(bool, numbers)) if 0 in numbers else None), tuple(numbers)
+
+
+def _with_more_room(layouts: Sequence[Layout], numbers: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """A sample with every capacity doubled, if there is one, so that growing needs no new plan."""
+    ends = itertools.accumulate(len(shape) for shape, _ in layouts)
+    places = {end - 1 for end, (_, axis) in zip(ends, layouts, strict=True) if type(axis) is int}
+    return [tuple(x * (1 + (n in places)) for n, x in enumerate(numbers))] if places else []
 
 
 def _holds_sizes(array: Array) -> bool:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from abut.ir.control import Repeat, leaves, walk
-from abut.ir.network import Engine, Network, Node
+from abut.ir.network import Engine, Network, Node, Value
 from abut.ir.operations import Copy
 from abut.model import wording
 from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
@@ -76,8 +76,13 @@ def fallbacks(network: Network) -> list[Node]:
 
 
 def report(
-    network: Network, plans: Sequence[StretchPlan], device: str, notes: Sequence[str]
+    network: Network,
+    plans: Sequence[StretchPlan],
+    device: str,
+    notes: Sequence[str],
+    staying: Collection[Value] = (),
 ) -> Report:
+    """The values that are `staying` never leave the device."""
     steps: list[str] = []
     blocks: list[BlockReport] = []
     for plan in plans:
@@ -101,17 +106,18 @@ def report(
             for plan in plans
             for node in Network([], [], plan.stretch.nodes).all_nodes()
         },
-        transfers=[transfer for plan in plans for transfer in _transfers(plan)],
+        transfers=[transfer for plan in plans for transfer in _transfers(plan, staying)],
     )
 
 
-def _transfers(plan: StretchPlan) -> list[TransferReport]:
+def _transfers(plan: StretchPlan, staying: Collection[Value]) -> list[TransferReport]:
     stretch, device = plan.stretch, plan.backend.name
     ways = [(stretch.inputs, "cpu", device), ([one.value for one in plan.outputs], device, "cpu")]
     return [
         TransferReport(value.name, plan.views[value].nbytes, source, target)
         for values, source, target in (ways if device != "cpu" else ())
         for value in values
+        if value not in staying
     ]
 
 
@@ -144,7 +150,7 @@ def _joins(plan: StretchPlan) -> list[JoinReport]:
         if node.op != "Split" and node.name not in copied:
             free = "its readers take its inputs where they lie"
         op = "ConcatFromSequence" if node.op == "Stack" else node.op
-        reason = "; ".join(reasons[node.name]) or free
+        reason = "; ".join(reasons[node.name]) if copied[node.name] else free
         found.append(JoinReport(node.name, op, nbytes, copied[node.name], reason))
     return found
 

@@ -1,4 +1,4 @@
-"""Runs a model on arrays that are on a GPU, and leaves its results there."""
+"""Inputs that are on a GPU, and results that stay there."""
 
 from __future__ import annotations
 
@@ -29,28 +29,35 @@ def as_input(runner: Runner, name: str, array: Any) -> DeviceArray:
     return library.adopt(copy(library, adopted))
 
 
-def run_resident(
-    runner: Runner, outputs: Mapping[str, Value], values: dict[Value, Any], out: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Results are of the kind of the inputs that are on the device. Others may be on the host."""
+def library_for(values: Mapping[Value, Any], out: Mapping[str, Any]) -> Library | None:
+    """That of the inputs that are on the device, if any is. Others may be on the host."""
     given = {f"input {x.name!r}": one for x, one in values.items() if type(one) is DeviceArray}
+    if not given:
+        return None
     first, library = next((name, array.library) for name, array in given.items())
     check_owned(library, given | {f"out[{name!r}]": one for name, one in out.items()}, first)
+    return library
 
-    runner.run(values, library=library)
-    results, taken = {}, list(given.values())
+
+def device_results(
+    library: Library,
+    outputs: Mapping[str, Value],
+    values: Mapping[Value, Any],
+    unshared: set[Value],
+    out: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Each as an array of the library's, which nothing else holds."""
+    results = {}
     for name, value in outputs.items():
         result = values.get(value, value.constant)
         if isinstance(result, np.ndarray) and not result.dtype.hasobject:
             (result,) = library.upload([np.array(result, order="C")])
-        elif isinstance(result, DeviceArray) and (
-            any(result is other for other in taken) or not result.is_c_ordered
-        ):
-            result = copy(library, result)
-        elif isinstance(result, DeviceArray):
-            taken.append(result)
+        elif isinstance(result, DeviceArray) and value in unshared and result.is_c_ordered:
             result = result if type(library) is Library else result.owner
+        elif isinstance(result, DeviceArray):
+            result = copy(library, result)
         results[name] = result
+        unshared.discard(value)
     for name, target in out.items():
         check_target(name, library.adopt(target), library.adopt(results[name]))
     for name, target in out.items():

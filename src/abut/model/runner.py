@@ -9,18 +9,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from abut.backends.interface import Timing
+from abut.backends.interface import Backend, Timing
 from abut.interop import pool
 from abut.interop.device import DeviceArray, Library
 from abut.ir.errors import DTypeError
 from abut.ir.network import Engine, Network, Node, Value, blamed_on
 from abut.ir.spec import INT32, Spec
 from abut.ir.view import Buffer, View, dense_strides
+from abut.joins.reserve import Reserve, copied
 from abut.model import control
 from abut.model.control import on_host
 from abut.model.devices import Device
 from abut.model.plan import Ready, StretchPlan
 from abut.model.planner import Pieces, Planner, Setting, planners
+from abut.operators.limits import check_memory
+from abut.operators.scope import NeedsRoom
 from abut.passes.stages import Stretch, stages
 
 _READY = 0x101  # the flags of a NumPy array that is C-ordered and aligned
@@ -69,7 +72,8 @@ class Runner:
         """Adds the outputs to `values`, and gives the values whose arrays nothing else holds.
 
         An output that is there already, as a C array, may be written to. What is made on the device
-        of `library` stays there, as a `DeviceArray`.
+        of `library` stays there, as a `DeviceArray`. A join that starts with a `Reserve` goes into
+        its spare room, and is then one itself.
         """
         fresh: list[Value] = []
         for stage, spent in zip(self.stages, self._spent, strict=True):
@@ -78,7 +82,12 @@ class Runner:
                 if isinstance(stage := waiting.pop(), Node):
                     self._run_node(stage, values, log, library)
                     continue
-                ready, inputs = self._plan(stage, values, library, log is not None)
+                try:
+                    ready, inputs = self._plan(stage, values, library, log is not None)
+                except NeedsRoom as need:
+                    _make_room(stage.stretch.inputs, values, need)
+                    waiting.append(stage)
+                    continue
                 if isinstance(ready, list):
                     waiting += reversed(ready)
                 elif self._run_plan(ready, stage.device, inputs, values, log, library):
@@ -93,19 +102,26 @@ class Runner:
         self, planner: Planner, values: dict[Value, Any], library: Library | None, is_exact: bool
     ) -> tuple[Ready | Pieces, list[Any]]:
         """The plan, and the memory of each input."""
-        inputs, layouts = [], list[Any]()
+        inputs, layouts, backend = [], list[Any](), planner.device.backend
         for value in planner.stretch.inputs:
             array = values[value]
             if type(array) is np.ndarray and array.flags.num & _READY == _READY:
                 layouts.append((array.shape, None))
+            elif type(array) is Reserve and array.length and _is_at(array.storage, backend):
+                storage, axis, length, shown = array
+                if length == storage.shape[axis] or shown > length:
+                    storage, *_ = values[value] = array.with_room(1)
+                shape = storage.shape
+                layouts.append(((*shape[:axis], length, *shape[axis + 1 :], shape[axis]), axis))
+                array = storage.span() if type(storage) is DeviceArray else storage
             else:
-                stays = library and library.backend is planner.device.backend
+                stays, array = library and library.backend is backend, plain(array)
                 array, layout = _dense(array if stays else on_host(array))
                 layouts.append(layout)
             inputs.append(array)
         if not planner.stretch.known:
             return planner.plan(tuple(layouts), values, is_exact), inputs
-        known = {value: on_host(values[value]) for value in planner.stretch.known}
+        known = {value: on_host(plain(values[value])) for value in planner.stretch.known}
         layouts += ((array.shape, array.tobytes()) for array in known.values())
         return planner.plan(tuple(layouts), ChainMap(known, values), is_exact), inputs
 
@@ -122,7 +138,11 @@ class Runner:
         plan, executable, tables, outputs, _ = ready
         library, made = library if library and library.backend is plan.backend else None, {}
         arrays += tables
-        for value, shape, dtype, axes in outputs:
+        for value, shape, dtype, axes, extended in outputs:
+            if extended is not None:
+                storage, axis, _, shown = values[extended]
+                made[value] = Reserve(storage, axis, shape[axis], shown)
+                continue
             if (array := values.get(value)) is None or array.shape != shape:
                 if library is None:
                     array = pool.empty(shape, dtype)
@@ -146,6 +166,9 @@ class Runner:
             return False
         if plan.checked and fault[0]:
             raise ready.error(fault)
+        for value in plan.filled:  # another stretch that extends it must first move it
+            storage, axis, length, _ = values[value]
+            values[value] = Reserve(storage, axis, length, length + 1)
         values.update(made)
         values.update(plan.constants)
         return True
@@ -159,7 +182,8 @@ class Runner:
             self._bodies[body].run(given, log, library)
             return [given.get(value, value.constant) for value in body.outputs]
 
-        start, inputs = time.perf_counter(), [values.get(x, x.constant) for x in node.reads()]
+        start = time.perf_counter()
+        inputs = [plain(values.get(x, x.constant)) for x in node.reads()]
         with blamed_on(node):
             if node.engine is Engine.CONTROL:
                 results: Sequence[Any] = control.run(node, inputs, run_body)
@@ -171,6 +195,30 @@ class Runner:
         if log is not None:
             own = node.engine is not Engine.CONTROL  # the bodies have their own entries
             log.append((node, [Timing(time.perf_counter() - start)] * own))
+
+
+def plain(array: Any) -> Any:
+    """A `Reserve` as an array for those that know no spare room. On a GPU that must be dense."""
+    if type(array) is not Reserve:
+        return array
+    view = array.view()
+    return copied(view) if type(view) is DeviceArray and not view.is_c_ordered else view
+
+
+def _is_at(storage: Any, backend: Backend) -> bool:
+    if type(storage) is DeviceArray:
+        return storage.library.backend is backend
+    return backend.target.is_cpu
+
+
+def _make_room(inputs: Sequence[Value], values: dict[Value, Any], need: NeedsRoom) -> None:
+    """For all that have the same capacity, since the layers of a cache grow alike."""
+    alike = {x: one for x in inputs if type(one := values[x]) is Reserve}
+    alike = {x: one for x, one in alike.items() if one.capacity == need.capacity}
+    positions = max(need.length, 2 * need.capacity)
+    nbytes = sum(one.storage.nbytes for one in alike.values()) // need.capacity * positions
+    check_memory(nbytes, "the state of the stream")
+    values.update({x: one.with_room(need.length - one.length) for x, one in alike.items()})
 
 
 def _reads(stage: Stretch | Node) -> list[Value]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,17 @@ from abut.operators.limits import check_shape
 class Signature:
     def __init__(self, imported: Imported, runner: Runner) -> None:
         self.runner, self.notes = runner, imported.notes
-        self.inputs = dict(zip(imported.inputs, runner.network.inputs, strict=True))
         names = [port.name for port in imported.outputs]
         self.outputs = dict(zip(names, runner.network.outputs, strict=True))
+        self._take(dict(zip(imported.inputs, runner.network.inputs, strict=True)))
+
+    def only(self, names: Collection[str]) -> Signature:
+        """For some of the inputs."""
+        (twin := copy.copy(self))._take({x: y for x, y in self.inputs.items() if x.name in names})
+        return twin
+
+    def _take(self, inputs: dict[Port, Value]) -> None:
+        self.inputs = inputs
         self.names = frozenset(port.name for port in self.inputs)
         self._entries = [
             (port.name, port, value, set[Shape]()) for port, value in self.inputs.items()

@@ -1,4 +1,4 @@
-"""The caller's own arrays for a model's results: checked before anything is written to them."""
+"""Hands results over on the host. The caller's own arrays are checked before any is written to."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from abut.interop.device import DeviceArray
-from abut.interop.host import as_numpy, as_tensor, is_tensor, mark_written
+from abut.interop.host import as_numpy, as_tensor, is_tensor, like, mark_written
 from abut.interop.libraries import check_writable, is_on_device
 from abut.ir.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from abut.ir.network import Value
@@ -42,14 +42,18 @@ def check_target(
         raise ShapeError(f"out[{name!r}] has shape {target.shape}; expected {result.shape}")
 
 
-def host_targets(
-    signature: Signature, out: Mapping[str, Any], values: dict[Value, Any]
-) -> dict[str, Array]:
-    """`out` as NumPy arrays. Those that kernels can safely write themselves go into `values`."""
+def host_targets(out: Mapping[str, Any]) -> dict[str, Array]:
+    """`out` as NumPy arrays."""
     for name, array in out.items():
         if type(array) is not np.ndarray and is_on_device(array):
             raise DeviceError(f"out[{name!r}] is on a GPU; expected the host, where the inputs are")
-    targets = {name: as_numpy(array) for name, array in out.items()}
+    return {name: as_numpy(array) for name, array in out.items()}
+
+
+def write_in_place(
+    signature: Signature, targets: Mapping[str, Array], values: dict[Value, Any]
+) -> None:
+    """Puts the targets that kernels can safely write themselves into `values`."""
     runner, outputs = signature.runner, signature.outputs
     # With one stage that checks no index, no error can come after the first write.
     if (
@@ -65,10 +69,41 @@ def host_targets(
             is_apart = not any(np.may_share_memory(target, array) for array in values.values())
             if outputs[name] in specs and target.flags.carray and is_apart:
                 values.setdefault(outputs[name], target)
-    return targets
 
 
-def write_targets(
+def host_results(
+    inputs: Mapping[str, Any],
+    outputs: Mapping[str, Value],
+    values: Mapping[Value, Any],
+    unshared: set[Value],
+    out: Mapping[str, Any],
+    targets: Mapping[str, Array],
+) -> dict[str, Any]:
+    """Each as an array that nothing else holds, or as a tensor if the first input is one."""
+    results = {}
+    for name, value in outputs.items():
+        results[name] = (
+            values[value] if value in unshared else _own(values.get(value, value.constant))
+        )
+        unshared.discard(value)
+    if out:
+        _write_targets(out, targets, results)
+    if type(example := next(iter(inputs.values()), None)) is not np.ndarray:
+        results = {
+            name: like(x, example) if type(x) is np.ndarray else x for name, x in results.items()
+        }
+    results.update(out)
+    return results
+
+
+def _own(result: Any) -> Any:
+    """A copy of a result that something else may hold."""
+    if isinstance(result, list):
+        return list(map(_own, result))
+    return np.array(result, order="C") if isinstance(result, np.ndarray) else result
+
+
+def _write_targets(
     out: Mapping[str, Any], targets: Mapping[str, Array], results: Mapping[str, Any]
 ) -> None:
     """Copies the results that kernels have not written in place."""

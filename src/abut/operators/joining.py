@@ -10,13 +10,14 @@ import numpy as np
 from abut.ir.errors import ShapeError
 from abut.ir.joining import concatenation, normalize_axis
 from abut.ir.move import Move
+from abut.ir.operations import Copy
 from abut.ir.sizes import at_hand
-from abut.ir.spec import Array, Quant
+from abut.ir.spec import Array, Quant, Shape
 from abut.ir.view import Interval, View
 from abut.operators.checks import distinct_axes, expect_choice, expect_shape, integers, single
-from abut.operators.limits import check_pieces
+from abut.operators.limits import check_pieces, check_shape
 from abut.operators.registry import rule
-from abut.operators.scope import Scope, scalar
+from abut.operators.scope import NeedsRoom, Scope, scalar
 
 
 @rule("Concat", moves=True)
@@ -48,12 +49,28 @@ def joined(
     axis, first = axis % len(parts[0].shape), parts[0].shape
     starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
     shape = (*first[:axis], starts[-1], *first[axis + 1 :])
-    target, moves = scope.new(shape, scope.order_of(parts, shape), parts[0].dtype), []
+    grown = None if any(quants or ()) else _in_spare_room(scope, parts[0], axis, shape)
+    target, moves = grown or scope.new(shape, scope.order_of(parts, shape), parts[0].dtype), []
     for part, start, pair in zip(parts, starts, quants or [()] * len(parts), strict=False):
         window = target.cut(axis, Interval(start, part.shape[axis]))
         expect_shape("a part", part, window.shape)
         moves.append(Move(part, window, *pair))
-    return scope.fill(target, moves, placeable=True, axis=axis)
+    if grown is None:
+        return scope.fill(target, moves, placeable=True, axis=axis)
+    moves = [move for move in moves[1:] if 0 not in move.target.shape]
+    scope.record(Copy(target=target, moves=moves, placeable=True, axis=axis))
+    return target
+
+
+def _in_spare_room(scope: Scope, first: View, axis: int, shape: Shape) -> View | None:
+    """The place for a join that leaves its first part where it lies. Only one join gets it."""
+    if (room := scope.rooms.get(first)) is None or room.axis != axis:
+        return None
+    check_shape(shape, first.dtype.itemsize)
+    if shape[axis] > room.storage.shape[axis]:
+        raise NeedsRoom(at_hand(room.storage.shape[axis]), at_hand(shape[axis]))
+    scope.rooms[grown := first._replace(shape=shape)] = scope.rooms.pop(first)
+    return grown
 
 
 def padded(scope: Scope, x: View, before: Sequence[int], after: Sequence[int], fill: View) -> View:

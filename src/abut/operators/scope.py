@@ -47,11 +47,24 @@ class Output(NamedTuple):
     rest: Chain
 
 
+class Room(NamedTuple):
+    """Storage whose first positions along `axis` hold a tensor, and whose others are spare."""
+
+    storage: View
+    axis: int
+
+
+class NeedsRoom(Exception):
+    def __init__(self, capacity: int, length: int) -> None:
+        self.capacity, self.length = capacity, length
+
+
 @dataclass
 class Scope:
     given: set[Buffer] = field(default_factory=set)  # the caller's inputs
     has_control_flow: bool = True  # or else the device needs a program that is a straight line
     deepest_head: int = 0  # that the device has fused attention for
+    rooms: dict[View, Room] = field(default_factory=dict)  # that no join has taken yet
     operations: Block[Operation] = field(default_factory=list)
     node: Node = field(default_factory=lambda: Node("", "", [], []))  # whose rule is at work
     applied: list[tuple[Node, list[View]]] = field(default_factory=list)  # with its outputs

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from abut.ir.control import Block, Repeat, walk
+from abut.ir.control import Block, Repeat, blocks, walk
 from abut.ir.derived import Derived
 from abut.ir.move import Move
 from abut.ir.operations import (
@@ -40,15 +40,11 @@ def place(
 ) -> list[Obstacle]:
     """Rewrites the operations. `given` holds the caller's inputs, which stay where they are."""
     everything = list(walk(program))
-    blocks = [
-        program,
-        *(body for x in everything if not isinstance(x, Operation) for body in x.bodies),
-    ]
     joins = [work for work in everything if isinstance(work, Copy) and work.placeable]
     chosen = dict.fromkeys(filter(is_chosen, joins))
-    for block in blocks:
+    for block in blocks(program):
         _shorten([work for work in block if isinstance(work, Copy) and work in chosen])
-    placer = _Placer(blocks, given)
+    placer = _Placer(blocks(program), given)
     # Outer joins go first, so that each window is final when a buffer is moved into it.
     obstacles = [obstacle for join in reversed(chosen) for obstacle in placer.place_inputs(join)]
     for work in everything:

@@ -71,7 +71,7 @@ class CpuExecutable:
         return twin if twin._program else None
 
     def _compile(self) -> CpuProgram:
-        offsets, _, inputs, outputs = self._layout
+        offsets, _, inputs, outputs, _ = self._layout
         places = {buffer: Place(0, offset) for buffer, offset in offsets.items()}
         places |= {buffer: Place(slot) for slot, buffer in enumerate([*inputs, *outputs], 1)}
         self._program = self._backend.prepare(self._steps, places)

@@ -185,11 +185,11 @@ class GpuBackend(process.Holder, ABC):
                 if staging.block.nbytes > KEPT_STAGING_BYTES:
                     del self._staging[is_upload]
 
-    def synchronize(self) -> None:
-        """Waits for all that is in the device's own queue."""
+    def synchronize(self, stream: int | None = None) -> None:
+        """Waits for all that is in the device's own queue, or in a CUDA stream."""
         process.check()
         with self.lock:
-            self._wait(None)
+            self._wait(stream)
 
     def kernels(self, variants: Sequence[Hashable]) -> list[Any]:
         """What `_compile` makes of each variant. Drivers compile without the GIL."""

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from abut.backends.gpu import process
-from abut.backends.gpu.memory import Span
+from abut.backends.gpu.memory import GRAIN, Span
 from abut.backends.gpu.program import Call, Fields, GpuProgram, is_aligned
 from abut.backends.interface import Layout, Place, Timing
-from abut.ir.sizes import NeedsNumber, is_open
+from abut.ir.sizes import NeedsNumber, greatest, is_open
 from abut.ir.spec import Array, round_up
 from abut.ir.step import Step
 from abut.ir.view import ALIGNMENT, Buffer, View
@@ -22,35 +23,43 @@ if TYPE_CHECKING:
 
 
 class GpuExecutable:
-    """The inputs and outputs are copied to the end of the arena, so every run binds one memory."""
+    """The inputs and outputs are copied to the end of the arena, so every run binds one memory.
+
+    Only those that are resident are bound where they lie.
+    """
 
     def __init__(self, backend: GpuBackend, steps: Sequence[Step], layout: Layout) -> None:
         self._backend, self._steps, self._inputs = backend, steps, len(layout.inputs)
         self._places = {buffer: Place(0, offset) for buffer, offset in layout.offsets.items()}
         self.arena_bytes, self._edges = layout.arena_bytes, list[Any]()
-        for buffer in (*layout.inputs, *layout.outputs):
+        self._resident = {n: x for n, x in enumerate(layout.inputs) if x in layout.resident}
+        self._places |= {x: Place(slot) for slot, x in enumerate(self._resident.values(), 1)}
+        self._inputs -= len(self._resident)
+        for buffer in (x for x in (*layout.inputs, *layout.outputs) if x not in layout.resident):
             self._edges.append((self.arena_bytes, buffer.nbytes))
             self._places[buffer] = Place(0, self.arena_bytes)
             self.arena_bytes += round_up(buffer.nbytes, ALIGNMENT)
         self._program: GpuProgram | None = None
 
     def run(self, arena: Span, arrays: Sequence[Any], stream: int | None) -> None:
-        self._compiled().run([arena], *self._transfers(arena, arrays), stream)
+        self._compiled().run(*self._memories(arena, arrays), stream)
 
     def time(self, arena: Span, arrays: Sequence[Any], stream: int | None) -> list[Timing]:
-        return self._compiled().time([arena], *self._transfers(arena, arrays), stream)
+        return self._compiled().time(*self._memories(arena, arrays), stream)
 
     def open_sizes(self) -> list[int]:
         self._program = program = _OpenProgram(self._backend, self._steps, self._places)
         edges = [number for edge in self._edges for number in edge]
-        return [self.arena_bytes, *edges, *program.open_sizes]
+        sizes = {buffer.nbytes: None for buffer in self._resident.values()}
+        widest = functools.reduce(greatest, (size + GRAIN for size in sizes), self.arena_bytes)
+        return [widest, self.arena_bytes, *edges, *program.open_sizes]
 
     def bound(self, values: Array) -> GpuExecutable | None:
         assert isinstance(self._program, _OpenProgram)
-        twin, target, count = copy.copy(self), self._backend.target, 1 + 2 * len(self._edges)
-        twin.arena_bytes, twin._edges = int(values[0]), values[1:count].reshape(-1, 2).tolist()
+        twin, target, count = copy.copy(self), self._backend.target, 2 + 2 * len(self._edges)
+        twin.arena_bytes, twin._edges = int(values[1]), values[2:count].reshape(-1, 2).tolist()
         twin._program = self._program.bound(values[count:])
-        # A kernel's binding starts where the arena does, wherever its tensor has come to lie.
+        # A kernel's binding starts where its memory does, wherever its tensor has come to lie.
         is_in_reach = "long pointers" in target.features or values[0] <= target.binding_bytes
         return twin if is_in_reach else None
 
@@ -58,11 +67,15 @@ class GpuExecutable:
         self._program = self._program or self._backend.prepare(self._steps, self._places)
         return self._program
 
-    def _transfers(
+    def _memories(
         self, arena: Span, arrays: Sequence[Any]
-    ) -> tuple[list[Transfer], list[Transfer]]:
+    ) -> tuple[list[Span], list[Transfer], list[Transfer]]:
+        """And the transfers in and out."""
+        memories = [arena, *map(arrays.__getitem__, self._resident)]
+        if self._resident:
+            arrays = [x for number, x in enumerate(arrays) if number not in self._resident]
         pairs = [(x, arena.part(*edge)) for x, edge in zip(arrays, self._edges, strict=True)]
-        return pairs[: self._inputs], pairs[self._inputs :]
+        return memories, pairs[: self._inputs], pairs[self._inputs :]
 
 
 class Sizing(NamedTuple):
@@ -88,9 +101,10 @@ class _OpenProgram(GpuProgram):
         self, backend: GpuBackend, steps: Sequence[Step], places: Mapping[Buffer, Place]
     ) -> None:
         self._offsets, self._words = list[tuple[int, int, int]](), list[tuple[int, int, int]]()
-        self._groups, self._costs, self._arena = list[int](), list[int](), Buffer(0)
+        self._groups, self._costs = list[int](), list[int]()
+        self._banks = {slot: Buffer(0) for slot, _ in places.values()}  # each is a whole memory
         self._real_places = places
-        super().__init__(backend, steps, {self._arena: Place(0)}, None)
+        super().__init__(backend, steps, {x: Place(slot) for slot, x in self._banks.items()}, None)
         parts = [x for *_, x in self._offsets], [x for *_, x in self._words]
         every = [*parts[0], *parts[1], *self._groups, *self._costs]
         self.open_sizes = list(dict.fromkeys(every))
@@ -122,7 +136,8 @@ class _OpenProgram(GpuProgram):
         if view.is_constant:
             return view
         if buffer.constant is None:
-            buffer, offset = self._arena, offset + self._real_places[buffer].offset
+            slot, start = self._real_places[buffer]
+            buffer, offset = self._banks[slot], offset + start
         elif 2 * buffer.nbytes > self._backend.target.binding_bytes:
             raise NeedsNumber
         self._offsets.append((row, column, offset))

@@ -48,7 +48,7 @@ class Lease:
 
     __slots__ = ("_lender", "span")
 
-    def __init__(self, lender: _Slab | IdleBlocks[Span], span: Span) -> None:
+    def __init__(self, lender: _Slab | DevicePool, span: Span) -> None:
         self._lender, self.span = lender, span
 
     def __del__(self) -> None:
@@ -96,6 +96,8 @@ class DevicePool:
         self._largest_slab = max(min(_LARGEST_SLAB_BYTES, idle_limit), _FIRST_SLAB_BYTES)
         self._idle: IdleBlocks[Span] = IdleBlocks(idle_limit)
         self._slabs: list[weakref.ref[_Slab]] = []
+        # If only a lease held a block, the cycle collector could free it as it is given back.
+        self._lent: set[Block] = set()
 
     def lease(self, nbytes: int) -> Lease:
         capacity = max(min(round_up(size_class(nbytes or 1), GRAIN), self._largest), nbytes)
@@ -110,8 +112,14 @@ class DevicePool:
         self._slabs = [*living, weakref.ref(slab)]
         return self.lease(nbytes)
 
+    def give(self, capacity: int, span: Span) -> None:
+        self._lent.discard(span.block)
+        self._idle.give(capacity, span)
+
     def _lease_block(self, capacity: int) -> Lease:
-        return Lease(self._idle, self._idle.take(capacity) or self._allocate(capacity))
+        span = self._idle.take(capacity) or self._allocate(capacity)
+        self._lent.add(span.block)
+        return Lease(self, span)
 
 
 def in_batches(sizes: Sequence[int], limit: int) -> list[slice]:
