@@ -118,6 +118,8 @@ MAKERS = {
     "whisper_encoder": by_optimum(*WHISPER, "encoder_model.onnx"),
     "whisper_decoder": by_optimum(*WHISPER, "decoder_model_merged.onnx"),
     "smollm2": by_optimum("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
+    "gpt2": by_optimum("openai-community/gpt2", "text-generation-with-past"),
+    "vit": by_optimum("google/vit-base-patch16-224", "image-classification"),
     "minilm": from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "dinov2": by_optimum("facebook/dinov2-small", "feature-extraction"),
     "faster_rcnn": detector("fasterrcnn_resnet50_fpn"),

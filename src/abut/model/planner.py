@@ -167,8 +167,9 @@ class Planner:
         for value, (shape, order) in zip(self.stretch.inputs, layouts, strict=False):
             shape, dtype = tuple(itertools.islice(numbers, len(shape))), values[value].dtype
             if type(order) is int:
-                rooms[value] = Room(View.dense(resized(shape[:-1], order, shape[-1]), dtype), order)
-                views[value] = rooms[value].storage._replace(shape=shape[:-1])
+                storage = View.dense(resized(shape[:-1], order, shape[-1]), dtype)
+                rooms[value] = Room(storage, order, shape[order])
+                views[value] = storage._replace(shape=shape[:-1])
             else:
                 views[value] = View.dense(shape, dtype, order)
         for value in self.stretch.known:

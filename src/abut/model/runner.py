@@ -9,20 +9,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from abut.backends.interface import Backend, Timing
+from abut.backends.interface import Timing
 from abut.interop import pool
 from abut.interop.device import DeviceArray, Library
 from abut.ir.errors import DTypeError
 from abut.ir.network import Engine, Network, Node, Value, blamed_on
 from abut.ir.spec import INT32, Spec
 from abut.ir.view import Buffer, View, dense_strides
-from abut.joins.reserve import Reserve, copied
+from abut.joins.reserve import Reserve
 from abut.model import control
 from abut.model.control import on_host
 from abut.model.devices import Device
 from abut.model.plan import Ready, StretchPlan
 from abut.model.planner import Pieces, Planner, Setting, planners
-from abut.operators.limits import check_memory
+from abut.model.rooms import is_at, plain, with_room
 from abut.operators.scope import NeedsRoom
 from abut.passes.stages import Stretch, stages
 
@@ -85,7 +85,8 @@ class Runner:
                 try:
                     ready, inputs = self._plan(stage, values, library, log is not None)
                 except NeedsRoom as need:
-                    _make_room(stage.stretch.inputs, values, need)
+                    given = {value: values[value] for value in stage.stretch.inputs}
+                    values |= with_room(given, need.extra)
                     waiting.append(stage)
                     continue
                 if isinstance(ready, list):
@@ -107,7 +108,7 @@ class Runner:
             array = values[value]
             if type(array) is np.ndarray and array.flags.num & _READY == _READY:
                 layouts.append((array.shape, None))
-            elif type(array) is Reserve and array.length and _is_at(array.storage, backend):
+            elif type(array) is Reserve and is_at(array.storage, backend):
                 storage, axis, length, shown = array
                 if length == storage.shape[axis] or shown > length:
                     storage, *_ = values[value] = array.with_room(1)
@@ -195,30 +196,6 @@ class Runner:
         if log is not None:
             own = node.engine is not Engine.CONTROL  # the bodies have their own entries
             log.append((node, [Timing(time.perf_counter() - start)] * own))
-
-
-def plain(array: Any) -> Any:
-    """A `Reserve` as an array for those that know no spare room. On a GPU that must be dense."""
-    if type(array) is not Reserve:
-        return array
-    view = array.view()
-    return copied(view) if type(view) is DeviceArray and not view.is_c_ordered else view
-
-
-def _is_at(storage: Any, backend: Backend) -> bool:
-    if type(storage) is DeviceArray:
-        return storage.library.backend is backend
-    return backend.target.is_cpu
-
-
-def _make_room(inputs: Sequence[Value], values: dict[Value, Any], need: NeedsRoom) -> None:
-    """For all that have the same capacity, since the layers of a cache grow alike."""
-    alike = {x: one for x in inputs if type(one := values[x]) is Reserve}
-    alike = {x: one for x, one in alike.items() if one.capacity == need.capacity}
-    positions = max(need.length, 2 * need.capacity)
-    nbytes = sum(one.storage.nbytes for one in alike.values()) // need.capacity * positions
-    check_memory(nbytes, "the state of the stream")
-    values.update({x: one.with_room(need.length - one.length) for x, one in alike.items()})
 
 
 def _reads(stage: Stretch | Node) -> list[Value]:

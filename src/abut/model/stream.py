@@ -19,6 +19,7 @@ from abut.model.control import on_host
 from abut.model.plan import StretchPlan
 from abut.model.report import Report, report
 from abut.model.resident import device_results, library_for
+from abut.model.rooms import with_room
 from abut.model.runner import Log
 from abut.model.signature import Signature
 from abut.model.targets import host_results, host_targets, named_targets
@@ -154,14 +155,19 @@ class Stream:
         self._library = library
 
     def _completed(self, values: Mapping[Value, Any]) -> dict[str, Any]:
-        """The state, with what the first run's inputs make of any that has had no value."""
-        if len(arrays := self._state.arrays) == len(self._slots):
-            return arrays
-        ports = self._others.inputs.items()
+        """The state for a run on these inputs, which settle the shape of any that has no value yet."""
+        arrays, ports = self._state.arrays, self._others.inputs.items()
         shapes = {port: values[value].shape for port, value in ports if value.is_numeric}
-        missing = (name for name in self._slots if name not in arrays)
-        firsts = {name: first_value(self._slots[name], shapes) for name in missing}
-        return arrays | {name: self._held(name, x) for name, x in firsts.items()}
+        if len(arrays) < len(self._slots):
+            missing = (name for name in self._slots if name not in arrays)
+            firsts = {name: first_value(self._slots[name], shapes) for name in missing}
+            arrays = arrays | {
+                name: self._held(name, self._taken_in(x)) for name, x in firsts.items()
+            }
+        # Inputs mostly have the new positions on their second axis. If not, the plan asks for room.
+        if (count := min((shape[1] for shape in shapes.values() if shape[1:]), default=1)) > 1:
+            arrays = arrays | with_room(arrays, count)
+        return arrays
 
     def _next_state(
         self,

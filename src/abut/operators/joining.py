@@ -68,7 +68,7 @@ def _in_spare_room(scope: Scope, first: View, axis: int, shape: Shape) -> View |
         return None
     check_shape(shape, first.dtype.itemsize)
     if shape[axis] > room.storage.shape[axis]:
-        raise NeedsRoom(at_hand(room.storage.shape[axis]), at_hand(shape[axis]))
+        raise NeedsRoom(at_hand(shape[axis] - room.length))
     scope.rooms[grown := first._replace(shape=shape)] = scope.rooms.pop(first)
     return grown
 

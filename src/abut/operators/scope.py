@@ -48,15 +48,16 @@ class Output(NamedTuple):
 
 
 class Room(NamedTuple):
-    """Storage whose first positions along `axis` hold a tensor, and whose others are spare."""
+    """Storage whose first `length` positions along `axis` hold an input. The others are spare."""
 
     storage: View
     axis: int
+    length: int
 
 
 class NeedsRoom(Exception):
-    def __init__(self, capacity: int, length: int) -> None:
-        self.capacity, self.length = capacity, length
+    def __init__(self, extra: int) -> None:
+        self.extra = extra  # positions beyond its length
 
 
 @dataclass

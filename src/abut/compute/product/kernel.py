@@ -100,7 +100,8 @@ def convolve(
                     for start in k.range(0, needed, depth.unroll):
                         for channel in (start + extra for extra in range(depth.unroll)):
                             sums.add(rows, channel, tap_weights + channel * width)
-                            lookahead.advance()
+                            if panels.most_rows == MOST_ROWS:  # else the weights stream by once
+                                lookahead.advance()
 
                 outlets = []
                 for vector in range(vectors):

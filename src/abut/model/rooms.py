@@ -1,0 +1,41 @@
+"""The inputs that a stream keeps with spare room, as a run meets them among its plain arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from abut.backends.interface import Backend
+from abut.interop.device import DeviceArray
+from abut.joins.reserve import Reserve, copied, resized
+from abut.operators.limits import check_memory
+
+_Key = TypeVar("_Key")
+
+
+def plain(array: Any) -> Any:
+    """A `Reserve` as an array, for those that know no spare room. On a GPU that must be dense."""
+    if type(array) is not Reserve:
+        return array
+    view = array.view()
+    return copied(view) if type(view) is DeviceArray and not view.is_c_ordered else view
+
+
+def is_at(storage: Any, backend: Backend) -> bool:
+    if type(storage) is DeviceArray:
+        return storage.library.backend is backend
+    return backend.target.is_cpu
+
+
+def with_room(arrays: Mapping[_Key, Any], extra: int) -> dict[_Key, Reserve]:
+    """Each `Reserve` that lacks room for `extra` positions, grown. The layers of a cache grow alike.
+
+    An empty one gets as much again, since more is sure to follow its first part.
+    """
+    full = {
+        key: x for key, x in arrays.items() if type(x) is Reserve and x.length + extra > x.capacity
+    }
+    shapes = ((resized(x.shape, x.axis, 2 * (x.length + extra)), x.dtype) for x in full.values())
+    check_memory(sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes), "the stream")
+    return {key: x.with_room(extra if x.length else 2 * extra) for key, x in full.items()}
