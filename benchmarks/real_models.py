@@ -102,6 +102,7 @@ INPUTS = {
     "smollm2": lambda: [smollm2(1, 64), smollm2(32, 0)],
     "minilm": lambda: [minilm(1, 16), minilm(4, 128)],
     "dinov2": pictures("pixel_values", picture, (224, 224), (280, 378)),
+    "vit": lambda: [{"pixel_values": picture(224, 224).repeat(batch, 0)} for batch in (1, 2)],
     "piper": lambda: [piper(30), piper(90)],
     "kokoro": lambda: [kokoro(12), kokoro(30)],
     "ocr_detector": pictures("x", page, (320, 640), (736, 960)),

@@ -216,7 +216,7 @@ ODD_MODELS = {
     "two joins of one past": """n = Neg(x) other = Concat<axis = 0>(past, n)
         present = Concat<axis = 0>(past, x) y = Sub(other, present)""",
     "the same, in two stretches": """n = Neg(x) present = Concat<axis = 0>(past, x)
-        s = ReduceSum<keepdims = 0>(present) u = Unique(s) m = Mul(n, u) y = Concat<axis = 0>(past, m)""",
+        s = ReduceSum<keepdims = 1>(present) z = NonZero(s) f = Cast<to = 1>(z) u = ReduceSum(f) m = Mul(n, u) y = Concat<axis = 0>(past, m)""",
     "a longer join that is a result": "present = Concat<axis = 0>(past, x) y = Concat<axis = 0>(present, x)",
     "the cache as a result": "present = Concat<axis = 0>(past, x) y = Identity(present)",
     "the past as a result": "present = Concat<axis = 0>(past, x) y = Identity(past)",

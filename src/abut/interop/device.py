@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Site: TypeAlias = tuple[str, Span, int]
 
 _NOWHERE = Buffer(0)
+_PIECE_BYTES = KEPT_STAGING_BYTES // 2  # to make larger staging takes longer than the copy
 
 
 class DeviceArray:
@@ -89,8 +90,10 @@ class DeviceArray:
         block, low, nbytes = self.span()
         skipped = low % 4  # copies start on a word
         content = pool.empty((skipped + nbytes,), np.dtype(np.uint8))
-        transfer = (content, Span(block, low - skipped, content.size))
-        self.library.backend.submit(None, (), [transfer], self.library.stream())
+        for first in range(0, content.size, _PIECE_BYTES):
+            piece = content[first : first + _PIECE_BYTES]
+            transfer = (piece, Span(block, low - skipped + first, piece.size))
+            self.library.backend.submit(None, (), [transfer], self.library.stream())
         start = self.offset - low + skipped
         values = np.ndarray(self.shape, self.dtype, content, start, self.strides)
         return values if nbytes == self.nbytes and not start else values.copy("K")

@@ -186,9 +186,8 @@ class CudaBackend(GpuBackend):
 
     def _owned(self, handle: Any, nbytes: int, free: Any) -> Block:
         def release(handle: Any) -> None:
-            if driver is not None:  # else the interpreter is ending, and the driver will free it
-                with self._current():
-                    free(handle)
+            with self._current():
+                free(handle)
 
         return Block(handle, nbytes, release)
 

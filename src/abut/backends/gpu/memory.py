@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -23,8 +24,9 @@ class Block(Holder):
     def __init__(self, handle: Any, nbytes: int, release: Callable[[Any], object] | None = None):
         self.handle, self.nbytes, self._release = handle, nbytes, release
 
-    def __del__(self) -> None:
-        if self._release is not None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At the interpreter's end a driver's module may be gone, and the system frees everything.
+        if self._release is not None and not is_finalizing():
             self._release(self.handle)
 
 
