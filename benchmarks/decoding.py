@@ -69,7 +69,7 @@ def prompt_of(repository, length):
 
 
 def timed(starts):
-    """For each engine, the median seconds to the first token, to each later one, and to the last."""
+    """For each engine, the median seconds to the first token, each later one, and the last."""
     times, tokens = {name: ([], [], []) for name in starts}, {}
     for turn in range(-2, TURNS):
         for name, start in starts.items():

@@ -1,9 +1,8 @@
-"""What a network costs beyond its steady runs: start-up, peak memory, and ever-new image sizes.
+"""What a network costs beyond its steady runs: start-up, and peak memory.
 
 python benchmarks/startup.py FOLDER
 """
 
-import importlib.util
 import os
 import statistics
 import subprocess
@@ -11,9 +10,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-
-import numpy as np
-from engines import ENGINES
 
 _ONE_RUN = """
 import pathlib, numpy, engines
@@ -55,30 +51,6 @@ def peak_memory(folder):
             print(f"Peak memory, {name} at batch 8, {engine}: {megabytes:.0f} MB")
 
 
-def new_sizes():
-    """No size comes twice to one model, so abut plans each one."""
-    package = Path(importlib.util.find_spec("rapidocr_onnxruntime").origin).parent
-    path, generator = package / "models/ch_PP-OCRv4_det_infer.onnx", np.random.default_rng(0)
-    for least, most in ((128, 416), (480, 1120)):
-        sides = range(least, most + 1, 32)
-        sizes = generator.permutation([(height, width) for height in sides for width in sides])[:60]
-        images = [generator.standard_normal((1, 3, *size), np.float32) for size in sizes]
-        means, results = {}, {}
-        # abut's first pass also compiles whatever the kernel cache lacks. Both start without plans.
-        for name in ("ONNX Runtime", "abut, compiling", "abut"):
-            run = ENGINES[name.partition(",")[0]](path, images[0].shape, 2)
-            start = time.perf_counter()
-            results[name] = list(map(run, images))
-            means[name] = (time.perf_counter() - start) / len(images) * 1e3
-        for ours, theirs in zip(results["abut"], results["ONNX Runtime"], strict=True):
-            np.testing.assert_allclose(ours, theirs, atol=1e-3)
-        times = ", ".join(f"{name} {mean:.1f} ms" for name, mean in means.items())
-        print(f"PP-OCR detector, 60 new sizes from {least} to {most}: {times}")
-
-
 if __name__ == "__main__":
     start_up(Path(sys.argv[1]))
     peak_memory(Path(sys.argv[1]))
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ["ABUT_CACHE_DIR"] = empty
-        new_sizes()

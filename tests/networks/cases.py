@@ -145,6 +145,12 @@ CASES = {
     ),
     "product": single("MatMul", {"a": (3, 7, 33)}, {"b": normal(33, 70)}),
     "batched product": single("MatMul", {"a": (2, 3, 7, 15), "b": (3, 15, 9)}),
+    "one row by an input": single("MatMul", {"a": (1, 21), "b": (21, 300)}),
+    "a few rows by an input": single("MatMul", {"a": (3, 11, 50), "b": (3, 50, 64)}),
+    "one row by a transposed input": single("Gemm", {"a": (1, 64), "b": (37, 64)}, transB=1),
+    "a few rows by a transposed input": single(
+        "Gemm", {"a": (7, 45), "b": (21, 45), "c": (7, 21)}, transB=1
+    ),
     "a vector for each head": single("MatMul", {"a": (12, 2, 1)}, {"b": normal(12, 1, 1)}),
     "product of nothing": single("MatMul", {"a": (3, 0), "b": (0, 4)}),
     "gemm": single(

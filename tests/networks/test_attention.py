@@ -114,6 +114,7 @@ def test_other_products_around_a_softmax(shapes, device):
 
 
 def test_weights_that_are_wanted_are_kept():
-    text = "(float[2, 9, 8] q, float[2, 8, 9] k) => (y, w) { s = MatMul(q, k) w = Softmax(s) y = MatMul(w, q) }"
+    text = """(float[2, 9, 8] q, float[2, 8, 9] k) => (y, w)
+        { s = MatMul(q, k) w = Softmax(s) y = MatMul(w, q) }"""
     check(model := parsed(text), {"q": normal(2, 9, 8), "k": normal(2, 8, 9)})
     assert not any("attend" in step.kernel.name for step in plan_of(model).steps)

@@ -216,8 +216,10 @@ ODD_MODELS = {
     "two joins of one past": """n = Neg(x) other = Concat<axis = 0>(past, n)
         present = Concat<axis = 0>(past, x) y = Sub(other, present)""",
     "the same, in two stretches": """n = Neg(x) present = Concat<axis = 0>(past, x)
-        s = ReduceSum<keepdims = 1>(present) z = NonZero(s) f = Cast<to = 1>(z) u = ReduceSum(f) m = Mul(n, u) y = Concat<axis = 0>(past, m)""",
-    "a longer join that is a result": "present = Concat<axis = 0>(past, x) y = Concat<axis = 0>(present, x)",
+        s = ReduceSum<keepdims = 1>(present) z = NonZero(s) f = Cast<to = 1>(z) u = ReduceSum(f)
+        m = Mul(n, u) y = Concat<axis = 0>(past, m)""",
+    "a longer join that is a result": """present = Concat<axis = 0>(past, x)
+        y = Concat<axis = 0>(present, x)""",
     "the cache as a result": "present = Concat<axis = 0>(past, x) y = Identity(present)",
     "the past as a result": "present = Concat<axis = 0>(past, x) y = Identity(past)",
     "a constant row": "present = Concat<axis = 0>(past, row) y = Neg(present)",
@@ -278,7 +280,8 @@ def test_a_merged_decoder_keeps_its_cross_attention_cache(device):
 
 
 def test_the_attention_operator(device):
-    text = f"""(float[B, 2, N, 16] x, {CACHE} past_k, {CACHE} past_v) => (y, present_k, present_v) {{
+    text = f"""(float[B, 2, N, 16] x, {CACHE} past_k, {CACHE} past_v)
+        => (y, present_k, present_v) {{
         k = Neg(x) v = Abs(x) y, present_k, present_v = Attention(x, k, v, , past_k, past_v) }}"""
     stream = abut.load(proto := parsed(text, 23), device=device).stream()
     carry = {"present_k": "past_k", "present_v": "past_v"}

@@ -92,7 +92,9 @@ def test_packed_weights_leave_no_plain_pages_and_the_file_goes_with_the_model(fo
 
 @linux
 def test_the_peak_is_little_more_than_the_weights(tmp_path):
-    proto = parsed("(float[N, 4096] x) => (y) { y = MatMul(x, w) }", w=np.ones((4096, 6144), "f"))
+    proto = parsed(
+        "(float[N, 4096] x) => (y) { y = MatMul(x, w) }", w=np.full((4096, 6144), 0.1, "f")
+    )
     onnx.save(proto, tmp_path / "m.onnx")
     program = f"""
         import abut, numpy as np

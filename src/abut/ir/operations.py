@@ -156,10 +156,10 @@ class EmptyRows(enum.Enum):
 
 @dataclass(eq=False, kw_only=True)
 class Attend(Compute):
-    """Of float32. The source, the queries, and the target are (image, group, head, query, depth).
+    """Of float32. The queries in `source`, and the target, are (image, group, head, query, depth).
 
-    Keys and values are (image, group, key, depth). `before` makes a score of each product of a query
-    and a key, with operands that are (image, group, head, query, key).
+    Keys and values are (image, group, key, depth). `before` makes a score of each product of a
+    query and a key, with operands that are (image, group, head, query, key).
     """
 
     keys: View

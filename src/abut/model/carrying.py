@@ -9,18 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from abut.ir.errors import ArgumentError, DTypeError
-from abut.ir.network import Network, Port, Value
+from abut.ir.network import Node, Port, Value
 from abut.ir.spec import Array
 from abut.model.signature import Signature
 from abut.operators.limits import check_shape
 
 # From an output's name to an input's, as optimum, Silero and PyTorch's recurrent layers have them.
 _USUAL_NAMES = [
-    (r"present(\W.*)", r"past_key_values\1"),
-    (r"present(.*)", r"past\1"),
-    (r"(state)N", r"\1"),
-    (r"([hc])n", r"\1"),
-    (r"([hc])n", r"\g<1>0"),
+    (re.compile(r"present(.*)"), ("past_key_values{}", "past{}")),
+    (re.compile(r"(state)N"), ("{}",)),
+    (re.compile(r"([hc])n"), ("{}", "{}0")),
 ]
 _PASTS = {1: 4, 2: 5}  # for an output of Attention, the input that it extends
 
@@ -51,6 +49,7 @@ def slots(signature: Signature, carry: Any, initial: Collection[str]) -> dict[st
     ):
         if odd := [name for name in names if not isinstance(name, str) or name not in known]:
             raise ArgumentError(f"{what} {odd[0]!r}; expected one of {list(known)}")
+    makers = {x: node for node in signature.runner.network.all_nodes() for x in node.outputs}
     found = {name: Slot(ports[name], None, None) for name in initial}
     for output, name in carry.items():
         port, value = ports[name], outputs[output]
@@ -60,7 +59,7 @@ def slots(signature: Signature, carry: Any, initial: Collection[str]) -> dict[st
             raise DTypeError(
                 f"output {output!r} has dtype {value.dtype}; expected {port.dtype}, as {name!r} has"
             )
-        axis = _growth_axis(signature.runner.network, signature.inputs[port], value)
+        axis = _growth_axis(makers, signature.inputs[port], value)
         found[name] = Slot(port, output, axis)
     if odd := [name for name in found if not signature.inputs[ports[name]].is_numeric]:
         raise DTypeError(f"input {odd[0]!r} is a {ports[odd[0]].kind}; a stream carries numbers")
@@ -70,9 +69,11 @@ def slots(signature: Signature, carry: Any, initial: Collection[str]) -> dict[st
 def _usual_pairs(inputs: Collection[str], outputs: Collection[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for output in outputs:
-        for pattern, template in _USUAL_NAMES:
-            if (match := re.fullmatch(pattern, output)) and match.expand(template) in inputs:
-                pairs.setdefault(output, match.expand(template))
+        for pattern, templates in _USUAL_NAMES:
+            if match := pattern.fullmatch(output):
+                for name in (template.format(match[1]) for template in templates):
+                    if name in inputs:
+                        pairs.setdefault(output, name)
     if not pairs:
         raise ArgumentError(
             f"no output of {list(outputs)} has the usual name for an input of {list(inputs)}; "
@@ -81,9 +82,8 @@ def _usual_pairs(inputs: Collection[str], outputs: Collection[str]) -> dict[str,
     return pairs
 
 
-def _growth_axis(network: Network, past: Value, present: Value) -> int | None:
-    node = next((node for node in network.nodes if present in node.outputs), None)
-    if node is None:
+def _growth_axis(makers: Mapping[Value | None, Node], past: Value, present: Value) -> int | None:
+    if (node := makers.get(present)) is None:
         return None
     position = node.outputs.index(present)
     if node.op == "Concat" and node.data is past and past.rank:
@@ -94,7 +94,7 @@ def _growth_axis(network: Network, past: Value, present: Value) -> int | None:
         return None
     # A merged decoder has one branch that starts a cache, and one that extends it.
     own = node.inputs.index(past, 1) - 1
-    axes = (_growth_axis(body, body.inputs[own], body.outputs[position]) for body in node.bodies)
+    axes = (_growth_axis(makers, body.inputs[own], body.outputs[position]) for body in node.bodies)
     return next((axis for axis in axes if axis is not None), None)
 
 

@@ -29,7 +29,7 @@ def is_at(storage: Any, backend: Backend) -> bool:
 
 
 def with_room(arrays: Mapping[_Key, Any], extra: int) -> dict[_Key, Reserve]:
-    """Each `Reserve` that lacks room for `extra` positions, grown. The layers of a cache grow alike.
+    """Each `Reserve` that lacks room for `extra` positions, grown. All layers grow alike.
 
     An empty one gets as much again, since more is sure to follow its first part.
     """

@@ -137,7 +137,8 @@ class Runner:
     ) -> bool:
         """Tells whether it has made the outputs, or else has raised its alarm."""
         plan, executable, tables, outputs, _ = ready
-        library, made = library if library and library.backend is plan.backend else None, {}
+        library = library if library and library.backend is plan.backend else None
+        made: dict[Value, Any] = {}
         arrays += tables
         for value, shape, dtype, axes, extended in outputs:
             if extended is not None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from abut.interop.device import DeviceArray, Library, own_library
+from abut.interop.device import Library, own_library
 from abut.ir.errors import ArgumentError, DTypeError, ShapeError
 from abut.ir.network import Value
 from abut.joins.reserve import Reserve, copied, empty, resized, write
@@ -109,7 +109,7 @@ class Stream:
 
     def select(self, rows: Sequence[int]) -> None:
         """Makes a new batch of these rows of the state, as beam search needs. Rows may repeat."""
-        chosen = np.asarray(on_host(rows) if type(rows) is DeviceArray else rows)
+        chosen = np.asarray(on_host(rows))
         if chosen.ndim != 1 or not chosen.size or chosen.dtype.kind not in "iu":
             raise ArgumentError(f"rows is {rows!r}; expected a list of whole numbers")
         with self._lock:
@@ -155,7 +155,7 @@ class Stream:
         self._library = library
 
     def _completed(self, values: Mapping[Value, Any]) -> dict[str, Any]:
-        """The state for a run on these inputs, which settle the shape of any that has no value yet."""
+        """The state for a run on these inputs, which settle the shape of what has no value yet."""
         arrays, ports = self._state.arrays, self._others.inputs.items()
         shapes = {port: values[value].shape for port, value in ports if value.is_numeric}
         if len(arrays) < len(self._slots):
@@ -191,9 +191,8 @@ class Stream:
             if new is old or (0 in new.shape and 0 not in old.shape):
                 continue
             if not port.admits(new.shape):
-                raise ShapeError(
-                    f"output {output!r} has shape {new.shape}; expected {port.shape}, as {name!r} has"
-                )
+                wanted = f"{port.shape}, as {name!r} has"
+                raise ShapeError(f"output {output!r} has shape {new.shape}; expected {wanted}")
             is_own = value in unshared and type(new) is not Reserve
             arrays[name] = self._held(name, new if is_own else copied(_view(new)))
             unshared.discard(value)

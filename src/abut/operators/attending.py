@@ -22,7 +22,7 @@ _FEW_QUERIES = 4  # for each key. Their scores are small, and would leave a tile
 def attended(
     scope: Scope, queries: View, keys: View, values: View, scoring: Chain, empty_rows: EmptyRows
 ) -> View:
-    """Each is (image, head, position, depth). Neighbouring heads of the queries share one of the keys.
+    """Each is (image, head, position, depth). Neighbouring heads of queries share one of keys.
 
     The operands of `scoring` fit (image, head, query, key).
     """

@@ -92,12 +92,12 @@ def attend_in_groups(k: Builder, form: Form) -> None:
             k.barrier()
 
         sums = _across_team(k, cells, member, [x.value for x in totals], Value.__add__)
-        for number, total, own_results in zip(numbers, sums, results, strict=True):
-            with k.when(top + number < queries.extent(3)):
+        for row, total, own_results in zip(numbers, sums, results, strict=True):
+            with k.when(top + row < queries.extent(3)):
                 for column, result in zip(columns, own_results, strict=True):
                     value = normalised(result.value, total.splat(LANES), form.empty_rows)
                     strip = _strip(k, column + member * LANES, form.value_depth)
-                    strip.store(target.at(*place, top + number), value)
+                    strip.store(target.at(*place, top + row), value)
 
 
 def _strip(k: Builder, start: Value, depth: int) -> Strip:

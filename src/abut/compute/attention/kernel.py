@@ -7,6 +7,7 @@ read where they lie, one element at a time. Only a task's own queries and result
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -88,7 +89,7 @@ class _Task:
                 weight(peak.value, level(maximum(top.value, peak.value))).bitcast(I32)
                 for peak, top in zip(peaks, tops, strict=True)
             ]
-            with k.when((sizes[0] | sizes[-1]).fold(Value.__or__).differs(0)):
+            with k.when((sizes[0] | sizes[-1]).fold(operator.or_).differs(0)):
                 self._add_values(start, size, self._weigh(size, peaks, tops, totals))
         self._give_results([total.value for total in totals])
 
@@ -126,8 +127,8 @@ class _Task:
         for offset, strip, rows in self._squares("target", self.form.value_depth):
             columns = [self.results.load(offset + n * self.width, lanes) for n in range(lanes)]
             # Backwards, so that the last query's own result is written after its repeats'.
-            for row, values in reversed(list(zip(rows, transposed(columns), strict=True))):
-                strip.store(row, values)
+            for line, values in reversed(list(zip(rows, transposed(columns), strict=True))):
+                strip.store(line, values)
 
     def _score(self, start: Value, size: Value) -> None:
         k, form, keys = self.k, self.form, self.k.reads("keys")

@@ -21,6 +21,7 @@ from abut.compute.product.reshaping import (
 )
 from abut.compute.product.sharing import Product, odd_lines, share
 from abut.compute.product.sweeping import lower_as_sweep
+from abut.compute.product.unpacked import try_unpacked
 from abut.compute.window.lowering import lower_depthwise
 from abut.compute.winograd import gpu_lowering as gpu_winograd
 from abut.compute.winograd.lowering import choose_method, lower_winograd
@@ -42,7 +43,13 @@ def lower_convolution(context: Context, work: Convolution) -> None:
     is_single = always(channels, 1) and always(outputs, 1) and not always(groups, 1)
     is_depthwise = is_single and work.target.is_contiguous_along(3)
     is_float = work.weights.dtype == FLOAT32
-    if _reads_weights_once(work) or not (is_float or (context.device.is_cpu and not is_depthwise)):
+    # Run-time weights that meet only a few rows would take longer to pack than to use.
+    is_plain = is_pointwise(work) and not work.before.formula.terms
+    is_from_data = is_plain and not work.weights.is_constant
+    if is_from_data and try_unpacked(context, work):
+        return
+    is_brief = is_from_data and mean(math.prod(work.target.shape[:3])) <= _FEW_ROWS
+    if is_brief or not (is_float or (context.device.is_cpu and not is_depthwise)):
         lower_as_sweep(context, work)
         return
     if not is_float:
@@ -79,13 +86,6 @@ def lower_convolution(context: Context, work: Convolution) -> None:
 
 def _is_few(channels: int) -> bool:
     return not is_open([channels]) and channels <= _FEW_CHANNELS
-
-
-def _reads_weights_once(work: Convolution) -> bool:
-    """Whether run-time weights meet so few rows that packing them would take longer."""
-    is_product = is_pointwise(work) and not work.before.formula.terms
-    rows = math.prod(work.target.shape[:3])
-    return is_product and not work.weights.is_constant and mean(rows) <= _FEW_ROWS
 
 
 def _lower_for_gpu(context: Context, work: Convolution) -> None:
