@@ -48,6 +48,5 @@ if __name__ == "__main__":
             }
             assert np.array_equal(grown(part, axis), preallocated(part, axis))
             own, loop, fixed = median_times(calls, part, 2).values()
-            print(
-                f"| {shape} | {type(part).__name__} | {own:.3g} | {loop / own:.0f} | {own / fixed:.2f} |"
-            )
+            figures = f"{own:.3g} | {loop / own:.1f} | {own / fixed:.2f}"
+            print(f"| {shape} | {type(part).__name__} | {figures} |")

@@ -17,7 +17,7 @@ from abut.ir.joining import normalize_axis
 from abut.ir.spec import Shape
 from abut.joins.reserve import Reserve, empty, resized, write
 
-_FIRST_BYTES = 64 << 10
+_FIRST_BYTES = 128 << 10
 
 
 class Growing:
@@ -32,35 +32,35 @@ class Growing:
         if self._capacity < 0:
             raise ArgumentError(f"capacity is {capacity}; expected 0 or more")
         self._storage: Any = None
-        self._length = self._shown = 0
-        self._kind: object = None  # of the last part, which another like it need not prove again
+        self._length = self._shown = self._end = 0  # parts can be written in place up to the end
+        # Of the last part, which another like it need not prove again.
+        self._shape: object = None
+        self._dtype: object = None
+        self._tensor_kind: object = None
+        self._extent = 0
         self._lock = threading.Lock()
 
     def append(self, part: Any) -> Any:
         """Gives a view of all so far. Views that were given earlier keep their values."""
         with self._lock:
-            kind = self._kind
             if type(part) is np.ndarray:
-                is_known = kind == (part.shape, part.dtype)
+                is_known = part.dtype is self._dtype and part.shape == self._shape
             else:
-                is_known = is_tensor(part) and kind == _tensor_kind(part)
+                is_known = is_tensor(part) and self._tensor_kind == _tensor_kind(part)
             part = part if is_known else self._admitted(part)
             start = self._length
-            stop = start + part.shape[self._axis]
-            if stop > self._capacity or start < self._shown:
+            stop = start + (self._extent if is_known else part.shape[self._axis])
+            if stop > self._end:
                 reserve = Reserve(self._storage, self._axis, start, self._shown)
                 self._settle(reserve.with_room(stop - start))
-            new, whole = slice(start, stop), slice(stop)
-            if before := self._before:  # a bare slice is twice as fast
-                new, whole = (*before, new), (*before, whole)  # type: ignore[assignment]
-            if is_known:
-                self._writable[new] = part
-            else:
-                write(self._writable[new], part)
+            if not is_known:
+                write(self._writable[*self._before, start:stop], part)
+            elif self._axis:
+                self._writable[*self._before, start:stop] = part
+            else:  # a bare slice is twice as fast
+                self._writable[start:stop] = part
             self._length = stop
-            if stop > self._shown:
-                self._shown = stop
-            return self._storage[whole]
+            return self._storage[*self._before, :stop] if self._axis else self._storage[:stop]
 
     @property
     def array(self) -> Any:
@@ -75,7 +75,8 @@ class Growing:
         with self._lock:
             if not 0 <= (length := operator.index(length)) <= self._length:
                 raise ArgumentError(f"length is {length}; expected 0 to {self._length}")
-            self._length = length
+            self._shown = max(self._shown, self._length)
+            self._length, self._end = length, length if length < self._shown else self._end
 
     def __len__(self) -> int:
         return self._length
@@ -89,7 +90,7 @@ class Growing:
 
     def _settle(self, reserve: Reserve) -> None:
         storage, self._axis, _, self._shown = reserve
-        self._storage, self._capacity = storage, reserve.capacity
+        self._storage, self._end = storage, reserve.capacity
         self._before = (slice(None),) * self._axis
         # To autograd, an append must not count as a change to the views that it has saved.
         self._writable = storage.data if is_tensor(storage) else storage
@@ -111,10 +112,10 @@ class Growing:
         if part.ndim != storage.ndim or self._others(part.shape) != self._others(storage.shape):
             wanted = resized(storage.shape, self._axis, "any")  # type: ignore[arg-type]
             raise ShapeError(f"the part has shape {tuple(part.shape)}; expected {wanted}")
-        if type(part) is np.ndarray:
-            self._kind = (part.shape, part.dtype)
-        elif is_tensor(part) and not part.requires_grad:
-            self._kind = _tensor_kind(part)
+        self._shape, self._extent = part.shape, part.shape[self._axis]
+        self._dtype = part.dtype if type(part) is np.ndarray else None
+        is_plain = is_tensor(part) and not part.requires_grad
+        self._tensor_kind = _tensor_kind(part) if is_plain else None
         return part
 
     def _others(self, shape: Shape) -> Shape:
