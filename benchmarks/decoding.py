@@ -90,8 +90,8 @@ def timed(starts):
 def show(what, times, column):
     cells = (f"{name} {own[column] * 1e3:.4g} ms" for name, own in times.items())
     *others, last = (own[column] for own in times.values())
-    speeds = (f"{last / seconds:.2f}" for seconds in others)
-    print(f"{what}: {', '.join(cells)}; speed over the last", *speeds, flush=True)
+    speeds = "".join(f"; {last / seconds:.2f} times the last one's speed" for seconds in others)
+    print(f"{what}: {', '.join(cells)}{speeds}", flush=True)
 
 
 def text(name, options):

@@ -89,11 +89,11 @@ def to_gguf(source, path, kind):
 
 
 def llama_cpp(options, length):
-    """With bfloat16 weights it also rounds what it multiplies them by, and halves its cache."""
-    for kind, cache in (("F32", "f32"), ("BF16", "f16")):
+    """Its cache is in float16. With bfloat16 weights it also rounds what it multiplies them by."""
+    for kind in ("F32", "BF16"):
         if not (path := options.folder / f"smollm2.{kind}.gguf").exists():
             to_gguf(options.source, path, kind)
-        common = f"-t {options.threads} -ctk {cache} -ctv {cache} -fa 0,1 -r 3 -o json".split()
+        common = f"-t {options.threads} -fa 0,1 -r 2 -o json".split()
         for what, sizes in (
             (f"a prompt of {length}", f"-p {length} -n 0"),
             ("each token after it", f"-p 0 -n {TOKENS} -d {length}"),
