@@ -17,8 +17,18 @@ from abut.ir.errors import (
 from abut.ir.forks import imported
 from abut.ir.spec import Quant, Spec
 from abut.joins.collation import collate
+from abut.joins.copies import ascontiguousarray, repeat, tile
 from abut.joins.devices import to_device
-from abut.joins.functions import assemble, column_stack, concatenate, dstack, hstack, stack, vstack
+from abut.joins.functions import (
+    assemble,
+    cat,
+    column_stack,
+    concatenate,
+    dstack,
+    hstack,
+    stack,
+    vstack,
+)
 from abut.joins.growing import Growing
 from abut.joins.plans import Plan, plan
 from abut.joins.quantized import Quantized
@@ -53,7 +63,9 @@ __all__ = [
     "Spec",
     "Stream",
     "UnsupportedError",
+    "ascontiguousarray",
     "assemble",
+    "cat",
     "collate",
     "column_stack",
     "concat",
@@ -64,8 +76,10 @@ __all__ = [
     "load",
     "plan",
     "release_memory",
+    "repeat",
     "split",
     "stack",
+    "tile",
     "to_device",
     "unstack",
     "vstack",

@@ -34,7 +34,7 @@ def limit(monkeypatch):
 
     def lower(backend, **limits):
         monkeypatch.setattr(backend, "target", dataclasses.replace(backend.target, **limits))
-        monkeypatch.setattr("abut.joins.resident._planned", {})
+        monkeypatch.setattr("abut.joins.policy.policy.programs", {})
         return Library(backend)
 
     return lower

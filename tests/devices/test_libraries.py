@@ -6,7 +6,7 @@ from oracle import assert_close, expected, model_of, node, normal, weights
 from support import assert_same, random_array
 
 import abut
-from abut.joins import resident
+from abut.joins.policy import Policy, policy
 
 
 class OfPyOpenCl:
@@ -45,9 +45,9 @@ class OfCuPy:
 
 
 @pytest.fixture(autouse=True)
-def _never_left_to_pytorch(monkeypatch):
-    monkeypatch.setattr(resident, "FEW_TENSORS", 0)
-    monkeypatch.setattr(abut.joins.effort, "TINY", -1)
+def _never_left_to_pytorch():
+    with policy.replaced_by(Policy(tiny=-1, few_tensors=0)):
+        yield
 
 
 @pytest.fixture(params=[OfPyOpenCl, OfTorch, OfCuPy])

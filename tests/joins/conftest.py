@@ -1,16 +1,26 @@
 """Lets a test choose who does a join's work, which abut otherwise decides from its size."""
 
-import collections
+import functools
+import math
 
-import numpy as np
 import pytest
 
 from abut.backends.cpu.program import CpuProgram
 from abut.compute.move import lowering as moves
-from abut.interop.host import is_plain_tensor, is_tensor
-from abut.joins import compiled, dense, devices, effort
+from abut.joins.policy import Policy, policy
 
-PRICES = ("WAKING", "PLANNING", "COMPILING")
+ASLEEP = {"waking": math.inf, "waking_calls": math.inf}
+EAGER = {"tiny": -1, "at_once": 0, "waking": 0, "planning": 0, "compiling": 0, "weaving": 0}
+POLICIES = {
+    "library": ASLEEP,
+    "kernels": EAGER | {"has_fast_path": False},
+    "unplanned": EAGER,
+    "at once": EAGER | {"at_once": 1 << 30},
+    **{
+        gpu: ASLEEP | {"tiny": -1, "device": (f"{gpu}:0", "cpu")}
+        for gpu in ("vulkan", "opencl", "cuda")
+    },
+}
 
 
 @pytest.fixture
@@ -24,61 +34,42 @@ def launches(monkeypatch):
 
 
 @pytest.fixture
-def kernels(monkeypatch):
-    """Every join that the kernels can do, they do."""
-    monkeypatch.setattr(effort, "TINY", -1)
-    monkeypatch.setattr(dense, "TINY_TENSOR_BYTES", 0)
-    monkeypatch.setattr(dense, "_AT_ONCE_BYTES", 0)
-    for price in PRICES:
-        monkeypatch.setattr(effort, price, 0)
+def choose(request):
+    """Puts a new policy in force for the rest of the test."""
+
+    def enter(**options):
+        context = policy.replaced_by(Policy(**options))
+        context.__enter__()
+        request.addfinalizer(functools.partial(context.__exit__, None, None, None))
+
+    return enter
 
 
 @pytest.fixture
-def planned(monkeypatch, kernels):
+def kernels(choose):
+    """Every join that the kernels can do, they do."""
+    choose(**EAGER)
+
+
+@pytest.fixture
+def planned(choose):
     """Even dense inputs get a plan."""
-    monkeypatch.setattr(dense, "try_join", lambda *arguments: None)
+    choose(**POLICIES["kernels"])
 
 
 @pytest.fixture
 def unplanned(monkeypatch, kernels):
-    """Dense inputs never get a plan, and small ones meet the edges between tasks."""
-    monkeypatch.setattr(dense, "_PLANNED_BYTES", float("inf"))
-    monkeypatch.setattr(dense, "_programs", {})
-    monkeypatch.setattr(compiled, "_programs", {})
+    """Small dense inputs meet the edges between tasks."""
     for size in ("_TASK_BYTES", "_NARROW_TASK_BYTES", "_DENSE_TASK_BYTES", "_LEAST_PIECE_BYTES"):
         monkeypatch.setattr(moves, size, 50)
 
 
-@pytest.fixture(params=["library", "kernels", "unplanned", "at once", "vulkan", "opencl", "cuda"])
-def route(request, monkeypatch, require):
+@pytest.fixture(params=POLICIES)
+def route(request, choose, require):
     """As in a fresh process; with generated code forced, in each of its ways; on each GPU."""
-    if request.param == "library":
-        for kind in list(compiled.readers):
-            monkeypatch.delitem(compiled.readers, kind)
-        monkeypatch.setattr(effort, "_spent", collections.Counter())
-        monkeypatch.setattr(effort, "WAKING", float("inf"))
-        monkeypatch.setattr(effort, "WAKING_TINY_JOINS", 0)
-    elif request.param == "at once":
-        request.getfixturevalue("kernels")
-        monkeypatch.setattr(dense, "_AT_ONCE_BYTES", 1 << 30)
-    else:
-        request.getfixturevalue("unplanned" if request.param == "unplanned" else "planned")
-    if request.param in ("vulkan", "opencl", "cuda"):
-        monkeypatch.setattr(compiled, "try_join", _by_way_of(require(request.param)))
+    if "device" in POLICIES[request.param]:
+        require(request.param)
+    if request.param == "unplanned":
+        request.getfixturevalue("unplanned")
+    choose(**POLICIES[request.param])
     return request.param
-
-
-def _by_way_of(gpu):
-    """Stands in for the CPU's kernels, with the joins that a GPU can take."""
-    on_cpu = compiled.try_join
-
-    def join(request, parts, whole):
-        arrays = [*parts, parts[0] if whole is None else whole]
-        is_plain = all(type(x) is np.ndarray for x in arrays) or all(
-            is_tensor(x) and is_plain_tensor(x) for x in arrays
-        )
-        if request.splits or not is_plain or len({part.ndim for part in parts}) > 1:
-            return on_cpu(request, parts, whole)
-        return devices.there_and_back(request._replace(device=(f"{gpu}:0", "cpu")), parts, whole)
-
-    return join

@@ -145,3 +145,69 @@ def test_without_pytorch_batches_are_arrays():
                 pass
     """)
     assert printed.strip() == "array([1, 2]) False"
+
+
+def test_text_is_padded_by_field(route):
+    samples = [{"ids": [5] * n, "mask": [1] * n, "label": n, "name": "x"} for n in (3, 1, 0)]
+    options = {"fill": {"ids": 50256}, "dtype": {"mask": torch.bool, "label": torch.int32}}
+    batch = abut.collate(samples, pad="start", multiple=4, **options)
+    mask = torch.arange(4) >= torch.tensor([[1], [3], [4]])
+    labels = torch.tensor([3, 1, 0], dtype=torch.int32)
+    ids = torch.where(mask, 5, 50256)
+    assert_equal(batch, {"ids": ids, "mask": mask, "label": labels, "name": ["x"] * 3})
+
+
+@pytest.mark.parametrize("pad", ["start", "center", "end"])
+@pytest.mark.parametrize("multiple", [1, 8, (1, 5), (4, 2)])
+@pytest.mark.parametrize("count", [3, 40])
+def test_sides_and_multiples(pad, multiple, count, route):
+    arrays = [random_array((n * 7 % 11, 3), "i2", n) for n in range(count)]
+    units = np.append(multiple, 1)[:2]
+    shape = -(-np.max([x.shape for x in arrays], 0) // units) * units
+    wanted = []
+    for x in arrays:
+        before = (shape - x.shape) * {"start": 2, "center": 1, "end": 0}[pad] // 2
+        wanted.append(np.pad(x, np.c_[before, shape - x.shape - before], constant_values=-2))
+    for kind in (np.asarray, torch.from_numpy):
+        batch = abut.collate(list(map(kind, arrays)), pad=pad, fill=-2, multiple=multiple)
+        assert_equal(batch, torch.from_numpy(np.array(wanted)))
+
+
+def test_lists_of_numbers_are_arrays_only_where_there_is_padding():
+    samples = [([1, 2], [[0.5, 1]], (1, 2)), ([3, 4], [[1, 2], [3, 4]], (3, 4))]
+    numbers, boxes, pair = abut.collate(samples, pad="end", fill={1: -1})
+    assert_equal(numbers, torch.tensor([[1, 2], [3, 4]]))
+    assert_equal(boxes, torch.tensor([[[0.5, 1], [-1, -1]], [[1, 2], [3, 4]]], dtype=torch.float64))
+    assert_equal(pair, [torch.tensor([1, 3]), torch.tensor([2, 4])])
+    assert_equal(abut.collate([[1, 2], [3, 4]]), default_collate([[1, 2], [3, 4]]))
+
+
+def test_a_path_names_one_of_several_like_fields():
+    samples = [{side: {"ids": [1] * n} for side in "ab"} for n in (1, 2)]
+    batch = abut.collate(samples, pad="end", fill={"ids": 7, ("b", "ids"): 9})
+    assert [batch[side]["ids"][0, 1] for side in "ab"] == [7, 9]
+
+
+@pytest.mark.parametrize(
+    ("ids", "options", "message"),
+    [
+        ([1], {"pad": "end", "fill": {"idz": 1}}, "fill has the key 'idz'"),
+        ([1], {"multiple": 8}, "expected a side to pad"),
+        ([1], {"pad": "end", "multiple": 0}, "from 1 on"),
+        ([1], {"pad": "end", "multiple": (2, 2)}, "at most 1 numbers"),
+        ([[1], [2, 3]], {"pad": "end"}, "rows of several lengths"),
+        ([1, 2**63], {"pad": "end"}, r"\['ids'\] of sample 0 holds 9223372036854775808"),
+        ([300], {"pad": "end", "dtype": {"ids": "u1"}}, "holds 300"),
+    ],
+)
+def test_bad_options_by_field(ids, options, message):
+    with pytest.raises(abut.Error, match=message):
+        abut.collate([{"ids": ids}], **options)
+
+
+def test_it_honours_pytorchs_table(monkeypatch):
+    table = torch.utils.data._utils.collate.default_collate_fn_map
+    monkeypatch.setitem(table, Point, lambda batch, collate_fn_map: len(batch))
+    monkeypatch.setitem(table, float, lambda batch, collate_fn_map: sum(batch))
+    samples = [{"point": Point(1, 2), "weight": 0.5, "x": torch.ones(2)}] * 3
+    assert_equal(abut.collate(samples, pad="end"), default_collate(samples))

@@ -8,15 +8,15 @@ from support import against_guard_page, assert_same, random_array
 
 import abut
 from abut.backends.cpu.backend import CpuBackend
-from abut.joins import compiled, dense
+from abut.joins.planned import cpu_backend, load_readers
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
 @pytest.fixture
-def prepared(monkeypatch, kernels):
+def prepared(monkeypatch):
     """The kernels of the programs that are prepared during the test."""
-    abut.concatenate([np.ones(2)] * 2)  # a process's first join prepares one of its own
+    load_readers(np.ndarray)  # which prepares a program of its own
     names, prepare = [], CpuBackend.prepare
 
     def record(self, steps, places):
@@ -24,8 +24,6 @@ def prepared(monkeypatch, kernels):
         return prepare(self, steps, places)
 
     monkeypatch.setattr(CpuBackend, "prepare", record)
-    monkeypatch.setattr(compiled, "_programs", {})
-    monkeypatch.setattr(compiled, "_kept_weight", 0)  # or the programs may be dropped half-way
     return names
 
 
@@ -46,7 +44,7 @@ def prepared(monkeypatch, kernels):
         ("f4", (3, 1024), "move_rows"),
     ],
 )
-def test_joins_and_splits_of_rows(prepared, planned, dtype, widths, kernel, rows):
+def test_joins_and_splits_of_rows(planned, prepared, dtype, widths, kernel, rows):
     expected = random_array((rows, sum(widths)), dtype)
     cuts = np.cumsum(widths)[:-1]
     for side in ("start", "end"):
@@ -62,9 +60,20 @@ def test_joins_and_splits_of_rows(prepared, planned, dtype, widths, kernel, rows
 @pytest.mark.parametrize("rows", [1, 3, 64, 65, 1009])
 @pytest.mark.parametrize(
     "widths",
-    [(1, 1), (0, 7, 0, 0, 33, 64, 0), range(130), (5000, 40_001), (1,) * 700, (20, *[1] * 12, 300)],
+    [
+        (1, 1),
+        (4, 12, 8),
+        (2,) * 9,
+        (8,) * 17,
+        (4,) * 40,
+        (0, 7, 0, 0, 33, 64, 0),
+        range(130),
+        (5000, 40_001),
+        (1,) * 700,
+        (20, *[1] * 12, 300),
+    ],
 )
-def test_dense_inputs_need_no_plan(prepared, launches, unplanned, widths, rows):
+def test_dense_inputs_need_no_plan(unplanned, prepared, launches, widths, rows):
     expected = random_array((rows, sum(widths)), "u1")
     for side in ("start", "end"):
         parts = np.split(expected, np.cumsum(widths)[:-1], 1)
@@ -72,11 +81,11 @@ def test_dense_inputs_need_no_plan(prepared, launches, unplanned, widths, rows):
         abut.concatenate([against_guard_page(part, side) for part in parts], 1, out)
         assert_same(out, expected)
     assert len(launches) == 2
-    assert set(prepared) <= {"move_dense"}
+    assert set(prepared) <= {"move_dense", "move_dense_woven", "move_dense_columns"}
 
 
-def test_every_pair_of_narrow_widths(monkeypatch):
-    monkeypatch.setattr(dense, "_PLANNED_BYTES", float("inf"))
+def test_every_pair_of_narrow_widths(choose):
+    choose(weaving=float("inf"), waking=0, compiling=0)
     for left, right in itertools.product(range(1, 34), repeat=2):
         expected = random_array((4200, left + right), "u1")
         parts = [against_guard_page(part, "end") for part in np.split(expected, [left], 1)]
@@ -85,7 +94,7 @@ def test_every_pair_of_narrow_widths(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["u1", "f2", "c8"])
 @pytest.mark.parametrize("lengths", [(0, 1), range(70), (3, 50_001, 0, 20_000)])
-def test_sequences_are_padded_without_a_plan(prepared, launches, unplanned, dtype, lengths):
+def test_sequences_are_padded_without_a_plan(unplanned, prepared, launches, dtype, lengths):
     expected = np.full((len(lengths), max(lengths), 3), 201, dtype)
     for row, length in zip(expected, lengths, strict=True):
         row[:length] = random_array((length, 3), dtype, length)
@@ -126,7 +135,7 @@ def test_ragged_images_are_transposed_cast_and_padded_at_once(prepared, channels
 @pytest.mark.parametrize("way", ["kernels", "planned"])
 def test_results_beyond_the_cache(request, way, widths, misalign):
     request.getfixturevalue(way)
-    rows = compiled.cpu_backend().target.shared_cache // 4 // sum(widths) + 3
+    rows = cpu_backend().target.shared_cache // 4 // sum(widths) + 3
     expected = np.arange(rows * sum(widths), dtype="u4").reshape(rows, -1)
     inputs = [part.copy() for part in np.split(expected, np.cumsum(widths)[:-1], 1)]
     block = against_guard_page(np.zeros(expected.nbytes + misalign, "u1"), "start")
@@ -135,7 +144,7 @@ def test_results_beyond_the_cache(request, way, widths, misalign):
 
 
 def test_a_cast_and_a_fill_beyond_the_cache():
-    length = compiled.cpu_backend().target.shared_cache // 8 + 3
+    length = cpu_backend().target.shared_cache // 8 + 3
     inputs = [random_array(length, "u1"), random_array(1001, "u1")]
     expected = np.full((2, length), 0.5, "f4")
     expected[0], expected[1, :1001] = inputs

@@ -4,7 +4,9 @@ import dask.array
 import numpy as np
 import pandas as pd
 import pint
+import pyarrow as pa
 import pytest
+import xarray as xr
 from support import assert_same, run_python
 
 import abut
@@ -70,10 +72,57 @@ def test_parts_keep_their_kind(copy):
     assert [part.shape for part in abut.split(never_computed(4), [1], copy=copy)] == [(1,), (3,)]
 
 
-def test_a_series_is_not_rounded():
-    assert_same(abut.split(pd.Series([1, 2], dtype="Int64"), 2)[1], np.array([2]))
-    with pytest.raises(abut.DTypeError, match="holds Int64"):
-        abut.split(pd.Series([2**53 + 1, None], dtype="Int64"), 2)
+FOREIGN = {
+    "strings": lambda: pa.array(["a", "bb", "", "d"]),
+    "nulls": lambda: pa.array([1, None, 3, 4]),
+    "chunks": lambda: pa.chunked_array([[1.5], [2, 3, 4]]),
+    "a DataArray": lambda: xr.DataArray(np.arange(8).reshape(4, 2), dims=["x", "y"]),
+    "a Series": lambda: pd.Series([1, 2, None, 4], list("abcd"), "Int64"),
+    "an Index": lambda: pd.Index([1, 2, 3, 4]),
+    "a DataFrame": lambda: pd.DataFrame({"x": [1, 2, 3, 4], "y": list("abcd")}),
+    "a range": lambda: range(4),
+    "a buffer": lambda: memoryview(b"abcd"),
+}
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_whatever_numpy_takes_gives_its_result(name, route):
+    def described(x):
+        return type(x), np.asarray(x).dtype, repr(np.asarray(x).tolist())
+
+    array = FOREIGN[name]()
+    for function in ("concatenate", "stack", "hstack", "vstack", "column_stack"):
+        found, wanted = (getattr(x, function)([array, array]) for x in (abut, np))
+        assert described(found) == described(wanted), function
+    assert described(abut.concatenate([array], None)) == described(np.concatenate([array], None))
+    for function, how in (("tile", 2), ("repeat", 2), ("ascontiguousarray", None)):
+        try:
+            wanted = described(getattr(np, function)(array, how))
+        except (TypeError, ValueError):
+            continue
+        assert described(getattr(abut, function)(array, how)) == wanted
+    found, wanted = (x.split(array, [1, 3]) for x in (abut, np))
+    assert list(map(described, found)) == list(map(described, wanted))
+
+
+def test_the_axis_is_handed_over_by_keyword():
+    class Duck:
+        def __array_function__(self, function, types, arguments, keywords):
+            return len(arguments), keywords
+
+    for function in (abut.concatenate, abut.stack):
+        assert function([Duck(), Duck()], 1) == (1, {"axis": 1})
+
+
+def test_mapped_files_reach_the_kernels(tmp_path, kernels, launches):
+    mapped = np.memmap(tmp_path / "file", "f4", "w+", shape=(3, 500, 4))
+    mapped[:2] = values = np.arange(4000, dtype="f4").reshape(2, 500, 4)
+    found = abut.concatenate([mapped[0], mapped[1]], 1)
+    assert type(found) is np.ndarray and np.array_equal(found, np.concatenate(values, 1))
+    out = mapped[2].reshape(2, 1000)
+    assert abut.stack([mapped[0, :250].ravel()] * 2, out=out) is out
+    assert np.array_equal(abut.unstack(mapped, axis=2, copy=True)[1], mapped[..., 1])
+    assert len(launches) == 3
 
 
 def test_a_matrix_is_flattened():
@@ -109,7 +158,7 @@ def test_joins_do_without_any_of_pytorchs_private_names():
     run_python("""
         import torch, abut
         from abut.interop import walks
-        from abut.joins import compiled
+        from abut.joins.policy import policy
 
         tensors = [torch.rand(1 << 22), torch.rand(1 << 22)]
         for owner, name in [
@@ -122,7 +171,7 @@ def test_joins_do_without_any_of_pytorchs_private_names():
         ]:
             value = getattr(owner, name)
             delattr(owner, name)
-            compiled.readers.clear()
+            policy.readers.clear()
             walks.load_walk.cache_clear()
             assert torch.equal(abut.concatenate(tensors), torch.cat(tensors))
             assert torch.equal(abut.stack(tensors, pad="end"), torch.stack(tensors))
@@ -136,10 +185,10 @@ def test_joins_do_without_the_usual_layout_of_objects():
     run_python("""
         import numpy as np, abut
         from abut.interop import walks
-        from abut.joins import compiled
+        from abut.joins.policy import policy
 
         walks._HEAD_BYTES += 8
         arrays = [np.arange(1 << 22)] * 2
         assert np.array_equal(abut.concatenate(arrays), np.concatenate(arrays))
-        assert not compiled.readers
+        assert not policy.readers
     """)

@@ -212,13 +212,13 @@ def test_another_thread_may_change_the_list(kernels):
 def test_a_loop_of_tiny_joins_leaves_numpy_and_keeps_nothing():
     run_python("""
         import sys, tracemalloc, numpy as np, abut
-        from abut.joins import effort
+        from abut.joins.policy import policy
 
         arrays = [np.full((4, 8), value, np.dtype("f4").newbyteorder("=")) for value in (1, 2)]
         expected = np.concatenate(arrays, 1)
-        for _ in range(effort.WAKING_TINY_JOINS):
+        for _ in range(policy.waking_calls):
             abut.concatenate(arrays, 1)
-        np.concatenate, references = None, sys.getrefcount(arrays[0].dtype)
+        abut.joins.dispatch._NUMPYS, references = None, sys.getrefcount(arrays[0].dtype)
         tracemalloc.start()
         for _ in range(10_000):
             assert np.array_equal(abut.concatenate(arrays, 1), expected)

@@ -107,21 +107,22 @@ class DeviceArray:
         ghost, start = _ghost(self.shape, self.strides)
         view = ghost[items if ... in items else (*items, ...)]
         shift = view.ctypes.data - start if view.size else 0
-        return self._view(view.shape, view.strides, shift)
+        return self.restrided(view.shape, view.strides, shift)
 
     def transpose(self, *axes: Any) -> DeviceArray:
         # Axis i has extent i, so that the shape after NumPy's transpose is the permutation.
         order = np.empty(range(self.ndim)).transpose(*axes).shape
         view = View(_NOWHERE, 0, self.shape, self.strides, self.dtype).transpose(order)
-        return self._view(view.shape, view.strides)
+        return self.restrided(view.shape, view.strides)
 
     def reshape(self, *shape: Any) -> DeviceArray:
         shape = np.broadcast_to(False, self.shape).reshape(*shape).shape
         if (strides := reshaped_strides(self.shape, self.strides, shape)) is None:
             raise ShapeError(f"an array with strides {self.strides} has no view of shape {shape}")
-        return self._view(shape, strides)
+        return self.restrided(shape, strides)
 
-    def _view(self, shape: Shape, strides: Shape, shift: int = 0) -> DeviceArray:
+    def restrided(self, shape: Shape, strides: Shape, shift: int = 0) -> DeviceArray:
+        """Nothing checks that the view stays within the array."""
         start = (self.block, self.offset + shift)
         return DeviceArray(self.library, self.owner, start, shape, strides, self.dtype)
 

@@ -38,6 +38,21 @@ def is_torch_compiling() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
+def is_traced(arrays: Any) -> bool:
+    """Whether a join of these has to be PyTorch's own call, for whatever is watching to see.
+
+    They may be FX's stand-ins, for tensors or for the whole list.
+    """
+    if (torch := loaded_torch()) is None:
+        return False
+    items = arrays if isinstance(arrays, (list, tuple)) and arrays else (arrays,)
+    if torch.compiler.is_dynamo_compiling():
+        return isinstance(items[0], torch.Tensor)
+    if not hasattr(type(items[0]), "__torch_function__"):
+        return False
+    return bool(torch.overrides.has_torch_function(items)) or is_torch_recording()
+
+
 def is_torch_recording() -> bool:
     """Whether PyTorch must see each operation: to trace, transform or differentiate it forwards.
 
@@ -50,6 +65,7 @@ def is_torch_recording() -> bool:
             internals._is_tracing()
             or internals._are_functorch_transforms_active()
             or internals._len_torch_dispatch_stack()
+            or internals._is_torch_function_mode_enabled()
             or torch.autograd.forward_ad._current_level >= 0
         )
     except (AttributeError, TypeError):
@@ -80,7 +96,7 @@ def as_numpy(value: Any) -> Array:
             value = tensor.view(loaded_torch().int16).numpy().view(numpy_dtype(tensor.dtype))
             return np.asarray(value)
         return np.asarray(tensor.numpy())
-    return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asanyarray(value)
+    return np.from_dlpack(value) if is_only_dlpack(value) else np.asanyarray(value)
 
 
 def overrides_numpy(value: Any) -> bool:
@@ -90,8 +106,8 @@ def overrides_numpy(value: Any) -> bool:
 
 
 def is_only_dlpack(value: Any) -> bool:
-    """Whether NumPy's functions know no better than to convert it."""
-    return hasattr(value, "__dlpack__") and not hasattr(value, "__array_function__")
+    """Whether NumPy's functions would take it for one object. Its own conversion knows more types."""
+    return hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
 
 
 def as_bare(value: Any, name: str) -> Array:

@@ -9,37 +9,52 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from abut.interop.reader import Header, Reader
-from abut.lang import I32, INDEX, Builder, Host, Pointer, Value, kernel, maximum, select
+from abut.lang import I32, INDEX, Builder, Host, Pointer, Value, kernel, maximum, minimum, select
 
 # Words of the table. The first three are the bases of a program: null, the output and the table.
 # Each part's address follows, and then the edges: where each part starts in a row of the output.
-NULL, WHOLE, OWN_ADDRESS, PARTS, ROWS, WIDEST, FILL, FIRST_PART = range(8)
+NULL, WHOLE, OWN_ADDRESS, PARTS, ROWS, WIDEST, FILL, PADS_START, FIRST_PART = range(9)
 _MOST_AXES = 64
+_NARROW_BYTES, _MOST_LISTED = 64, 8  # widths that a pattern can hold
 _FEW_ROWS, _LONG_ROW_BYTES = 256, 512  # with more rows that are shorter, a kernel is faster
 
 
 @kernel
 def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
-    """measure(parts, axis, stacks, whole, fill, edges, at_once, gradients) gives a tuple, or None.
+    """measure(parts, axis, stacks, whole, padding, edges, at_once, gradients) gives a tuple or None.
 
-    The tuple has the table as bytes, its address, the output's shape and bytes, and the bytes in
-    the widest row of a part. `whole` is the output, or None. A `fill` that is not None is the bits
-    of the element that pads the parts of a stack along their first axis. `edges` is None, or the
-    bytes that the table's edges must equal.
+    The tuple has the table as bytes, its address, the output's shape and bytes, and a pattern for
+    `narrow_widths`. An `axis` of None flattens. `whole` is the output, or None. `padding` is None,
+    or three words for a stack that is padded along the parts' first axis: the bits of an element,
+    whether those go at the start, and what the length is to be a multiple of. `edges` is None, or
+    the bytes that the table's edges must equal.
 
     NumPy arrays of fewer than `at_once` bytes in all may be joined here, and the result given
     instead, since the way back through Python would take longer than the copy.
     """
     reader, host = Reader(k, 8, head_bytes, tensors), Host(k)
-    parts, axis_object, stacks_object, whole, fill, planned_edges, at_once = reader.arguments
+    parts, axis_object, stacks_object, whole, padding, planned_edges, at_once = reader.arguments
     stacks = stacks_object.equals(reader.context["true"])
-    pads = fill.differs(reader.context["none"])
+    pads, flattens = (
+        padding.differs(reader.context["none"]),
+        axis_object.equals(reader.context["none"]),
+    )
     count = host.call("PyTuple_Size", parts)
     first = reader.read_item(parts, 0, count)
-    rank, axis = first.rank + stacks.cast(INDEX), host.call("PyNumber_AsSsize_t", axis_object, 0)
-    reader.refuse_if((axis < -rank) | (axis >= rank) | (rank > _MOST_AXES))
+    rank, given_axis = select(flattens, 1, first.rank + stacks.cast(INDEX)), k.variable(0)
+    with k.when(~flattens):
+        given_axis.value = host.call("PyNumber_AsSsize_t", axis_object, 0)
+    axis = given_axis.value
+    reader.refuse_if(
+        (axis < -rank) | (axis >= rank) | (first.rank >= _MOST_AXES) | (flattens & stacks)
+    )
     axis += select(axis < 0, rank, 0)
     reader.refuse_if(pads & ((axis > 0) | (rank < 2)))
+    if tensors:  # with unit axes, PyTorch may take even dense ones to have their channels last
+        is_last = stacks & axis.equals(first.rank)
+        axes = first.rank + is_last.cast(INDEX)
+        with k.when(axes.equals(4) | axes.equals(5)):
+            reader.refuse_if(first.strides[1] <= maximum(first.strides[first.rank - 1], 1))
     free_axis = select(stacks & ~pads, -1, axis)
 
     nbytes = (FIRST_PART + 2 * count + 1) * 8
@@ -49,11 +64,14 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
     edge, widest, length, longest = (k.variable(0) for _ in range(4))
     for index in k.range(count):
         part = reader.read_item(parts, index, count)
-        reader.refuse_if(part.type.differs(first.type) | part.rank.differs(first.rank))
-        width = _row_bytes(reader, part, first.shape, axis, free_axis)
+        reader.refuse_if(
+            part.type.differs(first.type) | (part.rank.differs(first.rank) & ~flattens)
+        )
+        own_shape = host.pointer(select(flattens, *map(host.address, (part.shape, first.shape))))
+        width = _row_bytes(reader, part, own_shape, axis, free_axis)
         addresses[index], edges[index] = part.address, edge.value
         edge.value, widest.value = edge.value + width, maximum(widest.value, width)
-        with k.when(free_axis >= 0):
+        with k.when((free_axis >= 0) & ~flattens):
             length.value += part.shape[axis]
             longest.value = maximum(longest.value, part.shape[axis])
     edges[count] = edge.value
@@ -68,8 +86,13 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
         shape[position + (stacks & (position >= axis)).cast(INDEX)] = first.shape[position]
         rows.value *= select(position < axis, first.shape[position], 1)
     shape[axis] = select(stacks, count, length.value)
-    with k.when(pads):
-        shape[1], table[FILL] = longest.value, host.call("PyLong_AsLongLong", fill)
+    with k.when(flattens):
+        shape[0] = edge.value // maximum(first.itemsize, 1)
+    with k.when(pads & (longest.value > 0)):
+        words = host.pointer(host.call("PyBytes_AsString", padding))
+        shape[1] = (longest.value + (words[2] - 1)) // words[2] * words[2]
+        widest.value = widest.value // longest.value * shape[1]
+        table[FILL], table[PADS_START] = words[0], words[1]
     total = rows.value * select(pads, count * widest.value, edge.value)
     reader.refuse_if(total.equals(0))
     table[NULL], table[OWN_ADDRESS] = 0, host.address(table)
@@ -95,11 +118,32 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
         descriptor = reader.descriptor(parts)
         with k.when(is_small & has_few_rows & is_new & reader.is_plain_number(descriptor)):
             _join_at_once(reader, table, extents, descriptor)
-    items = [owner, integer(host.address(table)), extents, integer(total), integer(widest.value)]
+    pattern = _pattern(
+        k, table, ~pads & (widest.value < _NARROW_BYTES) & (rows.value > _NARROW_BYTES)
+    )
+    items = [owner, integer(host.address(table)), extents, integer(total), integer(pattern)]
     listed = k.local(INDEX, len(items))
     for number, item in enumerate(items):
         listed[number] = item
     host.finish(_tuple(k, len(items), listed.__getitem__))
+
+
+def _pattern(k: Builder, table: Pointer, is_narrow: Value) -> Value:
+    """Of narrow rows: a byte for the width of each of a few, or less than 0 for many alike."""
+    count, pattern = table[PARTS], k.variable(0)
+    edges = table + (FIRST_PART + count)
+    with k.when(is_narrow & (count > _MOST_LISTED) & edges[count].equals(count * table[WIDEST])):
+        pattern.value = -(table[WIDEST] + _NARROW_BYTES * minimum(count, 2 * _MOST_LISTED))
+    for index in k.range(select(is_narrow & (count <= _MOST_LISTED), count, 0)):
+        pattern.value |= (edges[index + 1] - edges[index] + 1) << (8 * index)
+    return pattern.value
+
+
+def narrow_widths(pattern: int) -> tuple[int, ...]:
+    """In bytes. Of many that are alike, only the first are given."""
+    if pattern < 0:
+        return (-pattern % _NARROW_BYTES,) * (-pattern // _NARROW_BYTES)
+    return tuple(byte - 1 for byte in pattern.to_bytes(_MOST_LISTED, "little") if byte)
 
 
 def _join_at_once(reader: Reader, table: Pointer, shape: Value, descriptor: Value) -> None:

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,12 @@ from abut.ir.step import Kernel
 
 Walk: TypeAlias = Callable[[tuple[Any, ...], Any, Array, int, bool], bytes | None]
 Measure: TypeAlias = Callable[..., Any]
+
+
+class Readers(NamedTuple):
+    walk: Walk
+    measure: Measure
+
 
 _HEAD_BYTES = object.__basicsize__  # of every Python object
 _EMPTY = np.empty  # held here, since a routine has only its address

@@ -27,3 +27,23 @@ class UnsupportedError(Error, NotImplementedError):
 
 class DeviceError(Error, RuntimeError):
     """A device that is missing, or cannot hold or run the work."""
+
+
+class TensorShapeError(ShapeError, RuntimeError):
+    """For joins of tensors, where PyTorch raises a `RuntimeError`. So are the next two."""
+
+
+class TensorArgumentError(ArgumentError, RuntimeError):
+    pass
+
+
+class TensorDTypeError(DTypeError, RuntimeError):
+    pass
+
+
+def as_torchs(error: Error) -> Error:
+    """The same error, for the `except` that catches PyTorch's too."""
+    for kind in (TensorShapeError, TensorArgumentError, TensorDTypeError):
+        if isinstance(error, kind.__bases__[0]) and not isinstance(error, IndexError):
+            return kind(*error.args).with_traceback(error.__traceback__)
+    return error

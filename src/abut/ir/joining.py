@@ -13,12 +13,15 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from abut.ir import originals
 from abut.ir.boxes import Boxes, borders, uncovered
 from abut.ir.dtypes import DType
 from abut.ir.errors import ArgumentError, ShapeError
 from abut.ir.spec import Array, Quant, Shape
 
 Shapes: TypeAlias = Sequence[Sequence[int]] | Array
+
+PADDINGS = ("start", "center", "end")
 
 
 class AxisError(ShapeError, np.exceptions.AxisError):
@@ -74,24 +77,30 @@ def concatenation(shapes: Shapes, axis: int, pad: str | None = None) -> Layout:
     return _end_to_end(extents, axis, pad)
 
 
-def stacking(shapes: Shapes, axis: int, pad: str | None = None) -> Layout:
-    """Inputs side by side along a new `axis`, which their boxes have too."""
+def stacking(shapes: Shapes, axis: int, pad: str | None = None, multiples: Shape = ()) -> Layout:
+    """Inputs side by side along a new `axis`, which their boxes have too.
+
+    Padding takes the inputs' first extents on to `multiples`.
+    """
     extents = shape_table(shapes)
     axis = normalize_axis(axis, extents.shape[1] + 1)
     _check_padding(extents, pad, free_axis=None)
-    return _end_to_end(with_column(extents, axis, 1), axis, pad)
+    if len(multiples) > extents.shape[1]:
+        raise ShapeError(f"multiple is {multiples}; expected at most {extents.shape[1]} numbers")
+    units = np.array([[*multiples, *[1] * (extents.shape[1] - len(multiples))]], np.int64)
+    return _end_to_end(with_column(extents, axis, 1), axis, pad, with_column(units, axis, 1)[0])
 
 
 def with_column(table: Array, position: int, value: int) -> Array:
     column = np.full((len(table), 1), value)
-    return np.concatenate([table[:, :position], column, table[:, position:]], axis=1)
+    return originals.concatenate([table[:, :position], column, table[:, position:]], axis=1)
 
 
 def _check_padding(extents: Array, pad: str | None, free_axis: int | None) -> None:
-    if pad in ("center", "end"):
+    if pad in PADDINGS:
         return
     if pad is not None:
-        raise ArgumentError(f"pad is {pad!r}; expected 'center', 'end' or None")
+        raise ArgumentError(f"pad is {pad!r}; expected one of {PADDINGS}, or None")
     differs = extents != extents[0]
     if free_axis is not None:
         differs[:, free_axis] = False
@@ -103,13 +112,15 @@ def _check_padding(extents: Array, pad: str | None, free_axis: int | None) -> No
         )
 
 
-def _end_to_end(extents: Array, axis: int, pad: str | None) -> Layout:
+def _end_to_end(extents: Array, axis: int, pad: str | None, units: Array | int = 1) -> Layout:
     lengths = extents[:, axis]
     ends = lengths.cumsum()
     if np.count_nonzero(ends < 0):
         raise ShapeError(f"the extents along axis {axis} overflow; expected a sum below 2**63")
-    shape = extents[0].copy() if pad is None else extents.max(axis=0)
-    origins = (shape - extents) // 2 if pad == "center" else np.zeros(extents.shape, np.int64)
+    shape = extents[0].copy() if pad is None else -(-extents.max(axis=0) // units) * units
+    origins = np.zeros(extents.shape, np.int64)
+    if pad in ("start", "center"):
+        origins = (shape - extents) // (2 if pad == "center" else 1)
     shape[axis], origins[:, axis] = ends[-1], ends - lengths
     inputs, whole = Boxes(origins, extents), tuple(shape.tolist())
     return Layout(whole, inputs, None if pad is None else borders(inputs, whole, axis))

@@ -4,56 +4,71 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from typing import Any
 
 import numpy as np
 
 from abut.interop import casts
-from abut.interop.host import as_numpy, as_tensor, is_plain_tensor, is_tensor
+from abut.interop.host import as_numpy, is_plain_tensor, is_tensor
+from abut.interop.storage import as_result, borrowed
+from abut.ir import originals
 from abut.ir.dtypes import DType, loaded_torch, numpy_dtype, torch_dtype
-from abut.ir.errors import DTypeError, ShapeError
+from abut.ir.errors import DTypeError, ShapeError, TensorShapeError
 from abut.ir.spec import Array, Spec
-from abut.joins import dense, direct, functions, tiny
-from abut.joins.dispatch import as_inputs, join
+from abut.joins import fast, library
+from abut.joins.dispatch import MOST_TINY_INPUTS, join, join_plain
+from abut.joins.fields import Field, FieldOptions
+from abut.joins.inputs import as_inputs
 from abut.joins.request import Request, promoted
 
 _NUMBERS = (np.bool_, np.number, int, float)
-_PLAIN = Request("stack", casting="unsafe", order="C")
-
-Field: TypeAlias = tuple[Any, ...]  # the keys and indices that lead from a sample to a value
+_NO_OPTIONS = FieldOptions(None, 0, None, None)
 
 
 def collate(
-    samples: Sequence[Any], *, pad: str | None = None, fill: Any = 0, dtype: Any = None
+    samples: Sequence[Any],
+    *,
+    pad: str | None = None,
+    fill: Any = 0,
+    dtype: Any = None,
+    multiple: Any = None,
 ) -> Any:
     """Does what PyTorch's default `collate_fn` does, and pads and casts arrays on the way.
 
-    `pad`, `fill` and `dtype` are as in `stack`, but any cast is allowed that changes no integer.
-    Numbers, such as labels, keep their types. In a program that has not imported PyTorch, the
-    batches are NumPy arrays.
+    Args:
+        pad, fill: As in `stack`. With `pad`, a list of numbers counts as an array.
+        dtype: Any cast is allowed that changes no integer.
+        multiple: What to pad the first axis to a multiple of; or such a number for each axis.
+
+    The last three may be dictionaries by field. Otherwise numbers, such as labels, keep their
+    types. In a program that has not imported PyTorch, the batches are NumPy arrays.
     """
-    if pad is None and dtype is None:
-        return _collate(samples, _PLAIN, ())
-    request = functions.axis_request("stack", 0, dtype, "unsafe", "C", pad, fill)
-    return _collate(samples, request, ())
+    if pad is None and dtype is None and multiple is None:
+        return _collate(samples, _NO_OPTIONS, ())
+    batch = _collate(samples, options := FieldOptions(pad, fill, dtype, multiple), ())
+    options.check_all_met()
+    return batch
 
 
-def _collate(samples: Sequence[Any], request: Request, field: Field) -> Any:
+def _collate(samples: Sequence[Any], options: FieldOptions, field: Field) -> Any:
     inputs = as_inputs(samples)
     first = inputs[0]
+    options.meet(field)
+    if (registered := _registered(first)) is not None:
+        return registered(samples)
     if is_tensor(first) or isinstance(first, np.ndarray):
-        if first.ndim == 0:
-            request = request._replace(dtype=None, pad=None, fill=None)
-        return _stack(inputs, request, field)
+        return _stack(inputs, options.request(field, has_axes=first.ndim > 0), field)
     if isinstance(first, _NUMBERS):
-        return _numbers(inputs, field)
+        return _cast(_numbers(inputs, field), options.request(field, has_axes=False), field)
     if isinstance(first, str | bytes):
         return samples
+    if options.pad is not None and (arrays := _as_arrays(inputs, field)):
+        return _stack(arrays, options.request(field, has_axes=True), field)
 
     if isinstance(first, Mapping):
         fields = {
-            key: _collate([one[key] for one in inputs], request, (*field, key)) for key in first
+            key: _collate([one[key] for one in inputs], options, (*field, key)) for key in first
         }
         return _rebuilt(first, fields, fields)
     if not isinstance(first, Sequence):
@@ -63,12 +78,59 @@ def _collate(samples: Sequence[Any], request: Request, field: Field) -> Any:
         )
     for index, one in enumerate(inputs):
         if len(one) != len(first):
-            raise ShapeError(f"{_name(index, field)} has {len(one)} items; expected {len(first)}")
+            raise TensorShapeError(
+                f"{_name(index, field)} has {len(one)} items; expected {len(first)}"
+            )
     columns = enumerate(zip(*inputs, strict=True))
-    items = [_collate(column, request, (*field, index)) for index, column in columns]
+    items = [_collate(column, options, (*field, index)) for index, column in columns]
     if isinstance(first, tuple):
         return type(first)(*items) if hasattr(first, "_fields") else items
     return _rebuilt(first, items, dict(enumerate(items)))
+
+
+def _registered(value: Any) -> Callable[[Any], Any] | None:
+    """What the program has put in PyTorch's `default_collate_fn_map` for such a value."""
+    if (torch := loaded_torch()) is None:
+        return None
+    table = (module := torch.utils.data._utils.collate).default_collate_fn_map
+    function = table.get(type(value))
+    function = function or next((x for kind, x in table.items() if isinstance(value, kind)), None)
+    if function is None or getattr(function, "__module__", None) == module.__name__:
+        return None
+    return lambda samples: function(samples, collate_fn_map=table)
+
+
+def _as_arrays(inputs: tuple[Any, ...], field: Field) -> tuple[Array, ...]:
+    """Lists of numbers, or of such lists, as arrays. Nothing for anything else."""
+    if not all(isinstance(one, list) for one in inputs):
+        return ()
+    leaves = [one[0] for one in inputs if one]
+    while leaves and all(isinstance(one, list) for one in leaves):
+        leaves = [one[0] for one in leaves if one]
+    if not all(isinstance(one, _NUMBERS) for one in leaves):
+        return ()
+    arrays = []
+    for index, one in enumerate(inputs):
+        try:
+            arrays.append(array := np.array(one))
+        except ValueError:
+            if all(isinstance(item, list) for item in one):
+                raise ShapeError(f"{_name(index, field)} has rows of several lengths") from None
+            return ()
+        if array.dtype.kind in "SU" or (
+            array.dtype.hasobject and not all(isinstance(x, _NUMBERS) for x in array.flat)
+        ):
+            return ()
+        if array.dtype.kind not in "bi" and array.size:  # an integer may have been rounded
+            numbers = tuple(np.array(one, object).flat)
+            arrays[-1] = as_numpy(_numbers(numbers, field, index)).reshape(array.shape)
+    full = [array for array in arrays if array.size] or [np.zeros(1, np.int64)]
+    return tuple(x if x.size else full[0][:0] for x in arrays)
+
+
+def _cast(batch: Any, request: Request, field: Field) -> Any:
+    """Numbers, if their field has a type of its own."""
+    return batch if request.dtype is None else _stack(tuple(batch), request, field)
 
 
 def _name(index: int, field: Field) -> str:
@@ -95,18 +157,19 @@ def _rebuilt(example: Any, plain: Any, entries: dict[Any, Any]) -> Any:
     return plain
 
 
-def _numbers(inputs: tuple[Any, ...], field: Field) -> Any:
+def _numbers(inputs: tuple[Any, ...], field: Field, sample: int | None = None) -> Any:
+    """One from each sample, or all from one `sample`."""
     torch, kinds = loaded_torch(), set(map(type, inputs))
     if len(kinds) == 1:
         with contextlib.suppress(OverflowError):
             # Left to itself, NumPy makes floats or objects of integers that int64 cannot hold.
             are_integers = isinstance(inputs[0], int) and kinds != {bool}
             array = np.array(inputs, np.int64 if are_integers else None)
-            return array if torch is None else as_tensor(array)  # several times as fast
+            return array if torch is None else as_result(array)  # several times as fast
     integers = {index: int(x) for index, x in enumerate(inputs) if isinstance(x, int | np.integer)}
     for index, value in integers.items():
         if not -(1 << 63) <= value < 1 << 63:
-            raise _changed_integer(index, field, value, "int64")
+            raise _changed_integer(index if sample is None else sample, field, value, "int64")
     if torch is None:
         batch: Any = np.array(inputs)
     else:
@@ -114,7 +177,9 @@ def _numbers(inputs: tuple[Any, ...], field: Field) -> Any:
     stored = batch.tolist()
     for index, value in integers.items():
         if stored[index] != value:
-            raise _changed_integer(index, field, value, numpy_dtype(batch.dtype))
+            raise _changed_integer(
+                index if sample is None else sample, field, value, numpy_dtype(batch.dtype)
+            )
     return batch
 
 
@@ -123,10 +188,10 @@ def _stack(inputs: tuple[Any, ...], request: Request, field: Field) -> Any:
     tensors = is_tensor(first)
     in_worker = torch is not None and torch.utils.data.get_worker_info() is not None
     # Most batches need no look at each sample from here: this takes only those of one type.
-    if not in_worker and len(inputs) > tiny.MOST_INPUTS:
-        batch = dense.try_request(request, inputs, None)
+    if not in_worker and len(inputs) > MOST_TINY_INPUTS:
+        batch = fast.try_request(request, inputs, None)
         if batch is not None:
-            return batch if tensors or torch is None else as_tensor(batch)
+            return batch if tensors or torch is None else as_result(batch)
     try:
         types = {one.dtype for one in inputs}
     except AttributeError:  # such as lists among arrays
@@ -143,9 +208,8 @@ def _stack(inputs: tuple[Any, ...], request: Request, field: Field) -> Any:
     if in_worker and (not tensors or is_plain_tensor(first)):
         return _stack_in_worker(inputs, request, tensors)
     if not tensors:
-        return as_tensor(np.asarray(join(request, inputs, None)))
-    batch = tiny.try_join(inputs, 0, True) if request.is_copy else None
-    return join(request, inputs, None) if batch is None else batch
+        return as_result(np.asarray(join(request, inputs, None)))
+    return join_plain(inputs, 0, True, None) if request.is_copy else join(request, inputs, None)
 
 
 def _check_integers(
@@ -169,8 +233,8 @@ def _check_integers(
 
 def _flat_values(arrays: Sequence[Any]) -> Array:
     if is_tensor(arrays[0]):
-        return as_numpy(loaded_torch().cat([one.reshape(-1) for one in arrays]).cpu())
-    return np.concatenate(arrays, None)
+        return as_numpy(originals.of_torch().cat([one.reshape(-1) for one in arrays]).cpu())
+    return originals.concatenate(arrays, None)
 
 
 def _stack_in_worker(inputs: tuple[Any, ...], request: Request, tensors: bool) -> Any:
@@ -183,11 +247,11 @@ def _stack_in_worker(inputs: tuple[Any, ...], request: Request, tensors: bool) -
     if request.is_copy and len({(one.shape, one.dtype) for one in inputs}) == 1:
         batch = _shared_tensor(Spec((len(inputs), *first.shape), numpy_dtype(first.dtype)))
         if tensors:
-            return loaded_torch().stack(inputs, out=batch)
-        np.stack(inputs, out=as_numpy(batch))
+            return originals.of_torch().stack(inputs, out=batch)
+        originals.stack(inputs, out=borrowed(batch))
     else:
-        batch = _shared_tensor(direct.resolve_arrays(request, inputs, None).output)
-        direct.join(request._replace(dtype=None), inputs, batch if tensors else as_numpy(batch))
+        batch = _shared_tensor(library.resolve_arrays(request, inputs, None).output)
+        library.join(request._replace(dtype=None), inputs, batch if tensors else borrowed(batch))
     return batch
 
 

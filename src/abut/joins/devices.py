@@ -10,11 +10,13 @@ from typing import Any
 
 from abut.backends import registry
 from abut.interop.device import DeviceArray, Library, own_library
-from abut.interop.host import as_bare, as_numpy, is_plain_tensor, is_tensor, like
+from abut.interop.host import as_bare, is_plain_tensor, is_tensor
 from abut.interop.libraries import is_on_device, is_pyopencl, library_of
+from abut.interop.storage import as_result, borrowed
 from abut.ir.errors import DeviceError, UnsupportedError
 from abut.ir.spec import Array
-from abut.joins import direct, resident
+from abut.joins import resident
+from abut.joins.library import bare_inputs, has_odd_strides, rehearse, resolve_arrays
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request
 from abut.joins.steps import is_kernel_type
@@ -88,9 +90,11 @@ def split(request: Request, whole: Any, views: Sequence[Any]) -> list[Any]:
     return parts
 
 
-def there_and_back(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+def there_and_back(
+    request: Request, inputs: tuple[Any, ...], out: Any, names: Sequence[str]
+) -> Any:
     """On the first of the devices that can do it. None if that is the CPU."""
-    *preferred, last = request.device
+    *preferred, last = names
     for name in preferred:
         try:
             return _by_way_of(name, request, inputs, out)
@@ -102,23 +106,27 @@ def there_and_back(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
 def _by_way_of(name: str, request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
     if name == "cpu":
         return None
-    if is_tensor(inputs[0]) and not all(map(is_plain_tensor, inputs)):
+    if is_tensor(inputs[0]) and not all(
+        map(is_plain_tensor, [*inputs, *[out] * (out is not None)])
+    ):
         raise UnsupportedError(f"an input needs PyTorch to see the join, which {name} would hide")
     # The rules see the arrays as the caller has them, and nothing is sent if they object.
     tensors = is_tensor(inputs[0])
-    arrays = list(map(as_numpy, inputs)) if tensors else direct.bare_inputs(inputs)
-    join = direct.resolve_arrays(request, inputs if tensors else arrays, out)
+    arrays = list(map(borrowed, inputs)) if tensors else bare_inputs(inputs)
+    join = resolve_arrays(request, inputs if tensors else arrays, out)
+    if tensors and out is None and has_odd_strides(request, join):
+        return None
     output, library = join.output, own_library(registry.open_gpu(name))
     for dtype in (output.dtype, *join.headers.dtypes):
         if not is_kernel_type(dtype):
             raise UnsupportedError(f"a GPU joins numbers in native byte order, not {dtype}")
     if not tensors:
-        direct.rehearse(join, request, arrays)
+        rehearse(join, request, arrays)
     whole: DeviceArray = library.empty(output.shape, output.dtype, join.strides)
     settled = request._replace(dtype=None, casting="unsafe", quant=output.quant, device=())
     resident.try_join(library, settled, library.upload(arrays), whole)
     values: Array = whole.numpy()
     if out is not None:
-        as_numpy(out)[...] = values
-    result = like(values, inputs[0]) if out is None else out
+        (borrowed(out) if tensors else out)[...] = values
+    result = out if out is not None else as_result(values) if tensors else values
     return result if output.quant is None else Quantized(result, output.quant)

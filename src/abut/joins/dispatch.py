@@ -1,109 +1,160 @@
-"""Takes a join's inputs as callers have them, and sends it the way that suits them.
+"""Sends each join down one of three paths: the fast one, the planned one, or its own library's.
 
-Each way has a `try_join`, which gives None for a join that it leaves to the next.
+The first two give None for a join that they leave to the next.
 """
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
-from abut.interop.host import as_numpy, is_only_dlpack, is_tensor, is_torch_compiling, mark_written
+from abut.interop.host import is_tensor, is_torch_compiling, is_traced, mark_written
 from abut.interop.libraries import check_writable, is_on_device
+from abut.ir import originals
 from abut.ir.dtypes import loaded_torch
-from abut.ir.errors import DTypeError, ShapeError
-from abut.ir.joining import normalize_axis
-from abut.joins import compiled, dense, devices, direct
+from abut.ir.errors import Error, as_torchs
+from abut.joins import devices, fast, library, planned
+from abut.joins.inputs import adapted, are_plain, as_inputs, bare, flattened
+from abut.joins.policy import effort_of_rows, policy
 from abut.joins.quantized import Quantized
-from abut.joins.request import Request
+from abut.joins.request import Request, plain_request
+
+MOST_TINY_INPUTS = 32
+_FEW_BYTES = 2 << 10  # so few that no axis can make them slow
+_CUDA_FACTOR = 200  # a GPU copies so much more in the time that a launch from Python takes
+_NUMPYS: Any = (originals.concatenate, originals.stack)
+_DECLINED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+# For PyTorch's tensors, once they have been seen: whether it is compiling, its cat, and its stack.
+_torchs: dict[type, tuple[Callable[[], bool], Any, Any]] = {}
 
 
-def as_inputs(arrays: Any) -> tuple[Any, ...]:
-    """A tuple keeps each input alive and in place, whatever another thread does to the list."""
-    if not hasattr(arrays, "__getitem__") or isinstance(arrays, dict):
-        raise DTypeError(f"the inputs are a {type(arrays).__name__}; expected a sequence")
-    if not (inputs := tuple(arrays)):
-        raise ShapeError("there are no inputs; expected at least one")
-    return inputs
+def join_plain(arrays: Any, axis: Any, stacks: bool, out: Any) -> Any:
+    """A join with no options. A tiny one may cost only a fraction more than its library's call.
+
+    If that call fails, the general way is left to say why.
+    """
+    try:
+        kind = type(arrays[0])
+        if kind is ndarray:
+            if (
+                kind in policy.readers
+                and (result := fast.join(arrays, axis, stacks, out)) is not None
+            ):
+                return result
+            if (result := _join_tiny_arrays(arrays, axis, stacks, out)) is not None:
+                return result
+        elif kind in _torchs:
+            is_compiling, cat, stack = _torchs[kind]
+            if is_compiling():
+                return library.call_torch(arrays, axis, stacks, out)
+            if out is None and _are_tiny(arrays, axis, stacks):
+                if axis is None and not stacks:
+                    return cat([tensor.reshape(-1) for tensor in arrays])
+                return stack(arrays, axis) if stacks else cat(arrays, axis)
+            if (result := fast.join(arrays, axis, stacks, out)) is not None:
+                return result
+        elif kind is list and out is None:
+            return _NUMPYS[stacks](arrays, axis=axis)
+    except _DECLINED:
+        pass
+    if is_traced(arrays):
+        return library.call_torch(arrays, axis, stacks, out)
+    inputs = as_inputs(arrays)
+    if not _torchs and is_tensor(inputs[0]):
+        torch, own = loaded_torch(), originals.of_torch()
+        functions = (torch.compiler.is_dynamo_compiling, own.cat, own.stack)
+        _torchs.update(dict.fromkeys([torch.Tensor, torch.nn.Parameter], functions))
+    if axis is None and not stacks:
+        inputs, axis = flattened(inputs), 0
+    return join(
+        plain_request("stack" if stacks else "concatenate", operator.index(axis)), inputs, out
+    )
+
+
+def _are_tiny(arrays: Any, axis: int | None, stacks: bool) -> bool:
+    if len(arrays) > MOST_TINY_INPUTS:
+        return False
+    effort = 0
+    for array in arrays:
+        effort += array.nbytes
+    if effort > _FEW_BYTES and axis:
+        effort += effort_of_rows(arrays, axis, stacks)
+    return effort <= policy.tiny or (
+        effort <= policy.tiny * _CUDA_FACTOR and getattr(array, "is_cuda", False)
+    )
+
+
+def _join_tiny_arrays(arrays: Any, axis: int | None, stacks: bool, out: Any) -> Any:
+    for array in arrays if len(arrays) <= MOST_TINY_INPUTS else ():
+        if type(array) is not ndarray:
+            return None
+    if not _are_tiny(arrays, axis, stacks):
+        return None
+    policy.tiny_calls += 1
+    if policy.tiny_calls == policy.waking_calls:
+        planned.load_readers(ndarray)
+    if out is None:
+        result = _NUMPYS[stacks](arrays, axis)
+        return result if result.flags.forc else None
+    # NumPy could fail half-way through `out`, or overwrite an input in it.
+    result = _NUMPYS[stacks](arrays, axis, dtype=out.dtype)
+    if type(out) is not ndarray or out.shape != result.shape or 0 in out.strides:
+        return None
+    out[...] = result
+    return out
 
 
 def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
-    if is_torch_compiling():
-        return loaded_torch().compiler.disable(join)(request, inputs, out)
+    if is_torch_compiling():  # it would free what only native code uses
+        return loaded_torch().compiler.disable(_join)(request, inputs, out)
+    try:
+        return _join(request, inputs, out)
+    except Error as error:
+        if not is_tensor(inputs[0]):
+            raise
+        raise as_torchs(error) from error.__cause__
+
+
+def _join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+    target = out
     if isinstance(out, Quantized):
-        join(request.into(out.quant), inputs, out.values)
-        return out
-    if out is not None:
-        check_writable(out)
-    result = None
-    if not request.device:
-        if (result := dense.try_request(request, inputs, out)) is not None:
+        request, target = request.into(out.quant), out.values
+    if target is not None:
+        check_writable(target)
+        target = bare(target)
+    # The kernels' own readers refuse whatever needs adapting, and far sooner than Python finds it.
+    if (result := try_kernels(request, inputs, target)) is None:
+        result = _join_adapted(request, inputs, target)
+    if is_tensor(target):
+        mark_written(target)
+    if isinstance(result, Quantized) and out is not None and not isinstance(out, Quantized):
+        return Quantized(out, result.quant)
+    return result if out is None else out
+
+
+def _join_adapted(request: Request, given: tuple[Any, ...], out: Any) -> Any:
+    request, inputs = adapted(request, given, out)
+    is_input = is_tensor(out) and any(one is out for one in given)
+    has_changed = (not is_input and library.make_room(request, inputs, out)) or inputs is not given
+    names = request.device or (policy.device if policy.device and are_plain(inputs) else ())
+    if names and not is_on_device(inputs[0]):
+        request, has_changed = request._replace(device=()), True
+        if (result := devices.there_and_back(request, inputs, out, names)) is not None:
             return result
-        result = compiled.try_join(request, inputs, out)
-    if result is None:
-        result = _join_any(request, inputs, out)
-    if out is not None and is_tensor(out):
-        mark_written(out)
-    return result
+    is_worth_a_try = planned.wake(request, inputs) or has_changed
+    result = try_kernels(request, inputs, out) if is_worth_a_try else None
+    return library.join(request, inputs, out) if result is None else result
 
 
-def _join_any(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
-    """A join that the kernels have declined, at least with the inputs as they are."""
-    if is_on_device(inputs[0]) and (result := devices.try_join(request, inputs, out)) is not None:
-        return result
-    kinds = set(map(type, inputs))
-    if Quantized in kinds:
-        quants = tuple([one.quant if type(one) is Quantized else None for one in inputs])
-        values = tuple([one.values if type(one) is Quantized else one for one in inputs])
-        return join(request._replace(quants=quants), values, out)
-
-    if kinds != {np.ndarray} or not isinstance(out, np.ndarray | None):
-        devices.check_on_host(inputs, out, kinds)
-        _check_one_library(inputs, out, kinds)
-        adapt = _without_placeholders if is_tensor(inputs[0]) else _from_dlpack
-        if adapted := adapt(request, inputs):
-            return join(request, adapted, out)
-    if request.device and not is_on_device(inputs[0]):
-        result = devices.there_and_back(request, inputs, out)
-        return join(request._replace(device=()), inputs, out) if result is None else result
-    is_native = kinds == {np.ndarray} or kinds == {getattr(loaded_torch(), "Tensor", None)}
-    if is_native and compiled.wake(request, inputs):
-        return join(request, inputs, out)
-    return direct.join(request, inputs, out)
-
-
-def _check_one_library(inputs: tuple[Any, ...], out: Any, kinds: set[type]) -> None:
-    tensors = is_tensor(inputs[0])
-    named = {} if out is None else {"out": out}
-    if len(kinds) > 1:
-        named |= {f"input {index}": one for index, one in enumerate(inputs)}
-    for name, one in named.items():
-        if is_tensor(one) != tensors:
-            raise DTypeError(
-                f"{name} is a {type(one).__name__} and input 0 a {type(inputs[0]).__name__}; "
-                "expected all to be tensors, or none"
-            )
-
-
-def _from_dlpack(_: Request, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """With other libraries' arrays as NumPy's, unless they take over NumPy's functions."""
-    alien = list(map(is_only_dlpack, inputs))
-    if not any(alien):
+def try_kernels(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+    """The fast path, or the planned one on the device that the inputs are on."""
+    if is_on_device(inputs[0]):
+        return devices.try_join(request, inputs, out)
+    if request.device or type(inputs[0]) not in policy.readers:
         return None
-    return tuple(as_numpy(x) if flag else x for x, flag in zip(inputs, alien, strict=True))
-
-
-def _without_placeholders(request: Request, tensors: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """`torch.cat` lets a tensor of shape (0,) stand for an empty one of any rank."""
-    if request.kind != "concatenate" or len({tensor.ndim for tensor in tensors}) == 1:
-        return None
-    placeholders = [tensor.shape == (0,) for tensor in tensors]
-    if not any(placeholders) or not (shape := list(tensors[placeholders.index(False)].shape)):
-        return None
-    if len(shape) == 1:
-        return None
-    shape[normalize_axis(request.axis, len(shape))] = 0
-    return tuple(
-        x.reshape(shape) if flag else x for x, flag in zip(tensors, placeholders, strict=True)
-    )
+    result = fast.try_request(request, inputs, out)
+    return planned.try_join(request, inputs, out) if result is None else result

@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from collections.abc import Sequence
+from typing import Any, TypedDict, Unpack, get_args
 
 import numpy as np
 
 from abut.backends import registry
-from abut.interop.device import DeviceArray
-from abut.interop.libraries import as_array
-from abut.ir.dtypes import numpy_dtype
+from abut.interop.host import is_tensor, is_torch_compiling, is_traced
+from abut.ir import originals
+from abut.ir.dtypes import loaded_torch, numpy_dtype, torch_dtype
 from abut.ir.errors import ArgumentError, DTypeError, ShapeError
+from abut.ir.joining import PADDINGS
 from abut.ir.spec import Quant
-from abut.joins import dense, tiny
-from abut.joins.compiled import readers
-from abut.joins.dispatch import as_inputs, join
-from abut.joins.quantized import Quantized
-from abut.joins.request import Casting, Fill, Request, plain_request
+from abut.joins import fast, recorded
+from abut.joins.dispatch import MOST_TINY_INPUTS, join, join_plain
+from abut.joins.inputs import as_inputs, chosen_axis, flattened, mapped
+from abut.joins.request import Casting, Fill, Request
 
-_CASTINGS = get_args(Casting)
+_CASTINGS, _SEQUENCES = get_args(Casting), (list, tuple)
+
+
+class Options(TypedDict, total=False):
+    """The keywords of a join. As parameters with defaults, they would slow down a tiny one."""
+
+    dtype: Any
+    casting: Casting
+    order: str | None
+    pad: str | None
+    fill: Any
+    quant: Quant | None
+    device: str | Sequence[str] | None
 
 
 def concatenate(
@@ -28,40 +40,35 @@ def concatenate(
     axis: int | None = 0,
     out: Any = None,
     *,
-    dtype: Any = None,
-    casting: Casting = "same_kind",
-    order: str = "K",
-    pad: str | None = None,
-    fill: Any = 0,
-    quant: Quant | None = None,
-    device: str | Sequence[str] | None = None,
+    dim: int | None = None,
+    **options: Unpack[Options],
 ) -> Any:
-    """Joins arrays or tensors along an existing axis, as `numpy.concatenate` does.
+    """Joins arrays or tensors along an existing axis, as `numpy.concatenate` and `torch.cat` do.
 
-    `order="K"` keeps the memory order that the inputs share, and `order="C"` forces C order.
-    `pad="center"` or `pad="end"` admits inputs whose other extents differ, with `fill` around
-    them. `quant` sets the parameters of a quantised result.
+    Args:
+        dim: The axis, as PyTorch spells it.
+        dtype, casting: As in NumPy.
+        order: "K" keeps the memory order that the inputs share, and "C" forces C order. By default
+            it is "K" for arrays, and what PyTorch would choose for tensors.
+        pad, fill: "start", "center" or "end" admits inputs whose other extents differ.
+        quant: The parameters of a quantised result.
+        device: Where to join arrays that are on the host.
     """
-    if (
-        pad is None
-        and quant is None
-        and device is None
-        and casting == "same_kind"
-        and order == "K"
-        and type(axis) is int
-    ):
-        result = dense.try_join(arrays, axis, False, out) if readers and dtype is None else None
-        if result is None:
-            result = tiny.try_join(arrays, axis, False, out, dtype)
-        if result is not None:
-            return result
-        if dtype is None:
-            return join(plain_request("concatenate", axis), as_inputs(arrays), out)
-    inputs = as_inputs(arrays)
-    if axis is None:
-        inputs, axis = flattened(inputs), 0
-    request = axis_request("concatenate", axis, dtype, casting, order, pad, fill, quant, device)
-    return join(request, inputs, out)
+    if dim is not None:
+        axis = dim if axis == 0 else chosen_axis(axis, dim)
+    if options:
+        return _join_with_options("concatenate", arrays, axis, out, options)
+    return join_plain(arrays, axis, False, out)
+
+
+def cat(tensors: Sequence[Any], dim: int = 0, *, out: Any = None, **options: Any) -> Any:
+    """`concatenate`, as PyTorch spells it."""
+    if type(tensors) not in _SEQUENCES and is_tensor(tensors):
+        raise DTypeError("tensors is one tensor; expected a list or a tuple of them")
+    if options:
+        axis = chosen_axis(dim, options.pop("axis", None))
+        return concatenate(tensors, axis, out, **options)
+    return join_plain(tensors, dim, False, out)
 
 
 def stack(
@@ -69,32 +76,46 @@ def stack(
     axis: int = 0,
     out: Any = None,
     *,
-    dtype: Any = None,
-    casting: Casting = "same_kind",
-    order: str = "K",
-    pad: str | None = None,
-    fill: Any = 0,
-    quant: Quant | None = None,
-    device: str | Sequence[str] | None = None,
+    dim: int | None = None,
+    **options: Unpack[Options],
 ) -> Any:
     """Joins arrays or tensors along a new axis, as `numpy.stack` does. See `concatenate`."""
-    if (
-        pad is None
-        and quant is None
-        and device is None
-        and casting == "same_kind"
-        and order == "K"
-        and type(axis) is int
-    ):
-        result = dense.try_join(arrays, axis, True, out) if readers and dtype is None else None
-        if result is None:
-            result = tiny.try_join(arrays, axis, True, out, dtype)
-        if result is not None:
-            return result
-        if dtype is None:
-            return join(plain_request("stack", axis), as_inputs(arrays), out)
-    request = axis_request("stack", axis, dtype, casting, order, pad, fill, quant, device)
-    return join(request, as_inputs(arrays), out)
+    if dim is not None:
+        axis = dim if axis == 0 else chosen_axis(axis, dim)
+    if options:
+        return _join_with_options("stack", arrays, axis, out, options)
+    return join_plain(arrays, axis, True, out)
+
+
+def _join_with_options(kind: str, arrays: Any, axis: Any, out: Any, options: Options) -> Any:
+    if unknown := [name for name in options if name not in Options.__annotations__]:
+        raise DTypeError(f"{kind} has no keyword {unknown[0]!r}")
+    stacks = kind == "stack"
+    if out is None and is_traced(arrays) and _is_traceable(arrays, options):
+        return _join_traced(arrays, axis, stacks, options)
+    inputs = as_inputs(arrays)
+    if axis is None and not stacks:
+        inputs, axis = flattened(inputs), 0
+    return join(axis_request(kind, axis, **options), inputs, out)
+
+
+def _is_traceable(tensors: Any, options: Options) -> bool:
+    """Whether nothing but PyTorch's own operations may run, and they can do it."""
+    is_plain = options.get("quant") is None and options.get("device") is None
+    is_known = options.get("pad") in (None, *PADDINGS) and options.get("order") in (None, "K", "C")
+    return is_plain and is_known and (is_torch_compiling() or not all(map(is_tensor, tensors)))
+
+
+def _join_traced(tensors: Any, axis: Any, stacks: bool, options: Options) -> Any:
+    if (dtype := options.get("dtype")) is not None:
+        torch = loaded_torch()
+        dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+        dtype = dtype if isinstance(dtype, torch.dtype) else torch_dtype(numpy_dtype(dtype))
+        tensors = [tensor.to(dtype) for tensor in tensors]
+    if axis is None and not stacks:
+        tensors, axis = [tensor.reshape(-1) for tensor in tensors], 0
+    result = recorded.along(tensors, axis, stacks, options.get("pad"), options.get("fill", 0))
+    return result.contiguous() if options.get("order") == "C" else result
 
 
 def assemble(
@@ -120,10 +141,11 @@ def assemble(
 
 def hstack(tup: Sequence[Any], **options: Any) -> Any:
     """Joins along the second axis, or the first of vectors. Takes `concatenate`'s keywords."""
+    if not options and is_traced(tup):
+        return originals.of_torch().hstack(tup)
     inputs = as_inputs(tup)
     if not options and (rank := getattr(inputs[0], "ndim", 0)):
-        result = dense.try_join(inputs, 0 if rank == 1 else 1, False, None)
-        if result is not None:
+        if (result := fast.join(inputs, int(rank > 1), False, None)) is not None:
             return result
     inputs = _with_axes(inputs, {0: (None,)})
     return concatenate(inputs, 0 if len(inputs[0].shape) == 1 else 1, **options)
@@ -131,18 +153,18 @@ def hstack(tup: Sequence[Any], **options: Any) -> Any:
 
 def vstack(tup: Sequence[Any], **options: Any) -> Any:
     """Joins along the first axis, with vectors as rows. Takes `concatenate`'s keywords."""
-    return _join_lifted(tup, 0, {0: (None, None), 1: (None, ...)}, options)
+    return _join_lifted("vstack", tup, 0, {0: (None, None), 1: (None, ...)}, options)
 
 
 def dstack(tup: Sequence[Any], **options: Any) -> Any:
     """Joins along the third axis, with matrices as planes. Takes `concatenate`'s keywords."""
     lifts = {0: (None, None, None), 1: (None, ..., None), 2: (..., None)}
-    return _join_lifted(tup, 2, lifts, options)
+    return _join_lifted("dstack", tup, 2, lifts, options)
 
 
 def column_stack(tup: Sequence[Any], **options: Any) -> Any:
     """Joins along the second axis, with vectors as columns. Takes `concatenate`'s keywords."""
-    return _join_lifted(tup, 1, {0: (None, None), 1: (..., None)}, options)
+    return _join_lifted("column_stack", tup, 1, {0: (None, None), 1: (..., None)}, options)
 
 
 def axis_request(
@@ -150,14 +172,14 @@ def axis_request(
     axis: int = 0,
     dtype: Any = None,
     casting: Casting = "same_kind",
-    order: str = "K",
+    order: str | None = None,
     pad: str | None = None,
     fill: Any = 0,
     quant: Quant | None = None,
     device: str | Sequence[str] | None = None,
 ) -> Request:
     """The options of `concatenate` or `stack`, checked as far as they can be without inputs."""
-    if order not in ("K", "C"):
+    if order not in (None, "K", "C"):
         raise ArgumentError(f"order is {order!r}; expected 'K' or 'C'")
     if casting not in _CASTINGS:
         raise ArgumentError(f"casting is {casting!r}; expected one of {_CASTINGS}")
@@ -183,38 +205,11 @@ def assembly_request(
         corners = tuple(map(tuple, rows))
     except TypeError:
         raise ShapeError("an origin is not a sequence; expected a number for each axis") from None
-    return axis_request("assemble", dtype=dtype, quant=quant, device=device)._replace(
+    return axis_request("assemble", dtype=dtype, order="K", quant=quant, device=device)._replace(
         origins=corners,
         shape=None if shape is None else tuple(map(operator.index, shape)),
         fill=None if fill is None else Fill.of(fill),
     )
-
-
-def flattened(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    if not all(type(one) is np.ndarray for one in inputs):
-        # Here alone NumPy takes Python numbers, which adopt the type of the arrays beside them.
-        dtypes = [one.dtype for one in inputs if isinstance(one, np.ndarray | np.generic)]
-        inputs = tuple(
-            np.asarray(one, np.result_type(one, *dtypes)) if type(one) in (int, float) else one
-            for one in inputs
-        )
-    return tuple(_apply(_flat, one) for one in inputs)
-
-
-def _flat(array: Any) -> Any:
-    if isinstance(array, np.matrix):  # which would keep two axes
-        return np.ravel(array)
-    needs_copy = type(array) is DeviceArray and not array.is_c_ordered
-    return (concatenate([array], order="C") if needs_copy else array).reshape(-1)
-
-
-def _apply(function: Callable[[Any], Any], array: Any) -> Any:
-    """`function` of an input as an array or a tensor, quantised as the input is."""
-    if isinstance(array, Quantized):
-        return Quantized(function(array.values), array.quant)
-    # Such as Dask's arrays, which NumPy's functions leave to their own library.
-    is_own = hasattr(array, "__array_function__")
-    return function(array if is_own else as_array(array, "an input"))
 
 
 def _with_axes(inputs: tuple[Any, ...], lifts: dict[int, tuple[Any, ...]]) -> tuple[Any, ...]:
@@ -227,20 +222,23 @@ def _with_axes(inputs: tuple[Any, ...], lifts: dict[int, tuple[Any, ...]]) -> tu
         return array[lifts[array.ndim]] if array.ndim in lifts else array
 
     return tuple(
-        [lifted(one) if type(one) is np.ndarray else _apply(lifted, one) for one in inputs]
+        [lifted(one) if type(one) is np.ndarray else mapped(lifted, one) for one in inputs]
     )
 
 
 def _join_lifted(
-    arrays: Any, axis: int, lifts: dict[int, tuple[Any, ...]], options: dict[str, Any]
+    name: str, arrays: Any, axis: int, lifts: dict[int, tuple[Any, ...]], options: dict[str, Any]
 ) -> Any:
+    if not options and is_traced(arrays):
+        return getattr(originals.of_torch(), name)(arrays)
     # Inputs of rank `short` lack only `axis`, so stacking them spares a view of each.
     inputs, short = as_inputs(arrays), max(lifts)
     if not options and (rank := getattr(inputs[0], "ndim", 0)) >= short:
-        result = dense.try_join(inputs, axis, rank == short, None)
+        result = fast.join(inputs, axis, rank == short, None)
         if result is not None:
             return result
-    is_few = type(inputs[0]) is np.ndarray and len(inputs) <= tiny.MOST_INPUTS  # np.stack is slow
-    if not is_few and {getattr(one, "ndim", -1) for one in inputs} == {short}:
+    is_few = type(inputs[0]) is np.ndarray and len(inputs) <= MOST_TINY_INPUTS  # np.stack is slow
+    is_alike = {getattr(one, "ndim", -1) for one in inputs} == {short}
+    if not is_few and is_alike:
         return stack(inputs, axis, **options)
     return concatenate(_with_axes(inputs, lifts), axis, **options)

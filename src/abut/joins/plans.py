@@ -12,11 +12,13 @@ import numpy as np
 
 from abut.interop import pool
 from abut.interop.headers import Headers
+from abut.interop.host import is_torch_compiling
 from abut.ir import joining
 from abut.ir.errors import ArgumentError, DTypeError, ShapeError
 from abut.ir.spec import Spec
-from abut.joins import dense, direct, functions, tiny
-from abut.joins.dispatch import as_inputs, join
+from abut.joins import fast, functions, library
+from abut.joins.dispatch import MOST_TINY_INPUTS, join, join_plain
+from abut.joins.inputs import as_inputs, chosen_axis, flattened
 from abut.joins.quantized import Quantized
 from abut.joins.request import Expected, Request, regions, resolve
 
@@ -38,9 +40,9 @@ class Plan:
         self.output = output = self._join.output
         is_copy = request.is_copy and headers.dtypes == [output.dtype] and not request.device
         self._stacks, self._signature, self._described = request.kind == "stack", None, []
-        if is_copy and request.order == "K" and not (quants or flattens):
-            self._signature = dense.Signature.of(self.inputs, output, request.axis)
-            if len(inputs) <= tiny.MOST_INPUTS:
+        if is_copy and request.order is None and not (quants or flattens):
+            self._signature = fast.Signature.of(self.inputs, output, request.axis)
+            if len(inputs) <= MOST_TINY_INPUTS:
                 self._described = [(one.shape, one.dtype) for one in inputs]
         # The type is settled now, so tensors get it too, although PyTorch may promote otherwise.
         self._request = request._replace(
@@ -50,24 +52,21 @@ class Plan:
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
         """Joins inputs that match the plan's, with any strides."""
         axis, stacks = self._request.axis, self._stacks
-        if self._signature:
-            result = dense.try_join(arrays, axis, stacks, out, None, self._signature)
+        inputs = as_inputs(arrays)
+        if self._signature and not is_torch_compiling():
+            result = fast.join(inputs, axis, stacks, out, None, self._signature)
             if result is not None:
                 return result
-        inputs = as_inputs(arrays)
         if self._described and out is None:
             found = [(one.shape, one.dtype) if type(one) is np.ndarray else None for one in inputs]
-            if (
-                found == self._described
-                and (result := tiny.try_join(inputs, axis, stacks)) is not None
-            ):
-                return result
+            if found == self._described:
+                return join_plain(inputs, axis, stacks, None)
         if self._flattens:
             for index, (one, spec) in enumerate(zip(inputs, self.inputs, strict=False)):
                 if np.shape(one) != spec.shape:
                     shape = tuple(np.shape(one))
                     raise ShapeError(f"input {index} has shape {shape}; expected {spec.shape}")
-            inputs = functions.flattened(inputs)
+            inputs = flattened(inputs)
         return join(self._request, inputs, out)
 
     def allocate(self) -> tuple[Any, list[Any]]:
@@ -80,7 +79,7 @@ class Plan:
                     "expected the same type and quant, since nothing would convert a part"
                 )
         whole = pool.empty(output.shape, output.dtype)
-        direct.fill_gaps(self._join, whole)
+        library.fill_gaps(self._join, whole)
         places = zip(regions(self._join, self._request), self.inputs, strict=True)
         parts = [whole[index].reshape(spec.shape) for index, spec in places]
         if output.quant is None:
@@ -115,7 +114,7 @@ def plan(
             options["shape"] = out.shape
         origins = options.pop("origins", where)
         return Plan(functions.assembly_request(origins, **options), inputs, out)
-    axis = options.pop("axis", where)
+    axis = chosen_axis(options.pop("axis", where), options.pop("dim", None))
     flattens = axis is None and function is functions.concatenate
     request = functions.axis_request(function.__name__, 0 if flattens else axis, **options)
     return Plan(request, inputs, out, flattens)
@@ -123,4 +122,5 @@ def plan(
 
 @functools.cache
 def _keywords(function: Callable[..., Any]) -> set[str]:
-    return set(inspect.signature(function).parameters) - {"arrays"}
+    own = set(inspect.signature(function).parameters) - {"arrays", "options"}
+    return own if function is functions.assemble else own | functions.Options.__optional_keys__

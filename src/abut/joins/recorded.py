@@ -9,10 +9,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from abut.ir import originals
 from abut.ir.dtypes import loaded_torch, torch_dtype
-from abut.ir.spec import Quant
+from abut.ir.spec import Quant, Shape, round_up
 from abut.joins.request import Join, Request, regions
 
 
@@ -23,32 +22,44 @@ def join(request: Request, join: Join, tensors: Sequence[Any]) -> Any:
     fill = 0 if join.fill is None else join.fill.item()
     if request.kind == "assemble":
         return _scattered(request, join, parts, fill)
-    if request.kind == "stack":
-        parts = [part.unsqueeze(request.axis) for part in parts]
-    if request.pad is not None:
-        origins, shapes = join.layout.inputs
-        margins = np.stack([origins, join.output.shape - origins - shapes], -1)
-        margins[:, request.axis] = 0
-        parts = [_padded(part, rows, fill) for part, rows in zip(parts, margins, strict=True)]
-    return loaded_torch().cat(parts, request.axis)
+    return along(parts, request.axis, request.kind == "stack", request.pad, fill, request.multiples)
+
+
+def along(
+    parts: Sequence[Any], axis: int, stacks: bool, pad: str | None, fill: Any, multiples: Shape = ()
+) -> Any:
+    """It does without NumPy, so that `torch.compile` can trace it."""
+    torch = originals.of_torch()
+    if pad is not None:
+        shape = [max(extents) for extents in zip(*[part.shape for part in parts], strict=True)]
+        for position, unit in enumerate(multiples):
+            shape[position] = round_up(shape[position], unit)
+        own = None if stacks else axis % len(shape)
+        parts = [_padded(part, shape, own, pad, fill) for part in parts]
+    return torch.stack(parts, axis) if stacks else torch.cat(parts, axis)
 
 
 def _real(tensor: Any, quant: Quant | None) -> Any:
     return tensor if quant is None else (tensor.float() - quant.zero_point) * quant.scale
 
 
-def _padded(part: Any, margins: Any, fill: Any) -> Any:
-    """`margins` has a row for each axis, with the cells before and after the part."""
-    if not margins.any():
-        return part
+def _padded(part: Any, shape: list[int], own_axis: int | None, pad: str, fill: Any) -> Any:
+    """To `shape`, but for its extent along its own axis."""
+    shape = [part.shape[axis] if axis == own_axis else n for axis, n in enumerate(shape)]
     if not part.numel():  # which some versions refuse to pad
-        return part.new_full((margins.sum(1) + part.shape).tolist(), fill)
-    return loaded_torch().constant_pad_nd(part, margins[::-1].ravel().tolist(), fill)
+        return part.new_full(shape, fill)
+    margins = []
+    for wanted, extent in reversed(list(zip(shape, part.shape, strict=True))):
+        before = {"start": wanted - extent, "center": (wanted - extent) // 2, "end": 0}[pad]
+        margins += [before, wanted - extent - before]
+    return loaded_torch().constant_pad_nd(part, margins, fill)
 
 
 def _scattered(request: Request, join: Join, parts: Sequence[Any], fill: Any) -> Any:
     torch, shape = loaded_torch(), join.output.shape
-    values, size = torch.cat([part.reshape(-1) for part in parts]), math.prod(shape)
+    values, size = originals.of_torch().cat([part.reshape(-1) for part in parts]), math.prod(shape)
     places = torch.arange(size, device=values.device).reshape(shape)
-    order = torch.cat([places[index].reshape(-1) for index in regions(join, request)])
+    order = originals.of_torch().cat(
+        [places[index].reshape(-1) for index in regions(join, request)]
+    )
     return values.new_full((size,), fill).scatter(0, order, values).reshape(shape)

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from abut.interop.headers import Headers
-from abut.ir import joining
+from abut.ir import joining, originals
 from abut.ir.dtypes import (
     DType,
     is_number,
@@ -25,6 +25,7 @@ from abut.ir.dtypes import (
 from abut.ir.errors import ArgumentError, DTypeError, Error, ShapeError
 from abut.ir.spec import Array, Quant, Shape, Spec
 from abut.ir.view import dense_strides
+from abut.joins.orders import shared_order, torchs_order
 from abut.joins.quantized import quantised_output
 
 Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
@@ -64,10 +65,11 @@ class Request(NamedTuple):
     axis: int = 0
     dtype: DType | None = None
     casting: Casting = "same_kind"
-    order: str = "K"
+    order: str | None = None  # by default "K" for arrays, and PyTorch's own for tensors
     pad: str | None = None
     fill: Fill | None = None
     quant: Quant | None = None
+    multiples: Shape = ()  # of a padded stack's extents
     origins: tuple[Shape, ...] = ()
     shape: Shape | None = None
     quants: tuple[Quant | None, ...] = ()  # of the inputs, if any is quantised
@@ -116,7 +118,7 @@ def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool 
     elif out is not None and request.dtype is not None:
         raise DTypeError("both out and dtype are given; expected at most one of them")
 
-    layout = _layout(request, headers.shapes)
+    layout, given = _layout(request, headers.shapes), headers
     if request.kind == "stack":
         strides = joining.with_column(headers.strides, request.axis % len(layout.shape), 0)
         headers = headers._replace(shapes=layout.inputs.shapes, strides=strides)
@@ -138,7 +140,13 @@ def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool 
             dtype = _completed(dtype, headers.dtypes)
         _check_casts(headers, dtype, request.casting, tensors)
     fill = None if request.fill is None else stored_fill(request.fill.value, dtype, quant)
-    order = shared_order(headers.shapes, headers.strides) if request.order == "K" else None
+    order = None
+    if request.order is None and tensors:
+        sizes = np.array([one.itemsize for one in given.dtypes])[given.types, None]
+        new_axis = request.axis % len(layout.shape) if request.kind == "stack" else None
+        order = torchs_order(given.shapes, given.strides // sizes, new_axis)
+    elif request.order != "C":
+        order = shared_order(headers.shapes, headers.strides)
     return Join(Spec(layout.shape, dtype, quant), layout, headers, order, fill)
 
 
@@ -156,8 +164,9 @@ def _layout(request: Request, shapes: Array) -> joining.Layout:
     if request.kind == "assemble":
         gaps = request.fill is not None
         return joining.assembly(shapes, request.origins, request.shape, allow_gaps=gaps)
-    rule = joining.stacking if request.kind == "stack" else joining.concatenation
-    return rule(shapes, request.axis, request.pad)
+    if request.kind == "stack":
+        return joining.stacking(shapes, request.axis, request.pad, request.multiples)
+    return joining.concatenation(shapes, request.axis, request.pad)
 
 
 def _check_expected(
@@ -196,7 +205,7 @@ def _completed(dtype: DType, sources: Sequence[DType]) -> DType:
     """With the length or the unit that NumPy chooses where a type such as `str` has none."""
     samples = [np.empty(0, source) for source in sources]
     try:
-        return np.concatenate(samples, dtype=dtype, casting="unsafe").dtype
+        return originals.concatenate(samples, dtype=dtype, casting="unsafe").dtype
     except TypeError as error:
         found = " and ".join(map(str, sources))
         raise DTypeError(f"the inputs' types {found} do not cast to {dtype}") from error
@@ -241,26 +250,3 @@ def _is_faithful(stored: Array, value: Any) -> bool:
     if kind in "biu" or (isinstance(value, int) and is_number(stored.dtype)):
         return bool(stored.item() == value)
     return not (is_real(stored.dtype) and np.isinf(stored) and abs(value) != np.inf)
-
-
-def shared_order(shapes: Array, strides: Array) -> list[int] | None:
-    """The order in memory that all inputs' axes have, slowest first. None for C, or for none."""
-    if shapes.shape[1] < 2:
-        return None
-    sizes = np.abs(strides) * (shapes > 1)  # a unit or a broadcast axis fits into any order
-    if _descend(sizes):
-        return None
-    # The input with the most telling axes proposes. Those without a stride keep their places.
-    model = np.count_nonzero(sizes, axis=1).argmax()
-    steps, extents = np.abs(strides[model]).tolist(), shapes[model].tolist()
-    moving = [axis for axis, step in enumerate(steps) if step]
-    ranked = iter(sorted(moving, key=lambda axis: (-steps[axis], extents[axis] == 1)))
-    order = [next(ranked) if step else axis for axis, step in enumerate(steps)]
-    return order if _descend(sizes[:, order]) else None
-
-
-def _descend(sizes: Array) -> bool:
-    """Whether no row rises anywhere, zeros aside."""
-    fastest_first = sizes.T[::-1]
-    rises = fastest_first < np.maximum.accumulate(fastest_first)
-    return not np.count_nonzero(fastest_first[rises])

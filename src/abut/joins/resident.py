@@ -16,7 +16,7 @@ from abut.compute.move.table import SOURCE, TARGET
 from abut.interop import walk
 from abut.interop.device import DeviceArray, Library
 from abut.interop.headers import Headers, overlaps
-from abut.interop.host import byte_strides, is_plain_tensor, is_torch_recording
+from abut.interop.host import byte_strides, is_plain_tensor, is_tensor, is_torch_recording
 from abut.interop.libraries import Torch, check_owned
 from abut.interop.walks import load_walk
 from abut.ir import joining
@@ -24,7 +24,9 @@ from abut.ir.dtypes import loaded_torch
 from abut.ir.errors import DTypeError, UnsupportedError
 from abut.ir.spec import Array, Shape
 from abut.ir.view import Buffer, Table, dense_strides
-from abut.joins import direct, effort
+from abut.joins.library import has_odd_strides, spec_of
+from abut.joins.library import join as join_by_library
+from abut.joins.policy import policy
 from abut.joins.quantized import Quantized
 from abut.joins.request import Join, Request, resolve
 from abut.joins.steps import Slots, gap_moves, input_moves, is_kernel_type
@@ -32,9 +34,7 @@ from abut.joins.steps import Slots, gap_moves, input_moves, is_kernel_type
 if TYPE_CHECKING:
     from abut.backends.gpu.program import GpuProgram
 
-# Planning takes longer than PyTorch's own join of a few tensors, so those wait for a second time.
-FEW_TENSORS = 256
-_MOST_KEPT, _MOST_KEPT_INPUTS = 256, 1 << 18
+_MOST_PROGRAMS = 16  # of one join
 _LONG_KEY, _SAMPLING_STEP = 2048, 113
 _SLOTS = Slots(null=0, whole=1, first_part=2)
 
@@ -59,14 +59,17 @@ class _Planned(NamedTuple):
     programs: dict[Hashable, GpuProgram]  # by how the arrays lie in memory
 
 
-_planned: dict[Hashable, _Planned] = {}
-
-
 def try_join(library: Library, request: Request, parts: Sequence[Any], whole: Any) -> Any:
     """The result, or None if it is left to PyTorch. `whole` is `out`, or what a split reads."""
+    if is_tensor(whole) and not whole.numel():  # it may still have to be resized
+        return None
     if type(library) is Torch and (reading := _walk(library, parts, whole)):
-        if len(parts) <= FEW_TENSORS and whole is None and _is_new_and_plain(request, reading):
-            return direct.join(request, parts, None)
+        if (
+            len(parts) <= policy.few_tensors
+            and whole is None
+            and _is_new_and_plain(request, reading)
+        ):
+            return join_by_library(request, parts, None)
         try:
             return _run(library, request, reading, whole)
         except DTypeError:
@@ -87,6 +90,8 @@ def try_join(library: Library, request: Request, parts: Sequence[Any], whole: An
         return None
     library.before_use(arrays)
     result = _run(library, request, _read(library, list(map(library.adopt, parts)), whole), whole)
+    if result is None:
+        return None
     written = result.values if isinstance(result, Quantized) else result
     library.after_writing(parts if request.splits else [written])
     return result
@@ -110,7 +115,7 @@ def _check_devices(library: Library, parts: Sequence[Any], whole: Any) -> None:
 
 
 def _is_new_and_plain(request: Request, reading: _Reading) -> bool:
-    return request.is_copy and reading.is_dense and not effort.comes_again((request, reading.key))
+    return request.is_copy and reading.is_dense and not policy.comes_again((request, reading.key))
 
 
 def _walk(library: Torch, parts: Sequence[Any], whole: Any) -> _Reading | None:
@@ -159,12 +164,11 @@ def _run(library: Library, request: Request, reading: _Reading, whole: Any) -> A
     # Comparing a long key takes a tenth of the time that hashing it does.
     sample = reading.key if len(reading.key) < _LONG_KEY else reading.key[::_SAMPLING_STEP]
     backend, key = library.backend, (library, request, sample)
-    if (planned := _planned.get(key)) is None or planned.key != reading.key:
+    if (planned := policy.programs.get(key)) is None or planned.key != reading.key:
         planned = _plan(library, request, reading, whole)
-        kept = [len(one.join.headers.types) for one in list(_planned.values())]
-        if len(kept) >= _MOST_KEPT or sum(kept) > _MOST_KEPT_INPUTS:
-            _planned.clear()
-        _planned[key] = planned
+        policy.keep(key, planned, len(planned.join.headers.types))
+    if type(library) is Torch and whole is None and has_odd_strides(request, planned.join):
+        return None
     output, strides, result = planned.join.output, planned.strides, whole
     if whole is None or reading.is_overlapping:
         strides = strides if whole is None else dense_strides(output.shape, output.dtype.itemsize)
@@ -177,7 +181,7 @@ def _run(library: Library, request: Request, reading: _Reading, whole: Any) -> A
     situation = (strides, bits & -bits, whole_bank, reading.bank_of)
     if (program := planned.programs.get(situation)) is None:
         program = _program(library, request, planned.join, *situation)
-        if len(planned.programs) >= _MOST_KEPT // 16:
+        if len(planned.programs) >= _MOST_PROGRAMS:
             planned.programs.clear()
         planned.programs[situation] = program
     program.run(list(banks), (), (), library.stream(), addresses.tobytes())
@@ -188,7 +192,7 @@ def _run(library: Library, request: Request, reading: _Reading, whole: Any) -> A
 
 
 def _plan(library: Library, request: Request, reading: _Reading, whole: Any) -> _Planned:
-    join = resolve(request, reading.headers(), direct.spec_of(whole), type(library) is Torch)
+    join = resolve(request, reading.headers(), spec_of(whole), type(library) is Torch)
     output = join.output
     if not is_kernel_type(output.dtype):
         raise UnsupportedError(f"a GPU joins numbers in native byte order, not {output.dtype}")

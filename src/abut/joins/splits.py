@@ -12,48 +12,76 @@ import numpy as np
 
 from abut.interop import pool
 from abut.interop.host import (
-    as_numpy,
-    as_tensor,
     is_only_dlpack,
     is_plain_tensor,
     is_tensor,
-    is_torch_compiling,
+    is_traced,
 )
 from abut.interop.libraries import as_array, is_on_device
-from abut.ir.dtypes import loaded_torch
-from abut.ir.errors import ShapeError
+from abut.interop.storage import as_result, borrowed
+from abut.ir import originals
+from abut.ir.errors import DTypeError, Error, ShapeError, as_torchs
 from abut.ir.joining import normalize_axis
 from abut.ir.spec import Array
 from abut.ir.view import dense_strides
-from abut.joins import compiled, devices, effort
+from abut.joins import devices, planned
+from abut.joins.inputs import bare, chosen_axis
+from abut.joins.orders import shared_order
+from abut.joins.policy import policy
 from abut.joins.quantized import Quantized
-from abut.joins.request import Request, shared_order
+from abut.joins.request import Request
 
 
 def split(
-    array: Any, indices_or_sections: int | Sequence[int], axis: int = 0, *, copy: bool = False
+    array: Any,
+    indices_or_sections: int | Sequence[int],
+    axis: int = 0,
+    *,
+    copy: bool = False,
+    dim: None = None,
 ) -> list[Any]:
     """Cuts an array or a tensor into so many equal parts, or at those indices, as `numpy.split`.
 
     The parts are views. With `copy` they are dense arrays of their own, filled in one pass.
     """
+    if dim is not None:
+        raise DTypeError(
+            "split takes axis=, not dim=: its number is a count of parts, as in NumPy, where "
+            "that of torch.split is their size"
+        )
+    if _is_stand_in(array):
+        parts = originals.of_torch().tensor_split(array, indices_or_sections, axis)
+        count = (
+            indices_or_sections
+            if isinstance(indices_or_sections, int)
+            else len(indices_or_sections) + 1
+        )
+        return [parts[n].clone() if copy else parts[n] for n in range(count)]
 
     def views(whole: Any, axis: int) -> Sequence[Any]:
-        extent, leading = whole.shape[axis], (slice(None),) * axis
-        cuts = _cuts(indices_or_sections, extent, axis)
+        extent, leading = _shape(whole)[axis], (slice(None),) * axis
+        try:
+            cuts = _cuts(indices_or_sections, extent, axis)
+        except Error as error:
+            raise as_torchs(error) if is_tensor(whole) else error from None
         if is_tensor(whole):
             return _tensor_parts(whole, cuts, axis)
-        parts = itertools.starmap(slice, itertools.pairwise([0, *cuts, extent]))
+        pieces = itertools.starmap(slice, itertools.pairwise([0, *cuts, extent]))
         if isinstance(whole, np.ndarray) or is_on_device(whole):
-            return [whole[(*leading, part)] for part in parts]
+            return [whole[(*leading, part)] for part in pieces]
         swapped = np.swapaxes(whole, 0, axis)  # all that NumPy's own split asks of an array
-        return [np.swapaxes(swapped[part], 0, axis) for part in parts]
+        return [np.swapaxes(swapped[part], 0, axis) for part in pieces]
 
     return _parts(array, axis, views, "concatenate", copy)
 
 
-def unstack(array: Any, *, axis: int = 0, copy: bool = False) -> tuple[Any, ...]:
+def unstack(
+    array: Any, *, axis: int = 0, copy: bool = False, dim: int | None = None
+) -> tuple[Any, ...]:
     """The slices along an axis, without that axis, as `numpy.unstack`. `copy` is as in `split`."""
+    axis = chosen_axis(axis, dim)
+    if _is_stand_in(array):
+        return (array.clone() if copy else array).unbind(axis)  # type: ignore[no-any-return]
 
     def views(whole: Any, axis: int) -> Sequence[Any]:
         if is_tensor(whole):
@@ -90,33 +118,41 @@ def _cuts(indices_or_sections: Any, extent: int, axis: int) -> Sequence[int]:
 def _parts(
     array: Any, axis: int, views: Callable[[Any, int], Sequence[Any]], undone_by: str, copy: bool
 ) -> list[Any]:
-    if copy and is_torch_compiling():
-        return list(loaded_torch().compiler.disable(_parts)(array, axis, views, undone_by, copy))
     if isinstance(array, Quantized):
         parts = _parts(array.values, axis, views, undone_by, copy)
         return [Quantized(part, array.quant) for part in parts]
     tensors = is_tensor(array)
-    if not _keeps_its_kind(array):
+    if not tensors and not _keeps_its_kind(array, undone_by):
         array = as_array(array, "the array")
-    axis = normalize_axis(axis, array.ndim)
-    if not copy:
-        return list(views(array, axis))
+    axis = normalize_axis(axis, len(_shape(array)))
+    if not copy or is_traced(array):
+        return [view.clone() if copy else view for view in views(array, axis)]
     if is_on_device(array):
         return devices.split(Request(undone_by, axis, splits=True), array, views(array, axis))
     if tensors and (array.ndim == 1 or not is_plain_tensor(array)):
         return [view.clone() for view in views(array, axis)]
     if not tensors and not isinstance(array, np.ndarray):
         return [view.copy() if hasattr(view, "copy") else view for view in views(array, axis)]
-    whole = as_numpy(array)
+    whole = borrowed(array) if tensors else bare(array)
     parts = _copies(Request(undone_by, axis, splits=True), whole, views(whole, axis))
-    return list(map(as_tensor, parts)) if tensors else parts
+    return list(map(as_result, parts)) if tensors else parts
 
 
-def _keeps_its_kind(array: Any) -> bool:
-    """Whether NumPy would cut it with its own methods, as it does pandas's nullable arrays."""
+def _is_stand_in(array: Any) -> bool:
+    """FX's, which has no shape."""
+    return not is_tensor(array) and is_traced(array)
+
+
+def _shape(array: Any) -> Any:
+    return array.shape if hasattr(array, "shape") else np.shape(array)
+
+
+def _keeps_its_kind(array: Any, undone_by: str) -> bool:
+    """Whether NumPy would cut it with its own methods, as it does pandas's and xarray's."""
     if hasattr(array, "__array_function__"):
         return True
-    return hasattr(array, "swapaxes") and not is_only_dlpack(array)
+    hook = "__array__" if undone_by == "concatenate" else "swapaxes"
+    return hasattr(array, hook) and not is_only_dlpack(array)
 
 
 def _copies(request: Request, whole: Array, views: Sequence[Array]) -> list[Array]:
@@ -136,8 +172,8 @@ def _copies(request: Request, whole: Array, views: Sequence[Array]) -> list[Arra
         return pool.allocate(view.shape, view.dtype, strides, view.nbytes)
 
     parts = tuple(map(allocate, views))
-    compiled.wake(request, parts)
-    if compiled.try_join(request, parts, whole) is None:
+    planned.wake(request, parts)
+    if planned.try_join(request, parts, whole) is None:
         for part, view in zip(parts, views, strict=True):
             part[...] = view
     return list(parts)
@@ -147,6 +183,6 @@ def _repays_a_launch(whole: Array, views: Sequence[Array]) -> bool:
     if not whole.size or type(whole) is not np.ndarray or type(views[0]) is not np.ndarray:
         return False
     # NumPy copies a contiguous part as fast as a kernel does, and allocates it sooner.
-    least = effort.TINY // 3 * (len(views) if views[0].flags.forc else 1)
+    least = policy.tiny // 3 * (len(views) if views[0].flags.forc else 1)
     # Indices that go backwards give parts that overlap, which no join would put together.
     return whole.nbytes > least and sum(view.size for view in views) == whole.size

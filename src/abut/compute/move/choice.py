@@ -36,7 +36,6 @@ _SHORT_AXIS = 4
 _STEPS = (0, -1, 2, 3, 4)
 _MOST_WOVEN_WORDS = 8
 _MOST_UNEQUAL_STRANDS = 4
-WOVEN_ROW_BYTES = _MOST_WOVEN_WORDS * _WORD_SIZES[-1]
 
 
 class Choice(NamedTuple):
@@ -73,11 +72,10 @@ def choose(batch: Batch, target: Target, large: bool) -> list[Choice]:
     return [_rows(simple, target, 1, large)]
 
 
-def are_shuffled(row_bytes: Sequence[int]) -> bool:
-    """Whether dense inputs with such rows, side by side, get a kernel for their very widths."""
+def woven_word(row_bytes: Sequence[int]) -> int:
+    """The bytes in a word, if a few dense inputs with such rows can be woven. Otherwise 0."""
     word = math.gcd(_WORD_SIZES[-1], *row_bytes)
-    widths = [one // word for one in row_bytes if one]
-    return len(widths) > 1 and (max(widths) == 1 or _can_weave(widths))
+    return word if row_bytes[1:] and _can_weave([one // word for one in row_bytes]) else 0
 
 
 def _can_weave(widths: Sequence[int]) -> bool:

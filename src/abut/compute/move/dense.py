@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from abut.compute.move.bands import Bands, Parts
 from abut.compute.move.convert import Conversion
 from abut.compute.move.rows import LINE_BYTES, LONG_ROW_BYTES, RowMover
+from abut.compute.move.shuffles import transposed
+from abut.compute.move.weave import weave
 from abut.interop import measure
-from abut.lang import INDEX, U8, Builder, Host, Pointer, Value, kernel, maximum, minimum
+from abut.lang import INDEX, U8, Builder, Host, Pointer, Value, kernel, maximum, minimum, select
 
 _NARROW_BYTES = 128  # in a row of the average input
 _BAND_ROWS = 32  # the fewest that repay a band's work for each input
+_COLUMN_BYTES, _BAND_BYTES = 128, 128 << 10  # of each input in a band, and of all
 _STAGE_BYTES, _PREFETCH_BYTES = 8 << 10, 1024
 
 
@@ -36,20 +39,73 @@ def move_dense(k: Builder, vector_bytes: int, shuffle_bytes: int, large: bool) -
 
 @kernel
 def move_padded(k: Builder, itemsize: int, vector_bytes: int, large: bool) -> None:
-    """Each input starts a slot the size of the largest, and the table's FILL word pads it out."""
+    """Each input has a slot of the widest size, which the table's FILL word pads out."""
     table, words = k.reads("table", INDEX).pointer, Conversion.of_words(itemsize)
     copier = RowMover(k, Conversion.of_words(1), vector_bytes, 1, large)
     filler = RowMover(k, words, vector_bytes, 0, large)
     parts, slot = _parts(k, table), table[measure.WIDEST]
     for first, stop in _stretches(k, parts.size * slot, LINE_BYTES):
         for part in k.range(first // slot, (stop + slot - 1) // slot):
-            start = part * slot
-            low, high = maximum(first, start), minimum(stop, start + slot)
-            end = minimum(maximum(start + parts.width(part), low), high)
-            source = Host(k).pointer(parts.addresses[part], U8) + (low - start)
-            copier.move_any([source, parts.output + low], end - low)
-            filler.move_any([table + measure.FILL, parts.output + end], (high - end) // itemsize)
+            start, gap = part * slot, slot - parts.width(part)
+            margin = select(table[measure.PADS_START].equals(0), 0, gap)
+            own, filled = start + margin, select(margin.equals(0), start + slot - gap, start)
+            low, high = maximum(first, own), minimum(stop, own + slot - gap)
+            source = Host(k).pointer(parts.addresses[part], U8) + (low - own)
+            copier.move_any([source, parts.output + low], maximum(high - low, 0))
+            low, high = maximum(first, filled), minimum(stop, filled + gap)
+            count = maximum(high - low, 0) // itemsize
+            filler.move_any([table + measure.FILL, parts.output + low], count)
     copier.finish()
+
+
+@kernel
+def move_dense_woven(k: Builder, word: int, vector_bytes: int, widths: tuple[int, ...]) -> None:
+    """For a few inputs whose rows have these `widths` in words."""
+    parts, words = _parts(k, k.reads("table", INDEX).pointer), Conversion.of_words(word)
+    type, host = words.types[0], Host(k)
+    for first, stop in _stretches(k, parts.rows, LINE_BYTES):
+        starts = (host.pointer(parts.addresses[number], type) for number in range(len(widths)))
+        sources = [(start + first * n, n) for start, n in zip(starts, widths, strict=True)]
+        target = parts.output.reinterpret(type) + first * sum(widths)
+        weave(k, words, vector_bytes, sources, [(target, sum(widths))], stop - first, ())
+
+
+@kernel
+def move_dense_columns(k: Builder, word: int, side: int, vector_bytes: int, large: bool) -> None:
+    """For `side` or more inputs whose rows are one word, in bands of rows that stay in the cache."""
+    parts, words = _parts(k, k.reads("table", INDEX).pointer), Conversion.of_words(word)
+    type, host, lanes = words.types[0], Host(k), words.lanes(vector_bytes)
+    mover, height = (
+        RowMover(k, Conversion.of_words(1), vector_bytes, 1, large),
+        _COLUMN_BYTES // word,
+    )
+    # Beyond the caches, a band is put together first, so that it can be streamed out.
+    stage = host.address(k.local(U8, _BAND_BYTES)) if large else 0
+    is_staged, row_bytes = parts.size <= large * _BAND_BYTES // _COLUMN_BYTES, parts.size * word
+    for first, stop in _stretches(k, parts.rows, LINE_BYTES):
+        for next_top in k.range(first, stop, height):
+            # Tiles at the edges overlap their neighbours, and write the same values again.
+            top, bottom = minimum(next_top, stop - lanes), minimum(next_top + height, stop)
+            output = parts.output + top * row_bytes
+            band = host.pointer(select(is_staged, stage, host.address(output)), type)
+            for next_left in k.range(0, parts.size, side):
+                left = minimum(next_left, parts.size - side)
+                columns = [host.pointer(parts.addresses[left + n], type) + top for n in range(side)]
+                for next_row in k.range(0, bottom - top, lanes):
+                    row = minimum(next_row, bottom - top - lanes)
+                    for column in columns if large else ():
+                        host.prefetch(column + (row + height), 2)
+                    lines, place = (
+                        transposed([x.load(row, lanes) for x in columns]),
+                        k.variable(row * parts.size + left),
+                    )
+                    for line in lines:
+                        band.store(place.value, line)
+                        place.value += parts.size
+            if large:
+                with k.when(is_staged):
+                    mover.move_any([band.reinterpret(U8), output], (bottom - top) * row_bytes)
+    mover.finish()
 
 
 def _parts(k: Builder, table: Pointer) -> Parts:

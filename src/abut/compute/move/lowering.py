@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from abut.compute.move.batch import Axis, Batch, Column, Pair, entry, is_uniform, largest
-from abut.compute.move.choice import Choice, choose
+from abut.compute.move.choice import Choice, choose, woven_word
 from abut.compute.move.conversions import can_cast, conversion_of, quant_words
-from abut.compute.move.dense import move_dense, move_padded
+from abut.compute.move.dense import move_dense, move_dense_columns, move_dense_woven, move_padded
 from abut.compute.move.table import MOST_PARTS
 from abut.ir.errors import UnsupportedError
 from abut.ir.move import Move
@@ -59,16 +59,23 @@ def is_large(nbytes: int, target: Target) -> bool:
     return nbytes > target.shared_cache * 3 // 4
 
 
-def dense_step(table: View, most_bytes: int, fill_size: int, target: Target) -> Step:
+def dense_step(
+    table: View, most_bytes: int, target: Target, fill_size: int = 0, widths: Sequence[int] = ()
+) -> Step:
     """Joins the dense inputs in `measure`'s `table`, into between half of `most_bytes` and all.
 
-    With a `fill_size`, elements of that size pad each input.
+    With a `fill_size`, elements of that size pad each input. `widths` are those of narrow rows.
     """
     usual = most_bytes * 3 // 4
     vector_bytes, large = target.vector_bytes, is_large(usual, target)
     kernel = move_dense(vector_bytes, 64 if "avx512vbmi" in target.features else 16, large)
     if fill_size:
         kernel = move_padded(fill_size, vector_bytes, large)
+    elif all(widths) and (word := woven_word(widths)):
+        kernel = move_dense_woven(word, vector_bytes, tuple(width // word for width in widths))
+    elif len(set(widths)) == 1 and widths[0] in (1, 2, 4, 8) and widths[1:]:
+        side = min(1 << len(widths).bit_length() - 1, vector_bytes // widths[0])
+        kernel = move_dense_columns(widths[0], side, vector_bytes, large)
     shares = min(most_bytes // (2 * _TASK_BYTES), target.threads)
     tasks = min(max(shares, most_bytes // _DENSE_TASK_BYTES, 1), MOST_PARTS)
     return Step(kernel, (tasks,), {"table": table}, traffic=2 * usual)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from abut.compute.move.convert import Conversion
 from abut.compute.move.shuffles import pick
 from abut.compute.move.table import SOURCE, TARGET, Table
-from abut.lang import Builder, kernel, minimum
+from abut.lang import Builder, Pointer, Value, kernel, minimum
 
 
 @kernel
@@ -19,7 +19,7 @@ def move_woven(
 
     On the `woven` side the group's rows alternate, and on the other each move's rows are dense.
     """
-    table, lanes = Table(k, conversion), conversion.lanes(vector_bytes)
+    table = Table(k, conversion)
     for piece in table.pieces(64, 1, group=len(widths)):
         quants = table.quants(piece.move)
         starts = [table.locate(piece.move + i, piece.row) for i in range(len(widths))]
@@ -30,21 +30,35 @@ def move_woven(
             else [(at[side].reinterpret(type), n) for at, n in zip(starts, widths, strict=True)]
             for side, type in zip((SOURCE, TARGET), conversion.types, strict=True)
         )
-        for fills_vector in k.either(piece.rows >= lanes):
-            rows = lanes if fills_vector else 1
-            order = weaving_order(widths, rows, inverse=woven == SOURCE)
-            for next_row in k.range(0, piece.rows, rows):
-                row = minimum(next_row, piece.rows - rows)
-                loaded = [
-                    source.load(row * width + i * rows, rows)
-                    for source, width in sources
-                    for i in range(width)
-                ]
-                picks = (order[i : i + rows] for i in range(0, len(order), rows))
-                for target, width in targets:
-                    for i in range(width):
-                        values = conversion.apply(pick(loaded, next(picks)), quants)
-                        target.store(row * width + i * rows, values)
+        weave(k, conversion, vector_bytes, sources, targets, piece.rows, quants)
+
+
+def weave(
+    k: Builder,
+    conversion: Conversion,
+    vector_bytes: int,
+    sources: Sequence[tuple[Pointer, int]],
+    targets: Sequence[tuple[Pointer, int]],
+    count: Value,
+    quants: Sequence[Value],
+) -> None:
+    """`count` rows from several strands to one, or from one to several."""
+    lanes, widths = conversion.lanes(vector_bytes), [n for _, n in max(sources, targets, key=len)]
+    for fills_vector in k.either(count >= lanes):
+        rows = lanes if fills_vector else 1
+        order = weaving_order(widths, rows, inverse=len(targets) > 1)
+        for next_row in k.range(0, count, rows):
+            row = minimum(next_row, count - rows)
+            loaded = [
+                source.load(row * width + i * rows, rows)
+                for source, width in sources
+                for i in range(width)
+            ]
+            picks = (order[i : i + rows] for i in range(0, len(order), rows))
+            for target, width in targets:
+                for i in range(width):
+                    values = conversion.apply(pick(loaded, next(picks)), quants)
+                    target.store(row * width + i * rows, values)
 
 
 def weaving_order(widths: Sequence[int], rows: int, inverse: bool) -> list[int]:

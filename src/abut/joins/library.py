@@ -1,7 +1,8 @@
-"""Joins by NumPy or PyTorch: for what no kernel serves, and for what is too small to repay one."""
+"""The library path: NumPy or PyTorch, for what no kernel serves, and for what is too small to repay one."""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -12,17 +13,16 @@ from abut.interop import casts, pool
 from abut.interop.headers import Headers
 from abut.interop.host import (
     as_bare,
-    as_numpy,
-    as_tensor,
     byte_strides,
     is_plain_tensor,
     is_tensor,
-    like,
+    is_torch_compiling,
     overrides_numpy,
 )
-from abut.ir import joining
+from abut.interop.storage import as_result, borrowed
+from abut.ir import joining, originals
 from abut.ir.dtypes import DType, loaded_torch, numpy_dtype
-from abut.ir.errors import Error
+from abut.ir.errors import Error, as_torchs
 from abut.ir.spec import FLOAT32, Array, Quant, Spec
 from abut.joins import recorded
 from abut.joins.quantized import Quantized, requantise
@@ -43,20 +43,69 @@ def join(request: Request, arrays: Sequence[Any], out: Any) -> Any:
     elif out is not None and not _suits_numpy(arrays, out):
         return _join_arrays(request, list(map(np.asarray, arrays)), out)
     try:
-        result = _call_torch(request, arrays) if tensors else _call_numpy(request, arrays, out)
+        if tensors:
+            result = _call_torch(arrays, request.axis, request.kind == "stack", None)
+        else:
+            result = _call_numpy(request, arrays, out)
     except (ValueError, TypeError, IndexError, RuntimeError):
         _find_fault(request, arrays, out)
         raise
     return _in_order(result, request, arrays) if out is None else result
 
 
+def call_torch(tensors: Any, axis: Any, stacks: bool, out: Any) -> Any:
+    """PyTorch's own call, for a plain join that something is tracing."""
+    tensors = tuple(tensors) if is_tensor(tensors) else tensors
+    if axis is None and not stacks:
+        tensors, axis = [tensor.reshape(-1) for tensor in tensors], 0
+    if (
+        is_torch_compiling()
+        or not isinstance(tensors, list | tuple)
+        or not all(map(is_tensor, tensors))
+    ):
+        return _call_torch(tensors, axis, stacks, out)
+    try:
+        return _call_torch(tensors, axis, stacks, out)
+    except (ValueError, IndexError, RuntimeError):
+        try:
+            _find_fault(Request("stack" if stacks else "concatenate", axis), tensors, None)
+        except Error as error:
+            raise as_torchs(error) from None
+        raise
+
+
+def make_room(request: Request, tensors: Sequence[Any], out: Any) -> bool:
+    """Resizes an `out` that is an empty tensor, as PyTorch does, once the join is known to be right."""
+    if not is_tensor(out) or out.numel():
+        return False
+    shape = resolve_arrays(
+        request._replace(dtype=None, casting="unsafe"), tensors, None
+    ).output.shape
+    if out.shape == shape:
+        return False
+    join = _resolve(request, tensors, Spec(shape, numpy_dtype(out.dtype)))
+    out.resize_(math.prod(shape))
+    out.as_strided_(shape, [stride // out.itemsize for stride in join.strides])
+    return True
+
+
+def has_odd_strides(request: Request, join: Join) -> bool:
+    """Whether PyTorch has its own way with the strides of a result's empty or unit axes."""
+    shape, is_view = join.output.shape, request.kind == "stack" and join.order is not None
+    return request.is_copy and request.order is None and (0 in shape or (is_view and 1 in shape))
+
+
 def resolve_arrays(request: Request, arrays: Sequence[Any], out: Any) -> Join:
+    return _resolve(request, arrays, spec_of(out))
+
+
+def _resolve(request: Request, arrays: Sequence[Any], out: Spec | None) -> Join:
     tensors = is_tensor(arrays[0])
     arrays = arrays if tensors else list(map(_described, arrays))
     shapes = joining.shape_table([array.shape for array in arrays])
     strides = joining.shape_table([byte_strides(array) for array in arrays])
     headers = Headers.of(shapes, strides, [array.dtype for array in arrays])
-    return resolve(request, headers, spec_of(out), tensors)
+    return resolve(request, headers, out, tensors)
 
 
 def bare_inputs(arrays: Sequence[Any]) -> list[Array]:
@@ -126,17 +175,17 @@ def _overlaps(array: Array, whole: Array) -> bool:
 
 
 def _call_numpy(request: Request, arrays: Sequence[Any], out: Any) -> Any:
-    function: Any = np.stack if request.kind == "stack" else np.concatenate
+    function: Any = originals.stack if request.kind == "stack" else originals.concatenate
     # Other libraries' arrays take few of the keywords, so only those that matter are passed.
     options: dict[str, Any] = {} if out is None else {"out": out}
     if request.dtype is not None or request.casting != "same_kind":
         options |= {"dtype": request.dtype, "casting": request.casting}
-    return function(arrays, request.axis, **options)
+    return function(arrays, axis=request.axis, **options)
 
 
-def _call_torch(request: Request, tensors: Sequence[Any]) -> Any:
-    torch = loaded_torch()
-    return (torch.stack if request.kind == "stack" else torch.cat)(tensors, request.axis)
+def _call_torch(tensors: Any, axis: Any, stacks: bool, out: Any) -> Any:
+    function = originals.of_torch().stack if stacks else originals.of_torch().cat
+    return function(tensors, axis) if out is None else function(tensors, axis, out=out)
 
 
 def _in_order(result: Any, request: Request, arrays: Sequence[Any]) -> Any:
@@ -144,18 +193,21 @@ def _in_order(result: Any, request: Request, arrays: Sequence[Any]) -> Any:
     if is_tensor(result):
         if result.layout is not loaded_torch().strided:
             return result
+        if request.order is None:
+            return result
         if request.order == "C" or all(tensor.is_contiguous() for tensor in arrays):
             return result.contiguous()
         if not is_plain_tensor(result):
             return result
     elif type(result) is not np.ndarray or result.flags.c_contiguous:
         return result
-    join, values = resolve_arrays(request, arrays, None), as_numpy(result)
+    join, values = resolve_arrays(request, arrays, None), result
+    values = borrowed(result) if is_tensor(result) else result
     if (values if join.order is None else values.transpose(join.order)).flags.c_contiguous:
         return result
     ordered = _allocate(join)
     ordered[...] = values
-    return like(ordered, result)
+    return as_result(ordered) if is_tensor(result) else ordered
 
 
 def _join_tensors(request: Request, tensors: Sequence[Any], out: Any) -> Any:
@@ -165,13 +217,13 @@ def _join_tensors(request: Request, tensors: Sequence[Any], out: Any) -> Any:
     if quant is None and not all(map(is_plain_tensor, operands)):
         result = recorded.join(request, join, tensors)
         return _in_order(result, request, tensors) if out is None else out.copy_(result)
-    whole = _allocate(join) if out is None else as_numpy(out)
-    arrays = list(map(as_numpy, tensors))
+    whole = _allocate(join) if out is None else borrowed(out)
+    arrays = list(map(borrowed, tensors))
     with np.errstate(all="ignore"):  # as in PyTorch's own casts
         _assign(
             request, join, arrays if out is None else _apart(request, join, arrays, whole), whole
         )
-    result = as_tensor(whole) if out is None else out
+    result = as_result(whole) if out is None else out
     return result if quant is None else Quantized(result, quant)
 
 

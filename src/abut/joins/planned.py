@@ -1,12 +1,13 @@
-"""Joins of host arrays by generated kernels: walk the inputs, find the program, launch it.
+"""The planned path on the host: walk the inputs, find the program, launch it.
 
-Until `abut.joins.effort` finds that compiling and planning repay, a join is declined, and the
+Until the policy finds that compiling and planning repay, a join is declined, and the
 caller has NumPy or PyTorch do the work.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,14 +17,17 @@ from abut.backends.interface import Place
 from abut.compute.move.lowering import dense_step
 from abut.interop import casts, pool, walk
 from abut.interop.headers import Headers, overlaps
-from abut.interop.host import as_tensor, byte_strides, is_plain_tensor, is_torch_recording
-from abut.interop.walks import Measure, Walk, load_measure, load_walk
+from abut.interop.host import byte_strides, is_torch_recording
+from abut.interop.storage import as_result
+from abut.interop.walks import Readers, load_measure, load_walk
 from abut.ir.dtypes import DType, ForeignTypeError, loaded_torch
 from abut.ir.forks import fork_lock, imported
 from abut.ir.spec import Array, Quant, Shape
 from abut.ir.step import Step
 from abut.ir.view import Buffer, View
-from abut.joins import direct, effort
+from abut.joins import library
+from abut.joins.inputs import are_plain
+from abut.joins.policy import effort_of, policy
 from abut.joins.quantized import Quantized
 from abut.joins.request import Request, resolve
 from abut.joins.steps import Operands, Slots, has_kernels, is_kernel_type, lower_join
@@ -32,17 +36,10 @@ if TYPE_CHECKING:
     from abut.backends.cpu.backend import CpuBackend
     from abut.backends.cpu.program import CpuProgram
 
-_MOST_KEPT_WEIGHT, _PROGRAM_WEIGHT = 1 << 18, 512  # a program weighs that, and 1 for each input
-
 _WORD = np.dtype(np.int64)
 _MEMORY, TABLE = (View(Buffer(0), 0, (), (), _WORD) for _ in range(2))
 _OPERANDS = Operands(_MEMORY, TABLE, Slots(walk.NULL, walk.WHOLE, walk.FIRST_PART))
 PLACES = {TABLE.buffer: Place(1), _MEMORY.buffer: Place(2)}
-
-
-class Readers(NamedTuple):
-    walk: Walk
-    measure: Measure
 
 
 class _Ready(NamedTuple):
@@ -53,30 +50,24 @@ class _Ready(NamedTuple):
 
 
 _Key = tuple[Request, type, bytes]
-readers: dict[type, Readers] = {}  # for each kind of array that the kernels take by now
-_programs: dict[_Key, _Ready] = {}
-_kept_weight = 0
 
 
-def try_join(request: Request, parts: tuple[Any, ...], whole: Any, can_wait: bool = False) -> Any:
-    """The result, or None if the join is declined. `whole` is `out`, or what a split reads.
-
-    A caller that `can_wait` has a kernel of its own for a join that comes only once.
-    """
+def try_join(request: Request, parts: tuple[Any, ...], whole: Any) -> Any:
+    """The result, or None if the join is declined. `whole` is `out`, or what a split reads."""
     kind = type(parts[0])
     tensors = kind is not np.ndarray
-    if kind not in readers or (tensors and is_torch_recording()):
+    if kind not in policy.readers or (tensors and is_torch_recording()):
         return None
     if request.dtype is not None and request.dtype.metadata is not None:  # keys ignore that
         return None
     rank, gradients = parts[0].ndim, tensors and loaded_torch().is_grad_enabled()
     table = np.empty(walk.table_words(len(parts), rank), _WORD)
-    found = readers[kind].walk(parts, whole, table, rank, gradients)
+    found = policy.readers[kind].walk(parts, whole, table, rank, gradients)
     if found is None:
         return None
     key = (request, kind, found)
     try:
-        ready = _programs.get(key) or _without_program(key, parts, whole, table, can_wait)
+        ready = policy.programs.get(key) or _without_program(key, parts, whole, table)
     except ForeignTypeError:
         return None
     if ready is None:
@@ -87,67 +78,60 @@ def try_join(request: Request, parts: tuple[Any, ...], whole: Any, can_wait: boo
     result = pool.allocate(*allocation) if whole is None else None
     program.launch(table.item(walk.OWN_ADDRESS), result)
     if result is not None:
-        whole = as_tensor(result) if tensors else result
+        whole = as_result(result) if tensors else result
     return whole if quant is None else Quantized(whole, quant)
 
 
 def wake(request: Request, parts: tuple[Any, ...]) -> bool:
     """Counts a join of plain arrays or tensors, and tells whether the kernels now take them."""
-    kind: Any = type(parts[0])
-    if kind in readers or (kind is not np.ndarray and not is_plain_tensor(parts[0])):
+    if (kind := type(parts[0])) in policy.readers or not are_plain(parts):
         return False
-    if effort.repays_waking(request, parts):
+    if policy.repays_waking(request, parts):
         load_readers(kind)
-    return kind in readers
+    return kind in policy.readers
 
 
 def load_readers(kind: type) -> None:
     with fork_lock:
-        if kind not in readers and (read := load_walk(kind)) and (measure := load_measure(kind)):
+        if (
+            kind not in policy.readers
+            and (read := load_walk(kind))
+            and (measure := load_measure(kind))
+        ):
             # Now, since a small join does not wait for its kernel.
-            cpu_backend().prepare([dense_step(TABLE, 1, 0, cpu_backend().target)], PLACES)
-            readers[kind] = Readers(read, measure)
+            cpu_backend().prepare([dense_step(TABLE, 1, cpu_backend().target)], PLACES)
+            policy.readers[kind] = Readers(read, measure)
 
 
 def may_compile(steps: Iterable[Step], spent: int) -> bool:
     """The effort `spent` counts towards the price of each kernel that is not compiled yet."""
     missing = (step.kernel for step in steps if not cpu_backend().is_compiled(step.kernel))
-    return effort.repays(missing, spent, effort.COMPILING)
+    return policy.repays(missing, spent, policy.compiling)
 
 
-def _without_program(
-    key: _Key, parts: tuple[Any, ...], whole: Any, table: Array, can_wait: bool
-) -> _Ready | None:
+def _without_program(key: _Key, parts: tuple[Any, ...], whole: Any, table: Array) -> _Ready | None:
     request, _, found = key
-    if overlaps(found):
+    if overlaps(found) or (whole is not None and not math.prod(whole.shape)):
         return None
-    nbytes, is_new = table.item(walk.TOTAL_BYTES), not effort.comes_again(key)
-    spent = nbytes if can_wait else effort.of_join(request, parts, nbytes)
-    if is_new and spent < effort.PLANNING:
+    nbytes, is_new = table.item(walk.TOTAL_BYTES), not policy.comes_again(key)
+    spent = effort_of(request, parts, nbytes)
+    if is_new and spent < policy.planning:
         return None
     headers = Headers.of_walk(found, parts, whole)
     # Before the rules see them: the walk does not tell one string or date type from another.
     if not all(map(is_kernel_type, headers.dtypes)):
         return None
-    ready = _plan(key, headers, whole, spent if is_new else effort.COMPILING)
-    return None if ready is None else _keep(key, ready, len(parts))
-
-
-def _keep(key: _Key, ready: _Ready, inputs: int) -> _Ready:
-    global _kept_weight
-    _kept_weight += inputs + _PROGRAM_WEIGHT
-    if _kept_weight > _MOST_KEPT_WEIGHT:
-        _programs.clear()
-        _kept_weight = 0
-    _programs[key] = ready
-    return ready
+    ready = _plan(key, headers, whole, spent if is_new else policy.compiling)
+    return None if ready is None else policy.keep(key, ready, len(parts))
 
 
 def _plan(key: _Key, headers: Headers, whole: Any, spent: int) -> _Ready | None:
     request, kind, _ = key
-    join = resolve(request, headers, direct.spec_of(whole), kind is not np.ndarray)
+    join = resolve(request, headers, library.spec_of(whole), kind is not np.ndarray)
     backend, output = cpu_backend(), join.output
-    if not has_kernels(join, backend.target):
+    if not has_kernels(join, backend.target) or (
+        kind is not np.ndarray and library.has_odd_strides(request, join)
+    ):
         return None
     strides = join.strides
     allocation = (output.shape, output.dtype, strides, output.nbytes)
@@ -159,7 +143,7 @@ def _plan(key: _Key, headers: Headers, whole: Any, spent: int) -> _Ready | None:
     if not may_compile(steps, spent):
         return None
     signals = kind is np.ndarray and any(
-        casts.may_signal(source, output.dtype) for source in direct.cast_types(join, request)
+        casts.may_signal(source, output.dtype) for source in library.cast_types(join, request)
     )
     return _Ready(backend.prepare(steps, PLACES), allocation, output.quant, signals)
 

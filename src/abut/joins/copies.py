@@ -1,0 +1,124 @@
+"""Copies of one array that are joins of a single, perhaps broadcast, view of it."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from abut.interop.device import DeviceArray
+from abut.interop.host import byte_strides, is_plain_tensor, is_tensor, is_traced
+from abut.ir import originals
+from abut.ir.dtypes import numpy_dtype, torch_dtype
+from abut.ir.errors import UnsupportedError
+from abut.ir.joining import normalize_axis
+from abut.ir.spec import Shape
+from abut.joins import planned
+from abut.joins.dispatch import try_kernels
+from abut.joins.inputs import bare
+from abut.joins.policy import policy
+from abut.joins.request import Request
+
+_MOST_AXES = 16  # of the input. Its view has twice as many
+_COPY = Request("concatenate", casting="unsafe", order="C")
+
+
+def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+    """As NumPy's: the array itself if it is C-ordered and of that type, and otherwise a copy."""
+    if _is_for_kernels(array := bare(a), 1):
+        wanted = numpy_dtype(array.dtype if dtype is None else dtype)
+        if _is_c_ordered(array) and wanted == numpy_dtype(array.dtype):
+            return array
+        if (result := _copy(array, _COPY._replace(dtype=wanted))) is not None:
+            return result
+    if not _is_torchs(a):
+        return originals.ascontiguousarray(a, dtype)
+    tensor = a if dtype is None else a.to(torch_dtype(numpy_dtype(dtype)))
+    return originals.of_torch().atleast_1d(tensor).contiguous()
+
+
+def tile(A: Any, reps: Any) -> Any:
+    """As NumPy's and PyTorch's: the whole array, so many times along each axis."""
+    counts = tuple(reps) if np.iterable(reps) else (reps,)
+    if all(map(_is_count, counts)) and _is_for_kernels(array := bare(A), math.prod(counts)):
+        rank = max(len(counts), array.ndim)
+        array, counts = array[(None,) * (rank - array.ndim)], (1,) * (rank - len(counts)) + counts
+        shape = [n for pair in zip(counts, array.shape, strict=True) for n in pair]
+        strides = [n for stride in byte_strides(array) for n in (0, stride)]
+        if rank <= _MOST_AXES and (result := _copy(_view(array, shape, strides))) is not None:
+            return _reshaped(result, tuple(map(operator.mul, counts, array.shape)))
+    if _is_torchs(A):
+        return originals.of_torch().tile(A, counts)
+    return originals.tile(_on_host(A, reps), reps)
+
+
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
+    """As NumPy's, and PyTorch's `repeat_interleave`: each element so many times in a row."""
+    if _is_count(repeats) and _is_for_kernels(array := bare(a), repeats):
+        position = 1 + normalize_axis(-1 if axis is None else axis, array.ndim)
+        shape, strides = list(array.shape), list(byte_strides(array))
+        whole = (*shape[: position - 1], shape[position - 1] * repeats, *shape[position:])
+        shape.insert(position, repeats)
+        strides.insert(position, 0)
+        if (result := _copy(_view(array, shape, strides))) is not None:
+            return _reshaped(result, (math.prod(whole),) if axis is None else whole)
+    if _is_torchs(a):
+        if isinstance(repeats, list | tuple | np.ndarray):
+            repeats = originals.of_torch().as_tensor(repeats, device=a.device)
+        return originals.of_torch().repeat_interleave(a, repeats, axis)
+    return originals.repeat(_on_host(a, repeats), repeats, axis=axis)
+
+
+def _is_torchs(array: Any) -> bool:
+    return is_tensor(array) or is_traced(array)
+
+
+def _on_host(array: Any, counts: Any) -> Any:
+    if type(array) is DeviceArray:
+        raise UnsupportedError(
+            f"an array of shape {array.shape} on {array.device} cannot be repeated by {counts!r}; "
+            "expected an axis, and whole numbers from 1 on"
+        )
+    return array
+
+
+def _is_count(number: Any) -> bool:
+    return isinstance(number, int | np.integer) and bool(number > 0)
+
+
+def _is_for_kernels(array: Any, copies: int) -> bool:
+    if type(array) is DeviceArray:
+        return 0 < array.ndim <= _MOST_AXES
+    if is_tensor(array) and (is_traced(array) or not is_plain_tensor(array)):
+        return False
+    is_plain = type(array) is np.ndarray or is_tensor(array)
+    nbytes = int(copies) * array.nbytes if is_plain and 0 < array.ndim <= _MOST_AXES else 0
+    return max(policy.tiny // 4, 0) < nbytes < 1 << 62
+
+
+def _is_c_ordered(array: Any) -> bool:
+    if is_tensor(array):
+        return bool(array.is_contiguous())
+    return bool(array.is_c_ordered if type(array) is DeviceArray else array.flags.c_contiguous)
+
+
+def _view(array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    if is_tensor(array):
+        return array.as_strided(shape, [stride // array.itemsize for stride in strides])
+    if type(array) is DeviceArray:
+        return array.restrided(tuple(map(int, shape)), tuple(strides))
+    return np.lib.stride_tricks.as_strided(array, shape, strides)
+
+
+def _copy(view: Any, request: Request = _COPY) -> Any:
+    """None leaves it to the library's own function."""
+    planned.wake(request, (view,))
+    return try_kernels(request, (view,), None)
+
+
+def _reshaped(result: Any, shape: Shape) -> Any:
+    """A tensor changes in place, so that it is no view."""
+    return result.resize_(shape) if is_tensor(result) else result.reshape(shape)
