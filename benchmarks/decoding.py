@@ -12,10 +12,12 @@ import functools
 import statistics
 import sys
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import torch
 from networks import wait_until_idle
 from transformers import AutoProcessor, AutoTokenizer
 
@@ -30,6 +32,8 @@ TEXTS = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", [100, 2000]),
     "gpt2": ("openai-community/gpt2", [100, 900]),
 }
+# What a token reads: the matrices as abut holds them, and each position of the cache.
+BYTES = {"smollm2": (2 * 134.5e6, 46_080), "gpt2": (4 * 123.5e6, 73_728)}
 TOKENS, TURNS, BASELINE = 24, 5, "ONNX Runtime"
 
 
@@ -94,6 +98,20 @@ def show(what, times, column):
     print(f"{what}: {', '.join(cells)}{speeds}", flush=True)
 
 
+def show_bandwidth(name, length, start, options):
+    """Tokens take turns with a plain read of as many bytes, since the machine's rate changes."""
+    nbytes = int(BYTES[name][0] + length * BYTES[name][1])
+    block, tokens, shares = torch.ones(nbytes // 4), start(), []
+    torch.set_num_threads(options.threads)
+    for _ in range(TOKENS // 4):
+        wait_until_idle()
+        token = min(timeit.repeat(lambda: next(tokens), number=1, repeat=4))
+        wait_until_idle()
+        shares.append((min(timeit.repeat(block.sum, number=1, repeat=3)) / token, nbytes / token))
+    share, rate = map(statistics.median, zip(*shares, strict=True))
+    print(f"  at best {rate / 1e9:.0f} GB/s, {share:.0%} of the rate at which PyTorch sums as much")
+
+
 def text(name, options):
     (repository, lengths), models = TEXTS[name], engines(options.folder / f"{name}.onnx", options)
     for length in lengths:
@@ -105,6 +123,7 @@ def text(name, options):
         times, _ = timed(starts)
         show(f"{name}, a prompt of {length}", times, 0)
         show(f"{name}, each token after it", times, 1)
+        show_bandwidth(name, length, starts["a stream"], options)
 
 
 def speech(options):

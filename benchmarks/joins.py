@@ -106,10 +106,10 @@ def report_joins(cases: dict[str, tuple], seconds: float, kept: bool) -> dict[st
     if not kept:
         ceiling = statistics.geometric_mean(speed_up(times, "copy") for times in results.values())
         print(f"copy: {ceiling:.2f} times as fast as the faster peer")
-        ratios = [times["out="] / times["copy"] for times in results.values()]
-        print(
-            f"out=: {statistics.geometric_mean(ratios):.2f} times a copy; at most {max(ratios):.2f}"
-        )
+        for column in ("arrays", "tensors", "out="):
+            ratios = [times[column] / times["copy"] for times in results.values()]
+            mean = statistics.geometric_mean(ratios)
+            print(f"{column}: {mean:.2f} times a copy; at most {max(ratios):.2f}")
     return results
 
 

@@ -126,7 +126,7 @@ def test_a_captured_join_outlives_its_tables(count, torch, queued):
         result = abut.stack(rows[::-1])
     assert len(queued[0]) == 1 + count // 4000
     abut.stack(others)
-    resident._planned.clear()
+    policy.programs.clear()
     rows[0].fill_(7)
     graph.replay()
     assert result[-1].eq(7).all() and not result[:-1].any()

@@ -264,7 +264,7 @@ def test_a_function_mode_sees_the_call(kernels):
 def test_assigned_over_the_libraries_own():
     run_python("""
         import abut, numpy as np, torch
-        for name in ("concatenate", "stack", "hstack", "vstack", "tile", "repeat", "ascontiguousarray"):
+        for name in "concatenate stack hstack vstack tile repeat ascontiguousarray".split():
             setattr(np, name, getattr(abut, name))
         torch.cat, torch.stack = abut.cat, abut.stack
 

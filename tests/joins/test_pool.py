@@ -28,7 +28,8 @@ def test_a_block_returns_only_when_its_last_view_is_gone(nbytes):
     assert pool.empty((nbytes,), BYTE).ctypes.data == address
 
 
-def test_a_block_is_at_most_a_quarter_larger_than_its_result():
+def test_a_fresh_block_is_at_most_a_quarter_larger_than_its_result():
+    abut.release_memory()
     for nbytes in np.geomspace(pool.LEAST_BYTES, 64 * MEBIBYTE, 200).astype(int).tolist():
         assert nbytes <= len(pool.empty((nbytes,), BYTE).base) <= 1.25 * nbytes
 

@@ -225,3 +225,18 @@ def test_a_loop_of_tiny_joins_leaves_numpy_and_keeps_nothing():
         assert tracemalloc.get_traced_memory()[0] < 10_000
         assert sys.getrefcount(arrays[0].dtype) - references in (0, 1)
     """)
+
+
+def test_tensors_are_joined_on_pytorchs_threads_but_not_after_a_fork():
+    run_python("""
+        import os, signal, psutil, torch, abut
+        torch.set_num_threads(2)
+        x = torch.rand(1 << 22) + 1
+        threads = psutil.Process().num_threads()
+        kept = [abut.cat([x, x]) for _ in range(3)]
+        assert abut.joins.policy.policy.readers and psutil.Process().num_threads() == threads
+        if not (child := os.fork()):
+            signal.alarm(20)
+            os._exit(int((abut.cat([x, x]).numpy() != kept[2].numpy()).any()))
+        assert os.waitpid(child, 0)[1] == 0
+    """)

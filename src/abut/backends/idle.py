@@ -45,7 +45,7 @@ class IdleBlocks(Generic[Block]):
         self._spared: set[int] = set()
         self._recent: defaultdict[int, list[Block]] = defaultdict(list)  # since the last sweep
         self._stale: defaultdict[int, list[Block]] = defaultdict(list)
-        self.nbytes = 0
+        self.nbytes = self.latest = 0  # the capacity of the block that came back last
 
     def set_limit(self, limit: int) -> None:
         if limit != self._limit:
@@ -60,11 +60,16 @@ class IdleBlocks(Generic[Block]):
             self._make_room(capacity)
             return None
         self.nbytes -= capacity
+        self.latest = 0
         return block
+
+    def has(self, capacity: int) -> bool:
+        return bool(self._recent.get(capacity) or self._stale.get(capacity))
 
     def give(self, capacity: int, block: Block) -> None:
         self._recent[capacity].append(block)
         self.nbytes += capacity
+        self.latest = capacity
         if self.nbytes > self._unattended_bytes:
             self._attend()
 

@@ -106,7 +106,7 @@ def overrides_numpy(value: Any) -> bool:
 
 
 def is_only_dlpack(value: Any) -> bool:
-    """Whether NumPy's functions would take it for one object. Its own conversion knows more types."""
+    """Whether it lacks NumPy's own way to convert it, which knows more types."""
     return hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
 
 

@@ -21,7 +21,7 @@ _FEW_ROWS, _LONG_ROW_BYTES = 256, 512  # with more rows that are shorter, a kern
 
 @kernel
 def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
-    """measure(parts, axis, stacks, whole, padding, edges, at_once, gradients) gives a tuple or None.
+    """measure(parts, axis, stacks, whole, padding, edges, at_once, gradients) -> tuple or None.
 
     The tuple has the table as bytes, its address, the output's shape and bytes, and a pattern for
     `narrow_widths`. An `axis` of None flattens. `whole` is the output, or None. `padding` is None,

@@ -24,6 +24,7 @@ Measure: TypeAlias = Callable[..., Any]
 class Readers(NamedTuple):
     walk: Walk
     measure: Measure
+    guest: Any = None  # the threads of the arrays' own library
 
 
 _HEAD_BYTES = object.__basicsize__  # of every Python object
@@ -45,6 +46,15 @@ def load_walk(array_type: type, device: str = "cpu") -> Walk | None:
 
 def load_measure(array_type: type) -> Measure | None:
     return _load(measure(_HEAD_BYTES, array_type is not np.ndarray), array_type, "cpu")
+
+
+def load_guest(array_type: type) -> Any:
+    """PyTorch's threads, where it lends them."""
+    if array_type is np.ndarray or not (address := _torch_function("torch_parallel_for")):
+        return None
+    from abut.backends.cpu.guest import GuestPool
+
+    return GuestPool(address)
 
 
 def _load(routine: Kernel, array_type: type, device: str) -> Callable[..., Any] | None:

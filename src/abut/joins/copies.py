@@ -12,7 +12,7 @@ import numpy as np
 from abut.interop.device import DeviceArray
 from abut.interop.host import byte_strides, is_plain_tensor, is_tensor, is_traced
 from abut.ir import originals
-from abut.ir.dtypes import numpy_dtype, torch_dtype
+from abut.ir.dtypes import loaded_torch, numpy_dtype, torch_dtype
 from abut.ir.errors import UnsupportedError
 from abut.ir.joining import normalize_axis
 from abut.ir.spec import Shape
@@ -23,12 +23,13 @@ from abut.joins.policy import policy
 from abut.joins.request import Request
 
 _MOST_AXES = 16  # of the input. Its view has twice as many
+_ARRAYS = (np.ndarray, DeviceArray)
 _COPY = Request("concatenate", casting="unsafe", order="C")
 
 
 def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
     """As NumPy's: the array itself if it is C-ordered and of that type, and otherwise a copy."""
-    if _is_for_kernels(array := bare(a), 1):
+    if _may_serve(a) and _is_large(array := bare(a), 1):
         wanted = numpy_dtype(array.dtype if dtype is None else dtype)
         if _is_c_ordered(array) and wanted == numpy_dtype(array.dtype):
             return array
@@ -37,13 +38,17 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
     if not _is_torchs(a):
         return originals.ascontiguousarray(a, dtype)
     tensor = a if dtype is None else a.to(torch_dtype(numpy_dtype(dtype)))
-    return originals.of_torch().atleast_1d(tensor).contiguous()
+    return loaded_torch().atleast_1d(tensor).contiguous()
 
 
 def tile(A: Any, reps: Any) -> Any:
     """As NumPy's and PyTorch's: the whole array, so many times along each axis."""
-    counts = tuple(reps) if np.iterable(reps) else (reps,)
-    if all(map(_is_count, counts)) and _is_for_kernels(array := bare(A), math.prod(counts)):
+    counts = tuple(reps) if hasattr(reps, "__len__") and getattr(reps, "ndim", 1) > 0 else (reps,)
+    if (
+        _may_serve(A)
+        and all(map(_is_count, counts))
+        and _is_large(array := bare(A), math.prod(counts))
+    ):
         rank = max(len(counts), array.ndim)
         array, counts = array[(None,) * (rank - array.ndim)], (1,) * (rank - len(counts)) + counts
         shape = [n for pair in zip(counts, array.shape, strict=True) for n in pair]
@@ -57,7 +62,7 @@ def tile(A: Any, reps: Any) -> Any:
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     """As NumPy's, and PyTorch's `repeat_interleave`: each element so many times in a row."""
-    if _is_count(repeats) and _is_for_kernels(array := bare(a), repeats):
+    if _may_serve(a) and _is_count(repeats) and _is_large(array := bare(a), repeats):
         position = 1 + normalize_axis(-1 if axis is None else axis, array.ndim)
         shape, strides = list(array.shape), list(byte_strides(array))
         whole = (*shape[: position - 1], shape[position - 1] * repeats, *shape[position:])
@@ -66,7 +71,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
         if (result := _copy(_view(array, shape, strides))) is not None:
             return _reshaped(result, (math.prod(whole),) if axis is None else whole)
     if _is_torchs(a):
-        if isinstance(repeats, list | tuple | np.ndarray):
+        if isinstance(repeats, (list, tuple, np.ndarray)):
             repeats = originals.of_torch().as_tensor(repeats, device=a.device)
         return originals.of_torch().repeat_interleave(a, repeats, axis)
     return originals.repeat(_on_host(a, repeats), repeats, axis=axis)
@@ -89,14 +94,20 @@ def _is_count(number: Any) -> bool:
     return isinstance(number, int | np.integer) and bool(number > 0)
 
 
-def _is_for_kernels(array: Any, copies: int) -> bool:
-    if type(array) is DeviceArray:
-        return 0 < array.ndim <= _MOST_AXES
-    if is_tensor(array) and (is_traced(array) or not is_plain_tensor(array)):
+def _may_serve(array: Any) -> bool:
+    if is_tensor(array):
+        return not is_traced(array) and is_plain_tensor(array)
+    return isinstance(array, _ARRAYS)
+
+
+def _is_large(array: Any, copies: int) -> bool:
+    """On a GPU there is no library to leave a small one to."""
+    if not 0 < array.ndim <= _MOST_AXES or (
+        isinstance(array, np.ndarray) and type(array) is not np.ndarray
+    ):
         return False
-    is_plain = type(array) is np.ndarray or is_tensor(array)
-    nbytes = int(copies) * array.nbytes if is_plain and 0 < array.ndim <= _MOST_AXES else 0
-    return max(policy.tiny // 4, 0) < nbytes < 1 << 62
+    nbytes = int(copies) * array.nbytes
+    return nbytes < 1 << 62 and (type(array) is DeviceArray or nbytes > max(policy.tiny // 4, 0))
 
 
 def _is_c_ordered(array: Any) -> bool:

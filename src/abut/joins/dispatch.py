@@ -88,11 +88,27 @@ def _are_tiny(arrays: Any, axis: int | None, stacks: bool) -> bool:
     )
 
 
+def join_by_torch(name: str, arrays: Any) -> Any:
+    """PyTorch's function of that name, if the join is tiny or traced. Otherwise None."""
+    try:
+        if (kind := type(arrays[0])) is ndarray:
+            return None
+        if kind in _torchs and (_torchs[kind][0]() or _are_tiny(arrays, 0, False)):
+            return getattr(originals.of_torch(), name)(arrays)
+    except _DECLINED:
+        return None
+    return getattr(originals.of_torch(), name)(arrays) if is_traced(arrays) else None
+
+
 def _join_tiny_arrays(arrays: Any, axis: int | None, stacks: bool, out: Any) -> Any:
-    for array in arrays if len(arrays) <= MOST_TINY_INPUTS else ():
+    if len(arrays) > MOST_TINY_INPUTS:
+        return None
+    nbytes = 0
+    for array in arrays:
         if type(array) is not ndarray:
             return None
-    if not _are_tiny(arrays, axis, stacks):
+        nbytes += array.nbytes
+    if (nbytes > _FEW_BYTES or nbytes > policy.tiny) and not _are_tiny(arrays, axis, stacks):
         return None
     policy.tiny_calls += 1
     if policy.tiny_calls == policy.waking_calls:

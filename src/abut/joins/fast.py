@@ -1,7 +1,7 @@
 """The fast path, for plain copies of dense inputs of one type: measure, allocate, launch.
 
 Most joins are such, and a mid-sized one has a microsecond to spare if it is to beat NumPy. So this
-needs no plan, and is written for speed. Whatever it declines, another path joins or finds fault with.
+needs no plan, and is written for speed. What it declines, another path joins or finds fault with.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 _SMALL_BYTES = 128 << 10  # such a join waits for the compiler only if it keeps coming
 _SMALL_JOINS = 16
+_LEAST_POOLED_TENSOR = 1 << 20  # to wrap a block of the pool takes two microseconds
 
 
 class Signature(NamedTuple):
@@ -88,10 +89,13 @@ def join(
             mark_written(out)
         elif not out.flags.writeable:
             return None
-        program.launch(address)
+        program.launch(address, None, readers.guest)
         return out
+    if tensors and nbytes < _LEAST_POOLED_TENSOR:
+        program.launch(address, (result := parts[0].new_empty(shape)).data_ptr(), readers.guest)
+        return result
     if nbytes >= LEAST_BYTES:
-        program.launch(address, result := allocate(shape, dtype, None, nbytes))
+        program.launch(address, result := allocate(shape, dtype, None, nbytes), readers.guest)
     else:
         program.launch(address, result := empty(shape, dtype))
     return as_result(result) if tensors else result
@@ -119,7 +123,7 @@ def _prepare(
     step = dense_step(planned.TABLE, nbytes, backend.target, dtype.itemsize * pads, widths)
     if widths and not planned.may_compile([step], nbytes):
         key = (given, size_bits, pads, 0)
-        return policy.programs.get(key) or _prepare(*key)  # type: ignore[no-any-return]
+        return policy.programs.get(key) or _prepare(*key)
     if nbytes <= _SMALL_BYTES and not planned.may_compile([step], policy.compiling // _SMALL_JOINS):
         return None
     ready = (dtype, backend.prepare([step], planned.PLACES))

@@ -10,13 +10,12 @@ import numpy as np
 
 from abut.backends import registry
 from abut.interop.host import is_tensor, is_torch_compiling, is_traced
-from abut.ir import originals
 from abut.ir.dtypes import loaded_torch, numpy_dtype, torch_dtype
 from abut.ir.errors import ArgumentError, DTypeError, ShapeError
 from abut.ir.joining import PADDINGS
 from abut.ir.spec import Quant
 from abut.joins import fast, recorded
-from abut.joins.dispatch import MOST_TINY_INPUTS, join, join_plain
+from abut.joins.dispatch import MOST_TINY_INPUTS, join, join_by_torch, join_plain
 from abut.joins.inputs import as_inputs, chosen_axis, flattened, mapped
 from abut.joins.request import Casting, Fill, Request
 
@@ -141,12 +140,12 @@ def assemble(
 
 def hstack(tup: Sequence[Any], **options: Any) -> Any:
     """Joins along the second axis, or the first of vectors. Takes `concatenate`'s keywords."""
-    if not options and is_traced(tup):
-        return originals.of_torch().hstack(tup)
+    if not options and (result := join_by_torch("hstack", tup)) is not None:
+        return result
     inputs = as_inputs(tup)
-    if not options and (rank := getattr(inputs[0], "ndim", 0)):
-        if (result := fast.join(inputs, int(rank > 1), False, None)) is not None:
-            return result
+    rank = 0 if options else getattr(inputs[0], "ndim", 0)
+    if rank and (result := fast.join(inputs, int(rank > 1), False, None)) is not None:
+        return result
     inputs = _with_axes(inputs, {0: (None,)})
     return concatenate(inputs, 0 if len(inputs[0].shape) == 1 else 1, **options)
 
@@ -229,8 +228,8 @@ def _with_axes(inputs: tuple[Any, ...], lifts: dict[int, tuple[Any, ...]]) -> tu
 def _join_lifted(
     name: str, arrays: Any, axis: int, lifts: dict[int, tuple[Any, ...]], options: dict[str, Any]
 ) -> Any:
-    if not options and is_traced(arrays):
-        return getattr(originals.of_torch(), name)(arrays)
+    if not options and (result := join_by_torch(name, arrays)) is not None:
+        return result
     # Inputs of rank `short` lack only `axis`, so stacking them spares a view of each.
     inputs, short = as_inputs(arrays), max(lifts)
     if not options and (rank := getattr(inputs[0], "ndim", 0)) >= short:

@@ -1,4 +1,4 @@
-"""The library path: NumPy or PyTorch, for what no kernel serves, and for what is too small to repay one."""
+"""The library path: NumPy or PyTorch does what no kernel serves, or what would not repay one."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def call_torch(tensors: Any, axis: Any, stacks: bool, out: Any) -> Any:
 
 
 def make_room(request: Request, tensors: Sequence[Any], out: Any) -> bool:
-    """Resizes an `out` that is an empty tensor, as PyTorch does, once the join is known to be right."""
+    """Resizes an `out` that is an empty tensor, as PyTorch does, if the join is valid."""
     if not is_tensor(out) or out.numel():
         return False
     shape = resolve_arrays(

@@ -19,7 +19,7 @@ from abut.interop import casts, pool, walk
 from abut.interop.headers import Headers, overlaps
 from abut.interop.host import byte_strides, is_torch_recording
 from abut.interop.storage import as_result
-from abut.interop.walks import Readers, load_measure, load_walk
+from abut.interop.walks import Readers, load_guest, load_measure, load_walk
 from abut.ir.dtypes import DType, ForeignTypeError, loaded_torch
 from abut.ir.forks import fork_lock, imported
 from abut.ir.spec import Array, Quant, Shape
@@ -76,7 +76,7 @@ def try_join(request: Request, parts: tuple[Any, ...], whole: Any) -> Any:
     if may_signal and casts.are_signals_heeded():
         return None
     result = pool.allocate(*allocation) if whole is None else None
-    program.launch(table.item(walk.OWN_ADDRESS), result)
+    program.launch(table.item(walk.OWN_ADDRESS), result, policy.readers[kind].guest)
     if result is not None:
         whole = as_result(result) if tensors else result
     return whole if quant is None else Quantized(whole, quant)
@@ -100,7 +100,9 @@ def load_readers(kind: type) -> None:
         ):
             # Now, since a small join does not wait for its kernel.
             cpu_backend().prepare([dense_step(TABLE, 1, cpu_backend().target)], PLACES)
-            policy.readers[kind] = Readers(read, measure)
+            policy.readers[kind] = Readers(
+                read, measure, None if policy.is_forked else load_guest(kind)
+            )
 
 
 def may_compile(steps: Iterable[Step], spent: int) -> bool:

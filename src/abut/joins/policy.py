@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
+import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,13 +41,14 @@ class Policy:
     planning: int = 16 << 20  # of one join, for it to be planned at first sight
 
     readers: dict[type, Readers] = field(default_factory=dict)  # for the kinds that kernels take
-    programs: dict[Hashable, Any] = field(default_factory=dict)
+    programs: dict[Any, Any] = field(default_factory=dict)
     tiny_calls: int = 0
+    is_forked: bool = False
     _weight: int = 0
     _seen: set[int] = field(default_factory=set)
     _spent: collections.Counter[Hashable] = field(default_factory=collections.Counter)
 
-    def keep(self, key: Hashable, program: Any, inputs: int = 0) -> Any:
+    def keep(self, key: Any, program: Any, inputs: int = 0) -> Any:
         self._weight += inputs + _PROGRAM_WEIGHT
         if self._weight > _MOST_WEIGHT:
             self.programs.clear()
@@ -89,6 +91,16 @@ class Policy:
 
 
 policy = Policy()
+
+
+def _after_fork() -> None:
+    """PyTorch's threads do not survive it, and to wait for them would hang."""
+    policy.is_forked = True
+    policy.readers = {kind: one._replace(guest=None) for kind, one in policy.readers.items()}
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def effort_of(request: Request, parts: Sequence[Any], nbytes: int) -> int:

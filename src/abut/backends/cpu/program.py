@@ -163,13 +163,13 @@ class CpuProgram:
         pool.run(self._call, workspace, *memories[: self._slots])
         self._idle_workspaces.append(workspace)
 
-    def launch(self, bases: int, first: Array | int | None = None) -> None:
+    def launch(self, bases: int, first: Array | int | None = None, guest: Any = None) -> None:
         """`run` with the least overhead, for steps without scratch or control flow.
 
         `bases` is the address of a zero word that the memories' addresses follow. That of `first`
-        is filled in here.
+        is filled in here. A `GuestPool` may lend the threads.
         """
-        if (pool := self._pool).threads < self._threads:
+        if (pool := guest or self._pool).threads < self._threads:
             pool.grow(self._threads)
         pool.run(self._call, bases, first)
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from abut.compute.move.rows import LINE_BYTES, RowMover
 from abut.lang import INDEX, U8, U16, Host, Pointer, Value, minimum, select
 
-_GROUP_BYTES = 8 << 10
-_GROUP_ROW_BYTES, _STAGED_ROW_BYTES = 256, 512  # the widest that a group may be
+_GROUP_BYTES = 16 << 10
+_GROUP_ROW_BYTES, _STAGED_ROW_BYTES = 64, 512  # the widest that a group may be
 _MOST_ROUNDS = 5  # of merging, each of which may take scratch memory for the whole group
 _PREFETCHED_STRANDS = 8  # the processor's own prefetcher follows up to this many
 

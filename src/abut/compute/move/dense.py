@@ -72,7 +72,7 @@ def move_dense_woven(k: Builder, word: int, vector_bytes: int, widths: tuple[int
 
 @kernel
 def move_dense_columns(k: Builder, word: int, side: int, vector_bytes: int, large: bool) -> None:
-    """For `side` or more inputs whose rows are one word, in bands of rows that stay in the cache."""
+    """For `side` or more inputs whose rows are one word, in bands that stay in the cache."""
     parts, words = _parts(k, k.reads("table", INDEX).pointer), Conversion.of_words(word)
     type, host, lanes = words.types[0], Host(k), words.lanes(vector_bytes)
     mover, height = (
