@@ -131,8 +131,7 @@ def as_bare(value: Any, name: str) -> Array:
 
 def as_tensor(array: Array) -> Any:
     torch = loaded_torch()
-    dtype = torch_dtype(array.dtype)
-    if dtype is torch.bfloat16:
+    if (dtype := torch_dtype(array.dtype)) is torch.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(dtype)
     return torch.from_numpy(array)
 

@@ -78,14 +78,14 @@ def join_plain(arrays: Any, axis: Any, stacks: bool, out: Any) -> Any:
 def _are_tiny(arrays: Any, axis: int | None, stacks: bool) -> bool:
     if len(arrays) > MOST_TINY_INPUTS:
         return False
-    effort = 0
+    effort, most = 0, policy.tiny
     for array in arrays:
         effort += array.nbytes
+        if effort > most and not getattr(array, "is_cuda", False):
+            return False
     if effort > _FEW_BYTES and axis:
         effort += effort_of_rows(arrays, axis, stacks)
-    return effort <= policy.tiny or (
-        effort <= policy.tiny * _CUDA_FACTOR and getattr(array, "is_cuda", False)
-    )
+    return effort <= most or (effort <= most * _CUDA_FACTOR and getattr(array, "is_cuda", False))
 
 
 def join_by_torch(name: str, arrays: Any) -> Any:

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 _SMALL_BYTES = 128 << 10  # such a join waits for the compiler only if it keeps coming
 _SMALL_JOINS = 16
-_LEAST_POOLED_TENSOR = 1 << 20  # to wrap a block of the pool takes two microseconds
 
 
 class Signature(NamedTuple):
@@ -91,14 +90,12 @@ def join(
             return None
         program.launch(address, None, readers.guest)
         return out
-    if tensors and nbytes < _LEAST_POOLED_TENSOR:
-        program.launch(address, (result := parts[0].new_empty(shape)).data_ptr(), readers.guest)
-        return result
     if nbytes >= LEAST_BYTES:
         program.launch(address, result := allocate(shape, dtype, None, nbytes), readers.guest)
-    else:
-        program.launch(address, result := empty(shape, dtype))
-    return as_result(result) if tensors else result
+        return as_result(result) if tensors else result
+    result = parts[0].new_empty(shape) if tensors else empty(shape, dtype)
+    program.launch(address, result.data_ptr() if tensors else result, readers.guest)
+    return result
 
 
 def try_request(request: Request, parts: tuple[Any, ...], out: Any) -> Any:
