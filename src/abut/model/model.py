@@ -107,22 +107,27 @@ class Model:
             except ShapeError as error:
                 raise ModelShapeError(str(error)) from None
 
-    def run(self, inputs: Mapping[str, Any], out: Any = None) -> dict[str, Any]:
+    def run(
+        self, inputs: Mapping[str, Any], out: Any = None, *, outputs: Collection[str] | None = None
+    ) -> dict[str, Any]:
         """Gives each output by name, as a C-ordered array of its own or as the array in `out`.
 
         `out` is a dictionary by output name, or just an array if the model has one output.
+        `outputs` names the only ones to compute.
         """
         signature = self._signature(inputs)
-        values, outputs = signature.arrays(inputs), signature.outputs
-        out = {} if out is None else named_targets(outputs, out)
+        if outputs is not None:
+            signature = signature.towards([outputs] if isinstance(outputs, str) else outputs)
+        values, named = signature.arrays(inputs), signature.outputs
+        out = {} if out is None else named_targets(named, out)
         if DeviceArray in map(type, values.values()) and (library := library_for(values, out)):
             unshared = set(signature.runner.run(values, library=library))
-            return device_results(library, outputs, values, unshared, out)
+            return device_results(library, named, values, unshared, out)
         targets = host_targets(out) if out else {}
         if targets:
             write_in_place(signature, targets, values)
         unshared = set(signature.runner.run(values))
-        return host_results(inputs, outputs, values, unshared, out, targets)
+        return host_results(inputs, named, values, unshared, out, targets)
 
     def stream(
         self, carry: Mapping[str, str] | None = None, *, initial: Mapping[str, Any] | None = None
@@ -165,6 +170,11 @@ class Model:
             signature.runner.run(signature.arrays(inputs), log)
         return profile(logs[1:], measure_peaks(signature.runner.devices[0].backend))
 
+    @property
+    def content(self) -> Content:
+        """The ONNX model, with its weights apart. It is for abut's own fronts."""
+        return self._parts().content
+
     def close(self) -> None:
         """Gives back the model's memory, once the runs in flight have ended."""
         self._open = None
@@ -177,7 +187,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model pickles as its content and options, and compiles where it lands."""
-        model, weights = self._parts().content
+        model, weights = self.content
         return _unpickle, (model, {name: lent(x) for name, x in weights.items()}, *self._options)
 
     def __repr__(self) -> str:

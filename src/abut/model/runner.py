@@ -15,6 +15,7 @@ from abut.interop.device import DeviceArray, Library
 from abut.ir.errors import DTypeError
 from abut.ir.network import Engine, Network, Node, Value, blamed_on
 from abut.ir.spec import INT32, Spec
+from abut.ir.stopping import checkpoint
 from abut.ir.view import Buffer, View, dense_strides
 from abut.joins.reserve import Reserve
 from abut.model import control
@@ -48,6 +49,11 @@ class Runner:
         last_use = {value: number for number, one in enumerate(found) for value in _reads(one)}
         for value in last_use.keys() - self._results:
             self._spent[last_use[value]].append(value)
+
+    def towards(self, outputs: Sequence[Value]) -> Runner:
+        """For only some of the outputs. It has plans of its own, but shares the packed weights."""
+        (network := Network(self.network.inputs, list(outputs), self.network.nodes)).prune()
+        return Runner(network, self.devices, self._elide)
 
     def obstacles(self) -> list[str]:
         """Why some new shapes have needed plans of their own."""
@@ -179,11 +185,13 @@ class Runner:
         self, node: Node, values: dict[Value, Any], log: Log | None, library: Library | None
     ) -> None:
         def run_body(body: Network, given: dict[Value, Any]) -> list[Any]:
+            checkpoint()
             if body not in self._bodies:
                 self._bodies[body] = Runner(body, self.devices, self._elide)
             self._bodies[body].run(given, log, library)
             return [given.get(value, value.constant) for value in body.outputs]
 
+        checkpoint()
         start = time.perf_counter()
         inputs = [plain(values.get(x, x.constant)) for x in node.reads()]
         with blamed_on(node):

@@ -19,17 +19,35 @@ from abut.model import resident
 from abut.model.runner import Runner
 from abut.operators.limits import check_shape
 
+_MOST_NARROWER = 16
+
 
 class Signature:
     def __init__(self, imported: Imported, runner: Runner) -> None:
         self.runner, self.notes = runner, imported.notes
         names = [port.name for port in imported.outputs]
         self.outputs = dict(zip(names, runner.network.outputs, strict=True))
+        self._narrower: dict[frozenset[str], Signature] = {}
         self._take(dict(zip(imported.inputs, runner.network.inputs, strict=True)))
 
     def only(self, names: Collection[str]) -> Signature:
         """For some of the inputs."""
         (twin := copy.copy(self))._take({x: y for x, y in self.inputs.items() if x.name in names})
+        return twin
+
+    def towards(self, names: Collection[str]) -> Signature:
+        """For some of the outputs, which are all that it computes."""
+        if (key := frozenset(names)) == self.outputs.keys():
+            return self
+        if (twin := self._narrower.get(key)) is None:
+            if odd := [name for name in names if name not in self.outputs]:
+                raise ArgumentError(f"outputs has {odd}; expected some of {list(self.outputs)}")
+            if len(self._narrower) >= _MOST_NARROWER:
+                self._narrower.clear()
+            twin = copy.copy(self)
+            twin.outputs = {name: x for name, x in self.outputs.items() if name in key}
+            twin.runner = self.runner.towards(list(twin.outputs.values()))
+            twin._narrower, self._narrower[key] = {}, twin
         return twin
 
     def _take(self, inputs: dict[Port, Value]) -> None:

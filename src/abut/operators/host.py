@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -15,6 +16,22 @@ from abut.operators.limits import check_shape
 from abut.operators.registry import host
 
 _CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+_seeds = np.random.SeedSequence()
+
+
+def generator(seed: float | None) -> np.random.Generator:
+    """For one node. Without a seed of its own, it gets the next of the process's."""
+    return np.random.default_rng(_seeds.spawn(1)[0] if seed is None else abs(hash(seed)))
+
+
+def set_seed(seed: int | None) -> None:
+    """For the models that are loaded from now on."""
+    global _seeds
+    _seeds = np.random.SeedSequence(None if seed is None else seed % (1 << 64))
+
+
+if hasattr(os, "register_at_fork"):  # or children would all load the same noise
+    os.register_at_fork(after_in_child=lambda: set_seed(None))
 
 
 @host("NonZero")

@@ -17,6 +17,7 @@ from abut.backends.cpu.scheduler import (
     WORDS,
     run_from_python,
 )
+from abut.ir.stopping import checkpoint
 from abut.lang import I32, INDEX, Builder, Host, kernel
 
 
@@ -30,7 +31,9 @@ class GuestPool:
         self._state = (ctypes.c_int64 * 2)(parallel_for, compiler.load(run_share()).address)
         context = (compiler.load(launch_as_guest()).address, ctypes.addressof(self._state))
         routine = run_from_python(object.__basicsize__)
-        self.run: Callable[..., None] = builtin(routine, (id(None), id(int), *context))
+        self.run: Callable[..., None] = builtin(
+            routine, (id(None), id(int), *context, id(checkpoint))
+        )
 
     def grow(self, threads: int) -> None:
         """That is up to the library."""

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from abut.backends.cpu import compiler, scheduler
 from abut.backends.cpu.builtin import builtin
 from abut.backends.cpu.machine import MOST_THREADS
+from abut.ir.stopping import checkpoint
 
 _WORD = ctypes.c_int64
 _STATE_WORDS = scheduler.SEATS + MOST_THREADS * scheduler.SEAT_WORDS
@@ -37,7 +38,8 @@ class ThreadPool:
         launch = compiler.load(scheduler.launch()).address
         self.launch: Callable[..., int] = ctypes.CFUNCTYPE(*[_WORD] * 9)(launch)
         routine = scheduler.run_from_python(object.__basicsize__)
-        self.run: Callable[..., None] = builtin(routine, (id(None), id(int), launch, self.state))
+        context = (id(None), id(int), launch, self.state, id(checkpoint))
+        self.run: Callable[..., None] = builtin(routine, context)
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)

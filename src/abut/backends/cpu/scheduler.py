@@ -68,7 +68,8 @@ def launch(k: Builder) -> None:
 
 @kernel
 def run_from_python(k: Builder, head_bytes: int) -> None:
-    """A built-in function of (call, bases, *memories). Its context is None, int, `launch`, state.
+    """A built-in function of (call, bases, *memories). Its context is None, int, `launch`, state,
+    and the Python function to call between parts of a long run.
 
     `call` is the bytes of five words: the records, their count, how far the scratch lies from
     `bases`, its stride, and whether to release the GIL. The others are addresses or NumPy arrays.
@@ -78,7 +79,7 @@ def run_from_python(k: Builder, head_bytes: int) -> None:
     context, address, count = host.arguments(3)
     arguments = host.pointer(address)
     known, call = (host.pointer(host.call("PyBytes_AsString", x)) for x in (context, arguments[0]))
-    none, integer, function, state = (known[i] for i in range(4))
+    none, integer, function, state, checkpoint = (known[i] for i in range(5))
 
     def address_of(given: Value) -> Value:
         fields, found = host.pointer(given + head_bytes), k.variable(0)
@@ -100,6 +101,9 @@ def run_from_python(k: Builder, head_bytes: int) -> None:
         k.leave(position.value >= call[1])
         with k.when(host.call("PyErr_CheckSignals", result=I32) < 0):
             host.finish(0)
+        with k.when((answer := host.call("PyObject_CallNoArgs", checkpoint)).equals(0)):
+            host.finish(0)
+        host.call("Py_DecRef", answer)
     host.call("Py_IncRef", none)
     host.finish(none)
 

@@ -267,6 +267,11 @@ class CudaBackend(GpuBackend):
         _copy_all(after, queue)
         _checked(driver.cuEventRecord(self._graph_done, queue))
 
+    def synchronize_all(self) -> None:
+        """Waits for every stream of the device, other libraries' too."""
+        with self._current():
+            _checked(driver.cuCtxSynchronize())
+
     def _wait(self, stream: int | None) -> None:
         with self._current():
             _checked(driver.cuStreamSynchronize(self._stream if stream is None else stream))

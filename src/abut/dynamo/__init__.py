@@ -1,0 +1,1 @@
+"""`torch.compile(module, backend="abut")`, for inference. PyTorch finds it by an entry point."""

@@ -1,0 +1,1 @@
+"""The one part of ONNX Runtime's tools that clients need in order to run a model."""
