@@ -90,7 +90,9 @@ def piper(folder, speech):
     from piper import PiperVoice, SynthesisConfig
 
     stem = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    voice = PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", stem + x) for x in ("", ".json")))
+    voice = PiperVoice.load(
+        *(hf_hub_download("rhasspy/piper-voices", stem + x) for x in ("", ".json"))
+    )
     quiet = SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0)  # or no two runs would agree
 
     def speak(words):
@@ -145,8 +147,14 @@ def compare(name, folder, speech):
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report")
         for runtime in [*times] * TURNS:
-            start = [sys.executable, *["-m", "abut.ort"] * (runtime == "abut"), Path(__file__).resolve()]
-            subprocess.run([*start, "--measure", name, folder, speech, report], check=True, cwd=folder)
+            start = [
+                sys.executable,
+                *["-m", "abut.ort"] * (runtime == "abut"),
+                Path(__file__).resolve(),
+            ]
+            subprocess.run(
+                [*start, "--measure", name, folder, speech, report], check=True, cwd=folder
+            )
             seconds, results[runtime] = pickle.loads(report.read_bytes())
             times[runtime].append(seconds * 1e3)
     for theirs, ours in zip(*results.values(), strict=True):

@@ -12,7 +12,7 @@ import time
 
 import torch
 from catalogue import SIZES
-from export import build
+from export import calibrated
 from networks import median_times
 
 NAMES = ["densenet121", "inception_v3", "unet", "yolov8n"]
@@ -26,10 +26,15 @@ def first(result):
 
 @torch.no_grad()
 def measure(name, device):
-    network = build(name).eval().to(device)
+    network = calibrated(name, SIZES[name]).eval().to(device)
     x = torch.rand(1, 3, SIZES[name], SIZES[name], device=device)
-    turned, turned_x = (y.to(memory_format=torch.channels_last) for y in (copy.deepcopy(network), x))
-    ours, theirs = torch.compile(network, backend="abut"), torch.compile(turned, options={"freezing": True})
+    turned, turned_x = (
+        y.to(memory_format=torch.channels_last) for y in (copy.deepcopy(network), x)
+    )
+    ours, theirs = (
+        torch.compile(network, backend="abut"),
+        torch.compile(turned, options={"freezing": True}),
+    )
     calls = {
         "eager": lambda _: first(network(x)),
         "channels last": lambda _: first(turned(turned_x)),

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,7 +11,12 @@ from hypothesis import HealthCheck, settings
 
 from abut.backends.registry import missing_devices
 
-GPUS = ["vulkan", "opencl", "cuda"]
+GPUS = [
+    "vulkan",
+    "opencl",
+    "cuda",
+    *{"darwin": ["metal"], "win32": ["directx"]}.get(sys.platform, []),
+]
 
 # Kernels survive from one run to the next, but stay out of the user's own cache.
 os.environ.setdefault(

@@ -39,7 +39,11 @@ def against_guard_page(values, side):
     block = mmap.mmap(-1, inner + 2 * page)
     address = np.frombuffer(block, np.uint8).ctypes.data
     for guard in (address, address + page + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
+        span = (ctypes.c_void_p(guard), ctypes.c_size_t(page))
+        if sys.platform == "win32":
+            assert ctypes.windll.kernel32.VirtualProtect(*span, 1, ctypes.byref(ctypes.c_ulong()))
+        else:
+            assert ctypes.CDLL(None).mprotect(*span, 0) == 0
     offset = {"start": page, "end": page + inner - values.nbytes}[side]
     copy = np.ndarray(values.shape, values.dtype, block, offset)
     copy[...] = values

@@ -87,7 +87,8 @@ def on_arm(home):
 def set_up_windows(home):
     create = ["create", "--quiet", "--yes", "--platform=win-64", "--channel=conda-forge"]
     call("micromamba", *create, f"--prefix={home / 'python'}", "python=3.12")
-    fetch_wheels(home / "site", "3.12", ["win_amd64"], "colorama")
+    # Later versions of typer load a library that needs more of Windows than Wine 8 has.
+    fetch_wheels(home / "site", "3.12", ["win_amd64"], "colorama", "typer<0.28")
     (home / "python/DLLs/_wmi.pyd").unlink()  # Wine 8 aborts in it, and Python can do without
     _, settings = on_windows(home)
     for command in (["wineboot", "--init"], ["winecfg", "-v", "win10"]):
@@ -109,9 +110,9 @@ def on_windows(home):
 def set_up_oldest(home):
     call(sys.executable, "-m", "venv", home)
     extras = PROJECT["optional-dependencies"]
-    bounded = [*PROJECT["dependencies"], *extras["opencl"], *extras["vulkan"]]
+    bounded = [*PROJECT["dependencies"], *extras["cuda"], *extras["opencl"], *extras["vulkan"]]
     lowest = [one.partition(",")[0].replace(">=", "==") for one in bounded]
-    call(home / "bin/pip", "install", "--quiet", *lowest, *FOR_TESTS)
+    call(home / "bin/pip", "install", "--quiet", *lowest, *FOR_TESTS, "pytest-xdist")
 
 
 def on_oldest(home):

@@ -15,7 +15,7 @@ from abut.backends.gpu.process import Holder
 from abut.compute.peaks import measure_peaks
 
 if not os.environ.get("CI"):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
 from abut.backends.gpu import cuda
 
 

@@ -1,5 +1,6 @@
 """Which device a name or a list of names comes to."""
 
+import numpy as np
 import pytest
 from support import run_python
 
@@ -41,7 +42,7 @@ def test_a_list_passes_over_what_is_missing_or_software(machine):
         ("cuda", "install its driver"),
         (["cuda"], "install its driver"),
         ("opencl:2", "expected one of .'opencl:0', 'opencl:1'"),
-        (["cpu", "metal"], "device is 'metal'"),
+        (["cpu", "rocm"], "device is 'rocm'"),
         (3, "device is 3"),
     ],
 )
@@ -63,3 +64,19 @@ def test_a_missing_package_is_named():
     """)
     assert printed.startswith("['cpu']")
     assert all(f"pip install 'abut[{kind}]'" in printed for kind in ("vulkan", "opencl", "cuda"))
+
+
+@pytest.mark.parametrize(("kind", "interface"), [("metal", "Metal"), ("directx", "D3D12")])
+def test_wgpus_other_adapters_are_devices(kind, interface, require, monkeypatch):
+    """Vulkan's adapter stands in, under the other's name."""
+    from abut.backends.gpu import vulkan
+
+    require("vulkan")
+    offered = vulkan.wgpu.gpu.enumerate_adapters_sync()
+    real = next(one for one in offered if one.info["backend_type"] == "Vulkan")
+    monkeypatch.setitem(real.info, "backend_type", interface)
+    monkeypatch.setattr(vulkan.wgpu.gpu, "enumerate_adapters_sync", lambda: [real])
+    monkeypatch.setattr(registry, "_adapters", registry._adapters.__wrapped__)
+    monkeypatch.setattr(registry, "_opened", {})
+    joined = abut.concatenate([abut.to_device(np.arange(3, dtype="f4"), kind)] * 2)
+    assert (joined.device, joined.numpy().tolist()) == (f"{kind}:0", [0, 1, 2] * 2)

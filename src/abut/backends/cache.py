@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -56,7 +57,9 @@ def _seal(key: bytes, code: bytes) -> bytes:
 def _is_private(path: Path) -> bool:
     """Code is loaded from here, so nobody else may be able to put any in."""
     status = path.stat()
-    return os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+    if sys.platform == "win32":  # where only the user's profile is closed to others by default
+        return path.resolve().is_relative_to(Path.home().resolve())
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
 def _store(path: Path, entry: bytes) -> None:

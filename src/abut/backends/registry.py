@@ -6,6 +6,7 @@ import functools
 import importlib
 import platform
 import re
+import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,10 +19,15 @@ if TYPE_CHECKING:
     from abut.backends.gpu.backend import Adapter, GpuBackend
 
 _DRIVERS = {
-    "cuda": "NVIDIA's driver, version 580 or later",
+    "cuda": "NVIDIA's driver, for the CUDA version of cuda-bindings",
     "vulkan": "a Vulkan driver (on Debian, mesa-vulkan-drivers or the vendor's)",
+    "metal": "abut on macOS",
+    "directx": "a DirectX 12 driver, on Windows",
     "opencl": "an OpenCL driver (on Debian, pocl-opencl-icd or the vendor's)",
 }
+_BY_WGPU = {"vulkan": "Vulkan", "metal": "Metal", "directx": "D3D12"}  # with its names for them
+_SYSTEMS = {"metal": "darwin", "directx": "win32"}  # of the kinds that only one has
+_KINDS = [kind for kind in _DRIVERS if _SYSTEMS.get(kind, sys.platform) == sys.platform]
 _NAME = re.compile(rf"cpu|({'|'.join(_DRIVERS)})(?::([0-9]+))?")
 _lock = threading.RLock()
 _opened: dict[str, GpuBackend] = {}
@@ -40,12 +46,12 @@ class Device:
 
 def devices() -> list[Device]:
     """Every device that is present. Within a kind, the most capable comes first."""
-    return [_cpu(), *(device for kind in _DRIVERS for device in _of_kind(kind))]
+    return [_cpu(), *(device for kind in _KINDS for device in _of_kind(kind))]
 
 
 def missing_devices() -> dict[str, str]:
     """For each kind of GPU of which there is none: why not, and what to install."""
-    return {kind: reason for kind in _DRIVERS if isinstance(reason := _adapters(kind), str)}
+    return {kind: reason for kind in _KINDS if isinstance(reason := _adapters(kind), str)}
 
 
 def choose(wanted: str | Sequence[str]) -> list[Device]:
@@ -88,7 +94,7 @@ def _find(name: object) -> Device | str:
     """The device, or why it is missing."""
     if not isinstance(name, str) or not (match := _NAME.fullmatch(name)):
         raise DeviceError(
-            f"device is {name!r}; expected 'cpu', 'cuda', 'vulkan' or 'opencl', "
+            f"device is {name!r}; expected one of {['cpu', *_DRIVERS]}, "
             "or one of several such as 'vulkan:1'"
         )
     if name == "cpu":
@@ -116,11 +122,13 @@ def _of_kind(kind: str) -> list[Device]:
 def _adapters(kind: str) -> list[Adapter] | str:
     """What a kind's driver offers, or why it offers nothing."""
     process.claim()
+    package = "vulkan" if kind in _BY_WGPU else kind
     with _lock:
         try:
-            found: list[Adapter] = importlib.import_module(f"abut.backends.gpu.{kind}").adapters()
+            module = importlib.import_module(f"abut.backends.gpu.{package}")
+            found: list[Adapter] = module.adapters(*([_BY_WGPU[kind]] if kind in _BY_WGPU else []))
         except ImportError as error:
-            return f"{kind} needs a package ({error}): pip install 'abut[{kind}]'"
+            return f"{kind} needs a package ({error}): pip install 'abut[{package}]'"
     if found and all(adapter.obstacle for adapter in found):
         return found[0].obstacle
     return found or f"no {kind} device was found: install {_DRIVERS[kind]}"

@@ -8,12 +8,16 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
 from abut.cli import terminal
 from abut.cli.commands import app
 from abut.ir.errors import Error
+
+# The root of the parser's errors, whose name and module differ between versions of typer.
+_UsageError: Any = [x for x in typer.BadParameter.__mro__ if hasattr(x, "format_message")][-1]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,9 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
         try:
             return int(app(arguments, prog_name="abut", standalone_mode=False) or 0)
-        except typer.TyperException as error:
+        except _UsageError as error:
             terminal.note(f"error: {error.format_message()}")
-            return error.exit_code
+            return int(error.exit_code)
         except (Error, OSError, MemoryError) as error:
             terminal.note(f"error: {error}")
             return 1

@@ -21,7 +21,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[
-    str, Option(help="cpu, vulkan, opencl or cuda; or several in order of preference: cuda,cpu.")
+    str, Option(help="cpu, cuda, vulkan, metal, directx or opencl; or several in order: cuda,cpu.")
 ]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads.", show_default="every core")]
 Shapes = Annotated[

@@ -30,9 +30,12 @@ class Readers(NamedTuple):
 _HEAD_BYTES = object.__basicsize__  # of every Python object
 _EMPTY = np.empty  # held here, since a routine has only its address
 _TENSOR_IMPL_WORDS = 23  # TensorImpl has at least as many
+_IS_WINDOWS = sys.platform == "win32"
 # In the order of a `Context`: c10::TensorImpl::requires_grad, and then the stable C interface.
 _TORCH_FUNCTIONS = (
-    "_ZNK3c1010TensorImpl13requires_gradEv",
+    "?requires_grad@TensorImpl@c10@@QEBA_NXZ"
+    if _IS_WINDOWS
+    else "_ZNK3c1010TensorImpl13requires_gradEv",
     "aoti_torch_get_data_ptr",
     "aoti_torch_dtype_element_size",
 )
@@ -99,8 +102,10 @@ def _torch_particulars(device: str) -> tuple[int, ...]:
 
 def _torch_function(name: str) -> int:
     """Its address, or 0."""
-    function = getattr(ctypes.CDLL(loaded_torch()._C.__file__), name, 0)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    # Elsewhere a library's handle also reaches those that it needs.
+    files = ("c10.dll", "torch_cpu.dll") if _IS_WINDOWS else (loaded_torch()._C.__file__,)
+    functions = (getattr(ctypes.CDLL(file), name, 0) for file in files)
+    return max(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
 
 
 def _dispatch_keys(device: str) -> tuple[int, int]:

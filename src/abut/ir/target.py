@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Target:
-    kind: str  # "cpu", "vulkan", "opencl" or "cuda"
+    kind: str  # "cpu", "cuda", "opencl", "vulkan", "metal" or "directx"
     vector_bytes: int
     threads: int = 1  # of a CPU; on a GPU, how many multiprocessors there are
     registers: int = 0  # vector registers of a CPU core

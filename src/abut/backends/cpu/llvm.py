@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,6 +47,9 @@ def link(code: bytes, entry: str, imports: Iterable[str]) -> int:
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for symbol in imports:
         library.import_symbol(symbol, ctypes.cast(ctypes.pythonapi[symbol], ctypes.c_void_p).value)
+    if sys.platform == "win32":  # which a function with a large frame calls, to touch each page
+        probe = ctypes.WinDLL("ntdll")["__chkstk"]
+        library.import_symbol("__chkstk", ctypes.cast(probe, ctypes.c_void_p).value)
     tracker = library.export_symbol(entry).link(_linker(), f"kernel{next(_numbers)}")
     return int(kept_forever(tracker)[entry])
 
@@ -61,4 +65,6 @@ def _machine(processor: Processor) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    return kept_forever(llvm.create_lljit_compiler(_machine(host_processor()), use_jit_link=True))
+    has_jit_link = sys.platform != "win32"  # llvmlite is built without it there
+    machine = _machine(host_processor())
+    return kept_forever(llvm.create_lljit_compiler(machine, use_jit_link=has_jit_link))

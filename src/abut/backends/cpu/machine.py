@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
+import struct
+import sys
 from pathlib import Path
 
 from abut.ir.errors import ArgumentError
 from abut.ir.forks import imported
 
 MOST_THREADS = 256
+_CACHE = 2  # among the relations that Windows lists
 _CONTROL_GROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -69,12 +73,27 @@ def _own_groups(controller: str = "") -> list[Path]:
 
 @functools.cache
 def cache_bytes(level: int, typical: int) -> int:
-    """The size of one level of cache. Only Linux tells it; elsewhere `typical` has to serve."""
+    """The size of one level of cache, or `typical` where the system does not tell it."""
+    if sys.platform == "win32":
+        return _windows_caches().get(level, typical)
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         size = _read(cache / "size")
         if _read(cache / "level") == str(level) and size.endswith("K"):
             return int(size[:-1]) << 10
     return typical
+
+
+if sys.platform == "win32":
+
+    def _windows_caches() -> dict[int, int]:
+        """By level, from the system's list of SYSTEM_LOGICAL_PROCESSOR_INFORMATION."""
+        listing, length = ctypes.create_string_buffer(1 << 16), ctypes.c_ulong(1 << 16)
+        if not ctypes.windll.kernel32.GetLogicalProcessorInformation(listing, ctypes.byref(length)):
+            return {}
+        entries = struct.iter_unpack("8xI4xB3xI8x", listing.raw[: length.value])
+        return {
+            level: nbytes for relation, level, nbytes in entries if relation == _CACHE and nbytes
+        }
 
 
 def _read(path: Path) -> str:

@@ -7,6 +7,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from abut.backends.cpu import compiler, scheduler
 from abut.backends.cpu.builtin import builtin
@@ -17,9 +18,9 @@ _WORD = ctypes.c_int64
 _STATE_WORDS = scheduler.SEATS + MOST_THREADS * scheduler.SEAT_WORDS
 
 
-def _python_api(name: str, *words: int) -> int:
+def _python_api(name: str, *words: int, result: Any = _WORD) -> int:
     """Python's C API has threads and locks on every platform, and needs no GIL for them."""
-    function = ctypes.PYFUNCTYPE(_WORD, *[_WORD] * len(words))((name, ctypes.pythonapi))
+    function = ctypes.PYFUNCTYPE(result, *[_WORD] * len(words))((name, ctypes.pythonapi))
     return int(function(*words))
 
 
@@ -62,7 +63,9 @@ class ThreadPool:
                 self._words[seat + scheduler.LOCK] = _held_lock()
                 self._words[seat + scheduler.STATE] = self.state
                 self._words[seat + scheduler.NUMBER] = self.threads
-                if _python_api("PyThread_start_new_thread", work, self.state + seat * 8) == -1:
+                words = (work, self.state + seat * 8)
+                # On Windows a long has 32 bits.
+                if _python_api("PyThread_start_new_thread", *words, result=ctypes.c_long) == -1:
                     return
                 self._words[scheduler.WORKERS] = self.threads
                 self.threads += 1

@@ -1,4 +1,4 @@
-"""The CUDA runtime: NVRTC through cuda-core, and the driver in each device's primary context."""
+"""The CUDA runtime: NVRTC, and the driver in each device's primary context."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver, nvrtc
-from cuda.core import Program, ProgramOptions
 
 from abut.backends import cache
 from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
@@ -116,14 +115,25 @@ def machine_code(variant: _Variant, architecture: str) -> tuple[bytes, int]:
     renderer = CudaC(recent_trace(variant[0]), *variant[1:])
     source = renderer.render()
 
-    def build() -> bytes:
-        return bytes(
-            Program(source, "c++", ProgramOptions(arch=architecture)).compile("cubin").code
-        )
-
     compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {architecture}"
     cache.dump(source)
-    return cache.compiled(source, compiler, build), renderer.group_size
+    return cache.compiled(
+        source, compiler, lambda: _cubin(source, architecture)
+    ), renderer.group_size
+
+
+def _cubin(source: str, architecture: str) -> bytes:
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        if nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={architecture}".encode()])[0]:
+            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise DeviceError(f"NVRTC cannot compile a kernel: {log.decode(errors='replace')}")
+        code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, code))
+        return bytes(code)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 class _Launch(NamedTuple):

@@ -1,4 +1,4 @@
-"""The Vulkan runtime, on wgpu.
+"""The Vulkan runtime, on wgpu. It serves Metal and DirectX 12 alike.
 
 wgpu's Python layer costs more for each command than a small kernel takes, sleeps while it waits,
 and cannot compile a shader without bounds checks. So those three go to its C interface.
@@ -55,22 +55,19 @@ _SPIN_SECONDS = 0.01
 _USAGE = wgpu.BufferUsage
 
 
-def adapters() -> list[Adapter]:
+def adapters(interface: str) -> list[Adapter]:
     if "XDG_RUNTIME_DIR" not in os.environ:
         # With no desktop, Mesa's layer that picks the screen's GPU only prints errors.
         os.environ.setdefault("NODEVICE_SELECT", "1")
     with contextlib.suppress(RuntimeError):  # the program has used wgpu already
         set_instance_extras(backends=["Primary"])  # looking for OpenGL is slow and noisy
-    found = [one for one in wgpu.gpu.enumerate_adapters_sync() if _is_vulkan(one)]
+    offered = wgpu.gpu.enumerate_adapters_sync()
+    found = [one for one in offered if one.info["backend_type"] == interface]
     found.sort(key=lambda adapter: -_multiprocessors(adapter))
     return [
         Adapter(one.info["device"], _is_software(one), functools.partial(VulkanBackend, one))
         for one in found
     ]
-
-
-def _is_vulkan(adapter: Any) -> bool:
-    return bool(adapter.info["backend_type"] == "Vulkan")
 
 
 def _is_software(adapter: Any) -> bool:
@@ -117,7 +114,7 @@ class VulkanBackend(GpuBackend):
         )
         limits = self._device.limits
         target = Target(
-            "vulkan",
+            name.partition(":")[0],
             16,
             _multiprocessors(adapter),
             features=frozenset(_FEATURES[feature] for feature in features),
