@@ -16,7 +16,7 @@ import abut
 from abut import lang
 from abut.backends.cpu import llvm, processor
 from abut.backends.cpu.backend import CpuBackend
-from abut.backends.cpu.render import render
+from abut.backends.cpu.extensions import render
 from abut.backends.cpu.scheduler import launch, work
 from abut.backends.interface import Place
 from abut.compute.lowering import lower, new_context
@@ -110,7 +110,7 @@ def test_compiles_for_neon():
         for step in lower(new_context(target, PackedWeights()), plan_of(CASES[name][0]).operations)
     ]
     for kernel in {launch(), work(), *(step.kernel for step in steps)}:
-        code = llvm.object_code(render(trace(kernel), neon.triple), neon)
+        code = llvm.object_code(render(trace(kernel), neon), neon)
         assert code[:4] == b"\x7fELF" and code[18] == 183  # the ELF number of AArch64
 
 

@@ -13,13 +13,13 @@ from abut.compute.move import gpu_lowering as gpu_moves
 from abut.compute.move.conversions import can_cast
 from abut.compute.move.lowering import lower_moves
 from abut.compute.packing import PackedWeights, arranged
-from abut.compute.strips import Access, Fusion
+from abut.compute.strips import TABLE, Access, Fusion
 from abut.ir.derived import tabulated
 from abut.ir.dtypes import DType
 from abut.ir.move import Move
 from abut.ir.operations import Chain, Lookup, Sweep
 from abut.ir.sizes import NeedsNumber, always, is_open
-from abut.ir.spec import FLOAT32, Array, ceil_divide, round_up
+from abut.ir.spec import FLOAT32, TRANSLATION, Array, ceil_divide, round_up
 from abut.ir.step import Argument, Step
 from abut.ir.target import Target
 from abut.ir.view import View
@@ -103,6 +103,8 @@ def _as_sweep(move: Move, device: Target) -> Sweep:
 
 
 def working_type(dtype: DType) -> Type:
+    if dtype == TRANSLATION:
+        return TABLE
     return BOOL if dtype.kind == "b" else type_of(dtype)
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from abut.compute.map.functions import evaluate
 from abut.ir.formula import Formula
 from abut.lang import BOOL, F32, I32, U8, Builder, Pointer, Tensor, Type, Value, minimum
+
+TABLE = Type("table", 256 * 8)  # an operand that stays in memory, so its value is its address
 
 
 class Access(NamedTuple):
@@ -20,7 +22,7 @@ class Access(NamedTuple):
 
     @property
     def stored(self) -> Type:
-        return U8 if self.type == BOOL else self.type
+        return U8 if self.type in (BOOL, TABLE) else self.type
 
 
 class Fusion(NamedTuple):
@@ -105,7 +107,9 @@ class Fused:
         That function takes the value and a way to find the pixel's row in any other operand.
         """
 
-        def load(tensor: Tensor, row: Pointer) -> Value:
+        def load(tensor: Tensor, row: Pointer) -> Any:
+            if self.operands[tensor].type == TABLE:
+                return tensor.pointer
             return strip.load_as(row, self.operands[tensor], tensor, self.lane_axis)
 
         uniform = {

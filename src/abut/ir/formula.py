@@ -22,10 +22,10 @@ _COMPARISONS = frozenset({"less", "less_equal", "equal"})
 
 
 class Term(NamedTuple):
-    function: str  # "literal", "cast", or a name in compute/map/functions.py
+    function: str  # "literal", "cast", "saturate", or a name in compute/map/functions.py
     slots: tuple[int, ...] = ()  # a literal has one, from which it takes only the type
     literal: float = 0.0
-    dtype: str = ""  # that a cast gives
+    dtype: str = ""  # that a conversion gives
 
 
 @dataclass(frozen=True, eq=False)

@@ -115,9 +115,7 @@ class Copy(Operation):
 
     def relocate(self, change: Relocation) -> None:
         self.target = change(self.target)
-        self.moves = [
-            Move(change(one), change(other), *quants) for one, other, *quants in self.moves
-        ]
+        self.moves = [Move(change(move.source), change(move.target)) for move in self.moves]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -219,8 +217,23 @@ class Convolution(Compute):
 
 
 @dataclass(eq=False, kw_only=True)
+class IntegerConvolution(Convolution):
+    """Of bytes less their zero points, added up in int32. The weights are a constant."""
+
+    zero: View  # a scalar, of the type that `before` gives
+    weight_zeros: View  # a constant that broadcasts to (group, output channel)
+
+    def sources(self) -> list[View]:
+        return [*super().sources(), self.zero]
+
+    def relocate(self, change: Relocation) -> None:
+        super().relocate(change)
+        self.zero = change(self.zero)
+
+
+@dataclass(eq=False, kw_only=True)
 class Pool(Compute):
-    """Of float32. Views are (image, y, x, channel)."""
+    """Of float32, or a maximum of bytes, after `before`. Views are (image, y, x, channel)."""
 
     kind: str  # "maximum", "mean", or "padded mean", which counts the padding as cells
     windows: tuple[Window, Window]

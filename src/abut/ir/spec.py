@@ -17,10 +17,14 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = tuple[int, ...]
 
 BOOLEAN: DType = np.dtype(np.bool_)
+INT8: DType = np.dtype(np.int8)
+UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+BYTES = (INT8, UINT8)
+TRANSLATION: DType = np.dtype("V256")  # a table with a byte for each byte, as one element
 
 # Requantisation works in float32, which must hold every scale and `stored - zero_point` exactly.
 _SCALES = (2.0**-126, 2.0**127)

@@ -6,10 +6,12 @@ A kernel is a Python function that runs once, while a `Builder` records what it 
 
 from abut.lang.builder import Builder, Function, Parameter, Tensor, kernel, trace
 from abut.lang.host import Host
+from abut.lang.integers import TILE_BYTES, TILE_ROWS, Tiles, dot, saturate, translate
 from abut.lang.types import (
     BOOL,
     F32,
     F64,
+    I16,
     I32,
     I64,
     INDEX,
@@ -39,9 +41,12 @@ __all__ = [
     "BOOL",
     "F32",
     "F64",
+    "I16",
     "I32",
     "I64",
     "INDEX",
+    "TILE_BYTES",
+    "TILE_ROWS",
     "U8",
     "U16",
     "U32",
@@ -54,9 +59,11 @@ __all__ = [
     "Parameter",
     "Pointer",
     "Tensor",
+    "Tiles",
     "Type",
     "Value",
     "Variable",
+    "dot",
     "dtype_of",
     "fma",
     "kernel",
@@ -64,7 +71,9 @@ __all__ = [
     "maximum",
     "minimum",
     "rounded",
+    "saturate",
     "select",
     "trace",
+    "translate",
     "type_of",
 ]

@@ -37,6 +37,7 @@ from abut.model.targets import host_results, host_targets, named_targets, write_
 from abut.passes.attention import fuse_attention
 from abut.passes.fuse import fuse
 from abut.passes.linear import simplify_convolutions, split_batch_norms
+from abut.passes.quantization import keep_integers
 from abut.passes.transposes import cancel_transposes
 
 
@@ -215,6 +216,7 @@ def _optimised(content: Content, fed: Collection[str]) -> Imported:
         imported = import_model(content, fed, store.keep)
         for network in list(imported.network.networks()):
             split_batch_norms(network)
+            imported.notes.extend(keep_integers(network, store.keep))
             cancel_transposes(network)
             simplify_convolutions(network, store.keep)
             fuse(network)

@@ -14,7 +14,7 @@ from abut.model import wording
 from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
 from abut.passes.arena import live_bytes
 
-JOINS = ("Concat", "Loop", "QLinearConcat", "Split", "Stack")
+JOINS = ("Concat", "Loop", "Split", "Stack")
 
 
 @dataclass(frozen=True)

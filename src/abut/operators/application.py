@@ -85,3 +85,11 @@ def apply_rule(scope: Scope, node: Node, views: Mapping[Value, View]) -> list[Vi
     ]
     scope.applied.append((node, written))
     return written
+
+
+def folded_node(node: Node) -> Sequence[Any]:
+    """The results of a node that reads only constants."""
+    if node.function is not None:
+        return node.function(*(value.constant for value in node.reads()))
+    views = apply_rule(Scope(), node, {value: value.view for value in node.reads()})
+    return [view.values() for view in views]

@@ -6,14 +6,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from abut.ir.dtypes import DType
 from abut.ir.errors import ShapeError, UnsupportedError
 from abut.ir.formula import Symbol
-from abut.ir.operations import NO_CHAIN, Chain, Convolution, Sweep, Window
-from abut.ir.spec import Shape
+from abut.ir.operations import NO_CHAIN, Chain, Convolution, IntegerConvolution, Sweep, Window
+from abut.ir.spec import INT32, Shape
 from abut.ir.view import Interval, View
-from abut.operators.checks import along, expect_rank
+from abut.operators.checks import along, expect_rank, single
 from abut.operators.limits import check_pieces
 from abut.operators.registry import rule
 from abut.operators.scope import Output, Scope, channels_last, scalar
@@ -21,12 +22,20 @@ from abut.operators.volumes import planar_convolutions
 from abut.operators.windows import UP_TO_THREE_AXES, Geometry, at_least_two, per_axis, pixels_first
 
 
+class Zeros(NamedTuple):
+    """The zero points of a product of bytes. That of the weights may be one for each output."""
+
+    source: View
+    weights: View
+
+
 def record_product(scope: Scope, work: Convolution) -> None:
     """Records a convolution. With nothing to add up, the result is its epilogue of zero."""
     if work.weights.size and work.source.size:
         scope.record(work)
     else:
-        zero = scalar(0, work.weights.dtype).broadcast(work.target.shape)
+        dtype = INT32 if isinstance(work, IntegerConvolution) else work.weights.dtype
+        zero = scalar(0, dtype).broadcast(work.target.shape)
         scope.record(Sweep(target=work.target, source=zero, before=work.after))
 
 
@@ -38,6 +47,7 @@ def _record(
     windows: Sequence[Window],
     before: Chain,
     after: Chain,
+    zeros: Zeros | None,
 ) -> None:
     """Along two axes, or along three, where there must be nothing to do `before`."""
     if len(windows) == 3:
@@ -45,10 +55,18 @@ def _record(
             record_product(scope, work)
         return
     plane = (windows[0], windows[1])
-    work = Convolution(
+    work = product_kind(zeros, weights.shape[0])(
         target=target, source=source, weights=weights, windows=plane, before=before, after=after
     )
     record_product(scope, work)
+
+
+def product_kind(zeros: Zeros | None, groups: int) -> Callable[..., Convolution]:
+    if zeros is None:
+        return Convolution
+    shape = (1, 1) if zeros.weights.size == 1 else (groups, zeros.weights.size // groups)
+    zero, weight_zeros = single("the zero point", zeros.source), zeros.weights.regroup(shape)
+    return functools.partial(IntegerConvolution, zero=zero, weight_zeros=weight_zeros)
 
 
 def _check(x: View, weights: View, groups: int, channels: int) -> None:
@@ -74,11 +92,11 @@ def _grouping(groups: int) -> Callable[[View], View]:
     return grouped
 
 
-def _output(scope: Scope, shape: Shape, weights: View, bias: View | None, after: Chain) -> Output:
+def _output(scope: Scope, shape: Shape, dtype: DType, bias: View | None, after: Chain) -> Output:
     first = (
         NO_CHAIN if bias is None else Chain.of(Symbol.__add__, along("the bias", bias, 1, shape))
     )
-    return scope.output(shape, channels_last(len(shape)), weights.dtype, first, after)
+    return scope.output(shape, channels_last(len(shape)), dtype, first, after)
 
 
 def _by_group(weights: View, groups: int) -> View:
@@ -98,18 +116,19 @@ def convolution(
     group: int = 1,
     before: Chain = NO_CHAIN,
     after: Chain = NO_CHAIN,
+    zeros: Zeros | None = None,
     **options: Any,
 ) -> View:
     _check(x, weights, group, math.prod(weights.shape[1:2]) * group)
     windows, extents = Geometry(**options).slide(x.shape, weights.shape[2:])
     shape, grouped = (x.shape[0], weights.shape[0], *extents), _grouping(group)
-    target, epilogue, rest = _output(scope, shape, weights, bias, after)
+    target, epilogue, rest = _output(scope, shape, INT32 if zeros else weights.dtype, bias, after)
     if len(windows) == 3:  # the padding along z is real, and must stay zero
         x, before = scope.apply(before, x), NO_CHAIN
     filters = _by_group(weights, group)
     filters = filters.transpose((*range(len(filters.shape) - 2), -1, -2))
     chains = (before.map(grouped), epilogue.map(grouped))
-    _record(scope, grouped(target), grouped(x), filters, at_least_two(windows), *chains)
+    _record(scope, grouped(target), grouped(x), filters, at_least_two(windows), *chains, zeros)
     return scope.apply(rest, target)
 
 
@@ -124,6 +143,7 @@ def transposed(
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
     after: Chain = NO_CHAIN,
+    zeros: Zeros | None = None,
     **options: Any,
 ) -> View:
     """Each phase of the stride is an ordinary convolution, into every so-many-th output."""
@@ -131,14 +151,16 @@ def transposed(
     geometry = Geometry(**options)
     windows, extents = _transposed_windows(geometry, x, weights, output_padding, output_shape)
     shape, grouped = (x.shape[0], weights.shape[1] * group, *extents), _grouping(group)
-    target, epilogue, rest = _output(scope, shape, weights, bias, after)
+    target, epilogue, rest = _output(scope, shape, INT32 if zeros else weights.dtype, bias, after)
     check_pieces(math.prod(window.stride for window in windows))
     filters = _by_group(weights, group)
     for phase in itertools.product(*map(_phases, at_least_two(windows), grouped(target).shape[1:])):
         outputs, taps, seen = zip(*phase, strict=True)
         part = functools.partial(_part, spans=outputs)
         chains = (NO_CHAIN, epilogue.map(grouped).map(part))
-        _record(scope, part(grouped(target)), grouped(x), _part(filters, taps), seen, *chains)
+        _record(
+            scope, part(grouped(target)), grouped(x), _part(filters, taps), seen, *chains, zeros
+        )
     return scope.apply(rest, target)
 
 

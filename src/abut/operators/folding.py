@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from abut.ir.formula import Term
+from abut.ir.formula import Formula, Term
 from abut.ir.operations import Chain, Compute, Copy, Operation, Scan, Scatter, Sweep
 from abut.ir.spec import Array
 from abut.ir.view import View
@@ -29,6 +29,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "same": lambda x: x,
     "divide": _divide,
     "remainder": np.fmod,
+    "multiply_add": lambda x, y, z: (x.astype(np.float64) * y + z).astype(x.dtype),
+    "nearest": lambda x: np.rint(np.minimum(x, 2**22)).astype(np.int32),
+    "translate": lambda table, x: np.frombuffer(table.tobytes(), x.dtype, 256)[x.view(np.uint8)],
     "negate": np.negative,
     "at_least": lambda x, low: np.where(x < low, low, x),
     "at_most": lambda x, high: np.where(high < x, high, x),
@@ -70,18 +73,22 @@ def fold(work: Operation) -> None:
                 _scan(work)
 
 
-def _evaluate(chain: Chain, passing: Array) -> Array:
+def evaluate(formula: Formula, inputs: Sequence[Array]) -> Array:
     def compute(term: Term, slots: list[Any]) -> Any:
         operands = [slots[slot] for slot in term.slots]
         if term.function == "literal":
             return np.array(term.literal).astype(operands[0].dtype)
         if term.function == "cast":
             return operands[0].astype(term.dtype)
+        if term.function == "saturate":
+            return np.clip(operands[0], *type_range(np.dtype(term.dtype))).astype(term.dtype)
         return FUNCTIONS[term.function](*operands)
 
-    return np.asarray(
-        chain.formula.evaluate([passing, *map(_distinct, chain.operands)], compute)[-1]
-    )
+    return np.asarray(formula.evaluate(inputs, compute)[-1])
+
+
+def _evaluate(chain: Chain, passing: Array) -> Array:
+    return evaluate(chain.formula, [passing, *map(_distinct, chain.operands)])
 
 
 def _distinct(view: View) -> Array:

@@ -12,7 +12,7 @@ from abut.ir.joining import concatenation, normalize_axis
 from abut.ir.move import Move
 from abut.ir.operations import Copy
 from abut.ir.sizes import at_hand
-from abut.ir.spec import Array, Quant, Shape
+from abut.ir.spec import Array, Shape
 from abut.ir.view import Interval, View
 from abut.operators.checks import distinct_axes, expect_choice, expect_shape, integers, single
 from abut.operators.limits import check_pieces, check_shape
@@ -36,25 +36,19 @@ def stack(scope: Scope, *parts: View, axis: int) -> View:
     return joined(scope, [part.with_unit_axes([axis]) for part in parts], axis)
 
 
-def joined(
-    scope: Scope,
-    parts: Sequence[View],
-    axis: int,
-    quants: Sequence[tuple[Quant, Quant] | tuple[()]] | None = None,
-) -> View:
-    """`quants` has, for each part that must be requantised, its parameters and the result's."""
+def joined(scope: Scope, parts: Sequence[View], axis: int) -> View:
     concatenation([list(map(at_hand, part.shape)) for part in parts], axis)  # for its errors
-    if len(parts) == 1 and not any(quants or ()):
+    if len(parts) == 1:
         return parts[0]
     axis, first = axis % len(parts[0].shape), parts[0].shape
     starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
     shape = (*first[:axis], starts[-1], *first[axis + 1 :])
-    grown = None if any(quants or ()) else _in_spare_room(scope, parts[0], axis, shape)
+    grown = _in_spare_room(scope, parts[0], axis, shape)
     target, moves = grown or scope.new(shape, scope.order_of(parts, shape), parts[0].dtype), []
-    for part, start, pair in zip(parts, starts, quants or [()] * len(parts), strict=False):
+    for part, start in zip(parts, starts, strict=False):
         window = target.cut(axis, Interval(start, part.shape[axis]))
         expect_shape("a part", part, window.shape)
-        moves.append(Move(part, window, *pair))
+        moves.append(Move(part, window))
     if grown is None:
         return scope.fill(target, moves, placeable=True, axis=axis)
     moves = [move for move in moves[1:] if 0 not in move.target.shape]

@@ -56,9 +56,10 @@ def reduced(
     scope: Scope, op: str, x: View, axes: Sequence[int], keep: bool, before: Chain, after: Chain
 ) -> View:
     each, reduction, total = _REDUCTIONS[op]
-    if x.dtype.kind in "iu" and op in _WIDE and (op, x.dtype.name) != ("ReduceMean", "uint64"):
+    dtype = before.dtype(x.dtype)
+    if dtype.kind in "iu" and op in _WIDE and (op, dtype.name) != ("ReduceMean", "uint64"):
         before = before.then(Chain.of(lambda value: value.cast(_WIDE[op])))
-        after = Chain.of(lambda value: value.cast(x.dtype)).then(after)
+        after = Chain.of(lambda value: value.cast(dtype)).then(after)
     if op == "ReduceMean":
         total = _averaging(x, axes, before)
     if op == "ReduceLogSumExp":

@@ -12,7 +12,7 @@ from abut.ir.errors import ShapeError
 from abut.ir.formula import Symbol
 from abut.ir.operations import NO_CHAIN, Chain, Pool, Window
 from abut.ir.sizes import all_always, greatest
-from abut.ir.spec import FLOAT32, INT64
+from abut.ir.spec import BYTES, FLOAT32, INT64
 from abut.ir.view import View
 from abut.operators.checks import expect_rank
 from abut.operators.counting import index_type
@@ -64,7 +64,9 @@ def pool(
     if op == "LpPool":
         # Every window counts in full, even one that hangs over the end.
         kind, windows = "padded mean", [w._replace(after=w.reach - 1) for w in windows]
-    if x.dtype != FLOAT32 or len(windows) > 3:
+    passing = before.dtype(x.dtype)
+    has_kernel = passing == FLOAT32 or (passing in BYTES and len(windows) < 3)
+    if not has_kernel or len(windows) > 3:
         return scope.apply(after, _swept(scope, scope.apply(before, x), kind, windows, extents))
     shape = (*x.shape[:2], *extents)
     if len(windows) == 3:
@@ -73,7 +75,7 @@ def pool(
         record_volume_pool(scope, pixels_first(target), source, kind, windows)
         return scope.apply(after, target)
     target, epilogue, rest = scope.output(
-        shape, channels_last(len(shape)), FLOAT32, NO_CHAIN, after
+        shape, channels_last(len(shape)), passing, NO_CHAIN, after
     )
     down, across = at_least_two(windows)
     scope.record(

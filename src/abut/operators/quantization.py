@@ -1,33 +1,40 @@
-"""Quantised tensors. Between a DequantizeLinear and a QuantizeLinear, work is done in float32."""
+"""Quantised tensors: their conversions, and the products that `passes/quantization` makes."""
 
 from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
 from abut.ir.dtypes import DType
-from abut.ir.errors import ModelError, ShapeError
-from abut.ir.formula import Symbol, apply, clamp, select
+from abut.ir.errors import ShapeError
+from abut.ir.formula import Operand, Symbol, select
 from abut.ir.joining import normalize_axis
-from abut.ir.spec import FLOAT32, INT32, Quant, ceil_divide
+from abut.ir.operations import NO_CHAIN, Chain
+from abut.ir.spec import FLOAT32, INT32, ceil_divide
 from abut.ir.view import View
 from abut.operators.checks import along, expect_shape, fit, single
-from abut.operators.folding import type_range
+from abut.operators.convolution import Zeros, convolution, product_kind, record_product, transposed
 from abut.operators.indexing import gather
-from abut.operators.joining import joined
 from abut.operators.registry import formula, rule
 from abut.operators.scope import Scope
+
+WIDENINGS = ("Center", "Dequantize", "DequantizeLinear")
+LEAST_STEPS = -(2.0**22)  # saturate in every type, and can still be rounded
+
+
+def stored(steps: Symbol, low: Operand, zero: Symbol | None, dtype: DType) -> Symbol:
+    """Rounds half to even, adds the zero point and saturates. NaN becomes `low`."""
+    whole = Symbol("nearest", (select(steps > low, steps, low),), dtype=INT32.name)
+    whole = whole if zero is None else whole + zero.cast(INT32)
+    return Symbol("saturate", (whole,), dtype=dtype.name)
 
 
 @formula("Quantize")
 def quantize(real: Symbol, scale: Symbol, zero: Symbol | None = None, *, dtype: DType) -> Symbol:
-    low, high = type_range(dtype)
-    stored = apply("round", real.cast(FLOAT32) / scale.cast(FLOAT32))
-    stored = stored if zero is None else stored + zero.cast(FLOAT32)
-    # Unlike a clamp, this sends NaN to the lower bound, so that the cast is defined.
-    return clamp(select(stored > low, stored, low), None, high).cast(dtype)
+    return stored(real.cast(FLOAT32) / scale.cast(FLOAT32), LEAST_STEPS, zero, dtype)
 
 
 @formula("Dequantize")
@@ -48,7 +55,7 @@ def linear(
     axis: int = 1,
     block_size: int = 0,
 ) -> View:
-    """With one constant scale it never gets here, but is a formula that can fuse."""
+    """With one scale it never gets here, but is a formula that can fuse."""
 
     def aligned(what: str, view: View) -> View:
         if block_size <= 0 or view.size == 1:
@@ -76,16 +83,58 @@ def center(scope: Scope, x: View, zero: View, *, axis: int) -> View:
     return scope.map(lambda x, zero: x.cast(INT32) - zero.cast(INT32), x, zero)
 
 
-@rule("QLinearConcat", folds=False, moves=True)
-def quantized_concat(scope: Scope, *inputs: View, axis: int) -> View:
-    """The inputs are the result's scale and zero point, then each part with its own."""
-    result, *own = map(_quant, inputs[0::3], inputs[1::3])
-    pairs = [() if quant == result else (quant, result) for quant in own]
-    return joined(scope, inputs[2::3], axis, pairs)
+@rule("IntegerConv", folds=False)
+def integer_convolution(
+    scope: Scope,
+    x: View,
+    weights: View,
+    zero: View,
+    weight_zeros: View,
+    bias: View | None = None,
+    *,
+    before: Chain = NO_CHAIN,
+    after: Chain = NO_CHAIN,
+    is_transposed: bool,
+    **options: Any,
+) -> View:
+    """As Conv or ConvTranspose, of bytes less their zero points. The weights are a constant."""
+    options |= {"zeros": Zeros(zero, weight_zeros), "after": after}
+    if is_transposed:
+        return transposed(scope, scope.apply(before, x), weights, bias, **options)
+    return convolution(scope, x, weights, bias, before=before, **options)
 
 
-def _quant(scale: View, zero: View) -> Quant:
-    step = float(single("a scale", scale).values())
-    if not 0 < step < math.inf:
-        raise ModelError(f"a scale is {step}; expected a positive number")
-    return Quant(step, int(single("a zero point", zero).values()))
+@rule("IntegerMatMul", folds=False)
+def integer_product(
+    scope: Scope,
+    x: View,
+    matrix: View,
+    zero: View,
+    weight_zeros: View,
+    *,
+    before: Chain = NO_CHAIN,
+    after: Chain = NO_CHAIN,
+    transposes: bool,
+) -> View:
+    """Likewise, by one matrix."""
+    matrix = matrix.transpose((1, 0)) if transposes else matrix
+    if not x.shape or x.shape[-1] != matrix.shape[0]:
+        raise ShapeError(f"the shapes {x.shape} and {matrix.shape} cannot be multiplied")
+    shape = (*x.shape[:-1], matrix.shape[1])
+    target, epilogue, rest = scope.output(shape, None, INT32, NO_CHAIN, after)
+    as_image = functools.partial(rows_as_pixels, scope)
+    work = product_kind(Zeros(zero, weight_zeros), 1)(
+        target=as_image(target),
+        source=as_image(x),
+        weights=matrix.with_unit_axes(range(3)),
+        before=before.map(as_image),
+        after=epilogue.map(as_image),
+    )
+    record_product(scope, work)
+    return scope.apply(rest, target)
+
+
+def rows_as_pixels(scope: Scope, view: View) -> View:
+    """(..., row, column) as (1, matrix, row, 1, column)."""
+    *outer, rows, columns = (1, *view.shape)
+    return scope.reshape(view, (1, math.prod(outer), rows, 1, columns))

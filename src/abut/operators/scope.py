@@ -124,11 +124,7 @@ class Scope:
     ) -> View:
         """Writes all of `target`, a new tensor, by `moves`."""
         moves = [move for move in moves if 0 not in move.target.shape]
-        work = Copy(target=target, moves=moves, placeable=placeable, axis=axis)
-        if not any(move.source_quant for move in moves):
-            return self.make(target, work)
-        self.record(work)
-        return target
+        return self.make(target, Copy(target=target, moves=moves, placeable=placeable, axis=axis))
 
     def overwrite(self, target: View, source: View, placeable: bool = False) -> View:
         """Copies when the program runs, even a constant."""

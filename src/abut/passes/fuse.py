@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from abut.ir.formula import Formula, Symbol
 from abut.ir.network import Attachment, Engine, Network, Node, Value
-from abut.ir.spec import FLOAT32
+from abut.ir.spec import BYTES, FLOAT32
 from abut.operators import OPERATORS
 
 _MOST_MEMBERS = 24  # of one chain; longer ones would only spill registers and compile slowly
@@ -32,7 +32,8 @@ def _merge_chains(network: Network) -> None:
             last is None
             or others
             or len(members[last]) >= _MOST_MEMBERS
-            or len(_inputs([*members[last], node])) > _MOST_INPUTS
+            or _count_inputs([*members[last], node]) > _MOST_INPUTS
+            or _would_widen(node, members[last])
             # It would be worked out again for every pixel that it is broadcast to.
             or (node.result in small) != (last.result in small)
         ):
@@ -43,6 +44,18 @@ def _merge_chains(network: Network) -> None:
         inputs = _inputs(chain)
         last.formula, last.inputs = _formula(chain, inputs), list(inputs)
     network.nodes = [node for node in network.nodes if last_of.get(node, node) is node]
+
+
+def _count_inputs(chain: Sequence[Node]) -> int:
+    """Requantising has several constants, but a cut before it would store floats for bytes."""
+    free = {x for node in chain if node.op == "Requantize" for x in node.reads() if x.is_static}
+    return len(set(_inputs(chain)) - free)
+
+
+def _would_widen(node: Node, chain: Sequence[Node]) -> bool:
+    """Only one kernel can take a chain. Another had better store its bytes than its sums."""
+    others = (x for x in _inputs(chain) if not x.is_static and x.rank != 0)
+    return node.result.dtype in BYTES and any(x.dtype not in BYTES for x in others)
 
 
 def _pooled_values(nodes: Sequence[Node]) -> set[Value]:
@@ -79,12 +92,23 @@ def _attachment(node: Node, passing: Value) -> Attachment:
     return Attachment(_formula([node], [passing, *operands]), tuple(operands))
 
 
-def _is_float_chain(node: Node) -> bool:
-    return node.is_elementwise and all(x.dtype == FLOAT32 for x in (*node.reads(), node.result))
+def _takes_prologue(reader: Node, chain: Node) -> bool:
+    """A convolution of floats reads only floats, and only integer products stage bytes."""
+    if reader.op.startswith("Integer"):
+        return chain.data.is_kind("iuf") and all(
+            x.constant is not None or x.rank == 0 for x in chain.reads()[1:]
+        )
+    stored = (FLOAT32,) if reader.op == "Conv" else (FLOAT32, *BYTES)
+    return (
+        chain.data.dtype in stored
+        and chain.result.dtype == FLOAT32
+        and all(x.constant is not None and x.dtype == FLOAT32 for x in chain.reads()[1:])
+    )
 
 
 def _fuses(node: Node, side: str) -> bool:
-    return node.engine is Engine.KERNEL and side in OPERATORS[node.op].keywords
+    is_rule = node.engine is Engine.KERNEL and node.formula is None
+    return is_rule and side in OPERATORS[node.op].keywords
 
 
 def _attach_epilogues(network: Network) -> None:
@@ -104,8 +128,8 @@ def _attach_prologues(network: Network) -> None:
     """A chain of one tensor and constants is done by its one reader, as that loads the tensor."""
     readers = network.sole_readers()
     for node in network.nodes:
-        if _is_float_chain(node) and all(value.constant is not None for value in node.reads()[1:]):
-            reader = readers.get(node.result)
-            if reader is not None and _fuses(reader, "before") and reader.data is node.result:
-                reader.before, reader.inputs[0] = _attachment(node, node.data), node.data
+        reader = readers.get(node.result) if node.is_elementwise else None
+        is_taker = reader and _fuses(reader, "before") and reader.data is node.result
+        if reader and is_taker and _takes_prologue(reader, node):
+            reader.before, reader.inputs[0] = _attachment(node, node.data), node.data
     network.prune()

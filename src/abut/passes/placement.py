@@ -57,7 +57,7 @@ def _shorten(joins: Sequence[Copy]) -> None:
     """Makes one input of several that already lie side by side."""
     earlier: dict[tuple[int, View], tuple[list[View], View]] = {}  # by axis and first input
     for join in joins:
-        if join.axis is None or any(move.source_quant for move in join.moves):
+        if join.axis is None:
             continue
         sources, shorter, position = join.sources(), list[Move](), 0
         while position < len(sources):
@@ -128,8 +128,6 @@ class _Placer:
             return "an input is the caller's own array"
         if self.homes[buffer] != {block}:
             return "an input is made outside the join's loop or branch, or is carried"
-        if move.source_quant != move.target_quant:
-            return "an input has another scale or zero point"
         if buffer in self.placed:
             is_here = self.moved[source].buffer is window.buffer
             return "an input is repeated" if is_here else "an input already lies in another tensor"

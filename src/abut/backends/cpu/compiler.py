@@ -13,8 +13,9 @@ import llvmlite
 
 from abut.backends import cache
 from abut.backends.cpu import elf
+from abut.backends.cpu.extensions import render
 from abut.backends.cpu.processor import host_processor
-from abut.backends.cpu.render import ENTRY, render
+from abut.backends.cpu.render import ENTRY
 from abut.ir.forks import fork_lock, imported
 from abut.ir.step import Kernel
 from abut.lang import Parameter, Type, trace
@@ -66,7 +67,7 @@ def _cached(kernel: Kernel) -> bytes:
 def _build(kernel: Kernel) -> bytes:
     """A line of JSON with what the code needs from Python and from its step, then the code."""
     processor, function = host_processor(), trace(kernel)
-    cache.dump(source := render(function, processor.triple))
+    cache.dump(source := render(function, processor))
     imports = re.findall(r"^declare \S+ @(_?Py\w+)", source, re.MULTILINE)
     header = json.dumps([imports, list(function.parameters)])
     code: bytes = imported(_LLVM).object_code(source, processor)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import json
 import os
+import sys
 from dataclasses import dataclass
 
 import llvmlite
@@ -15,7 +17,13 @@ from abut.backends import cache
 from abut.ir.errors import DeviceError
 from abut.ir.forks import imported
 
-_LIMITS = {"avx2": ("haswell", "avx2,fma,f16c"), "sse": ("x86-64", "sse2")}
+_LIMITS = {
+    "avx512vnni": ("cascadelake", "avx2,fma,f16c,avx512bw,avx512vnni"),
+    "avxvnni": ("haswell", "avx2,fma,f16c,avxvnni"),
+    "avx2": ("haswell", "avx2,fma,f16c"),
+    "sse": ("x86-64", "sse2"),
+}
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # of Linux on x86-64
 _IDENTITY = (b"vendor_id", b"cpu family", b"model", b"stepping", b"flags")  # in /proc/cpuinfo
 
 
@@ -48,10 +56,18 @@ def host_processor() -> Processor:
     if limit := os.environ.get("ABUT_CPU_LIMIT"):
         if limit not in _LIMITS or not features.issuperset(_LIMITS[limit][1].split(",")):
             raise DeviceError(
-                f"ABUT_CPU_LIMIT is {limit!r}; expected avx2 or sse, if the CPU has it"
+                f"ABUT_CPU_LIMIT is {limit!r}; expected one of {list(_LIMITS)} that the CPU has"
             )
         return Processor.with_features(triple, *_LIMITS[limit])
+    if "amx-int8" in features and not _may_use_tiles():
+        features -= {"amx-int8"}
     return Processor(triple, name, features, settings)
+
+
+def _may_use_tiles() -> bool:
+    """Linux saves AMX's registers only for a process that has asked."""
+    words = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*words) == 0
 
 
 def _description() -> bytes:

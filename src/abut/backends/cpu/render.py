@@ -1,4 +1,4 @@
-"""Renders the kernel language as LLVM IR."""
+"""Renders the kernel language as LLVM IR. `extensions.py` adds what only some processors have."""
 
 from __future__ import annotations
 
@@ -41,16 +41,7 @@ _INTRINSICS = {
 }
 
 
-def render(function: Function, triple: str) -> str:
-    """A module whose one function, `ENTRY`, is a routine or a kernel.
-
-    A kernel runs the tasks from `first` to `stop`. `words` holds its parameters in order; a pointer
-    takes two, an index into `bases` and a byte offset.
-    """
-    return _Renderer(triple).module(function)
-
-
-def _type(type: Type) -> str:
+def type_name(type: Type) -> str:
     floats = {16: "half", 32: "float", 64: "double"}
     name = floats[type.bits] if type.kind == "float" else f"i{type.bits}"
     return name if type.lanes == 1 else f"<{type.lanes} x {name}>"
@@ -63,10 +54,10 @@ def _suffix(type: Type) -> str:
 
 def _literal(value: float | Sequence[float], type: Type) -> str:
     if isinstance(value, Sequence):
-        lanes = (f"{_type(type.scalar)} {_literal(lane, type.scalar)}" for lane in value)
+        lanes = (f"{type_name(type.scalar)} {_literal(lane, type.scalar)}" for lane in value)
         return f"<{', '.join(lanes)}>"
     if type.lanes > 1:
-        return f"splat ({_type(type.scalar)} {_literal(value, type.scalar)})"
+        return f"splat ({type_name(type.scalar)} {_literal(value, type.scalar)})"
     if type.kind == "float":
         rounded = float(np.dtype(f"f{type.itemsize}").type(value))
         return f"0x{struct.pack('>d', rounded).hex()}"
@@ -87,7 +78,7 @@ def _conversion(source: Type, target: Type) -> str:
     return "trunc" if target.bits < source.bits else "bitcast"
 
 
-class _Renderer:
+class Renderer:
     def __init__(self, triple: str) -> None:
         self.is_x86 = triple.startswith("x86")
         self.names: dict[Instruction, str] = {}
@@ -121,7 +112,7 @@ class _Renderer:
                 base = self.emit(f"load ptr, ptr {slot}")
                 self.names[value] = self.emit(f"getelementptr i8, ptr {base}, i64 {word('i64')}")
             else:
-                self.names[value] = word(_type(value.type))
+                self.names[value] = word(type_name(value.type))
 
     def block(self, body: Sequence[Instruction]) -> None:
         for position, instruction in enumerate(body):
@@ -158,7 +149,9 @@ class _Renderer:
         return _literal(value.detail, value.type) if value.op == "constant" else self.names[value]
 
     def typed(self, value: Instruction) -> str:
-        return f"{'ptr' if isinstance(value, Pointer) else _type(value.type)} {self.name(value)}"
+        return (
+            f"{'ptr' if isinstance(value, Pointer) else type_name(value.type)} {self.name(value)}"
+        )
 
     def call(self, function: str, result: str, *arguments: tuple[str, str]) -> str:
         types = ", ".join(type for type, _ in arguments)
@@ -220,7 +213,7 @@ class _Renderer:
         self.lines += [f"br label %{end}", f"{end}:"]
 
     def instruction(self, instruction: Instruction) -> str:
-        op, operands, type = instruction.op, instruction.operands, _type(instruction.type)
+        op, operands, type = instruction.op, instruction.operands, type_name(instruction.type)
         if op in _BINARY:
             opcode = _BINARY[op][_FAMILY[operands[0].type.kind]]
             return self.emit(f"{opcode} {self.typed(operands[0])}, {self.name(operands[1])}")
@@ -259,14 +252,14 @@ class _Renderer:
     def as_vector(self, value: Instruction) -> tuple[str, str]:
         """Type and name, with a scalar made a vector of one lane."""
         if value.type.lanes > 1:
-            return _type(value.type), self.name(value)
-        type = f"<1 x {_type(value.type)}>"
+            return type_name(value.type), self.name(value)
+        type = f"<1 x {type_name(value.type)}>"
         return type, self.emit(f"bitcast {self.typed(value)} to {type}")
 
     def from_vector(self, name: str, type: Type) -> str:
         if type.lanes > 1:
             return name
-        return self.emit(f"extractelement <1 x {_type(type)}> {name}, i32 0")
+        return self.emit(f"extractelement <1 x {type_name(type)}> {name}, i32 0")
 
     def shuffle(self, instruction: Instruction) -> str:
         vectors = ", ".join(" ".join(self.as_vector(value)) for value in instruction.operands)
@@ -280,16 +273,16 @@ class _Renderer:
         type, result = vector.type, "poison"
         for lane in range(type.lanes):
             index = self.emit(f"extractelement {self.typed(lanes)}, i32 {lane}")
-            index = f"{_type(lanes.type.scalar)} {index}"
+            index = f"{type_name(lanes.type.scalar)} {index}"
             value = self.emit(f"extractelement {self.typed(vector)}, {index}")
-            value = f"{_type(type.scalar)} {value}"
-            result = self.emit(f"insertelement {_type(type)} {result}, {value}, i32 {lane}")
+            value = f"{type_name(type.scalar)} {value}"
+            result = self.emit(f"insertelement {type_name(type)} {result}, {value}, i32 {lane}")
         return result
 
     def library(self, instruction: Instruction) -> str:
         """A function of C's, lane by lane."""
         type, function = instruction.type, instruction.detail + "f" * (instruction.type.bits == 32)
-        scalar, result = _type(type.scalar), "poison"
+        scalar, result = type_name(type.scalar), "poison"
         vectors = [" ".join(self.as_vector(operand)) for operand in instruction.operands]
         for lane in range(type.lanes):
             numbers = (self.emit(f"extractelement {one}, i32 {lane}") for one in vectors)
@@ -299,7 +292,7 @@ class _Renderer:
         return self.from_vector(result, type)
 
     def memory(self, instruction: Instruction) -> str:
-        operands, type = instruction.operands, _type(instruction.type)
+        operands, type = instruction.operands, type_name(instruction.type)
         match instruction.op, len(operands):
             case "variable", _:
                 return self.allocate(type)
@@ -325,7 +318,7 @@ class _Renderer:
 
     def masked(self, instruction: Instruction) -> str:
         op, (pointer, *rest), type = instruction.op, instruction.operands, instruction.type
-        vector = f"<{type.lanes} x {_type(type.scalar)}>"
+        vector = f"<{type.lanes} x {type_name(type.scalar)}>"
         function = f"llvm.masked.{op}.v{type.lanes}{_suffix(type.scalar)}"
         address, alignment = ("ptr", self.name(pointer)), ("i32", "1")
         if op == "store":
@@ -333,7 +326,7 @@ class _Renderer:
             return self.call(f"{function}.p0", "void", value, address, alignment, mask)
         if op == "gather":
             offsets = " ".join(self.as_vector(rest.pop(0)))
-            each = f"getelementptr {_type(type.scalar)}, {self.typed(pointer)}, {offsets}"
+            each = f"getelementptr {type_name(type.scalar)}, {self.typed(pointer)}, {offsets}"
             address = (f"<{type.lanes} x ptr>", self.emit(each))
             function += f".v{type.lanes}p0"
             alignment = ("i32", str(type.itemsize))
@@ -357,10 +350,10 @@ class _Renderer:
                 return self.statement(f"ret {typed[0]}\n{self.label()}:")
             case "call" if instruction.detail:
                 words = (("i64", self.name(word)) for word in instruction.operands)
-                return self.call(instruction.detail, _type(instruction.type), *words)
+                return self.call(instruction.detail, type_name(instruction.type), *words)
             case "call":
                 function = self.emit(f"inttoptr {typed[0]} to ptr")
-                result = _type(instruction.type)
+                result = type_name(instruction.type)
                 return self.emit(f"call {result} {function}({', '.join(typed[1:])})")
             case "pointer":
                 return self.emit(f"inttoptr {typed[0]} to ptr")

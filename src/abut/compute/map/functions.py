@@ -13,9 +13,25 @@ from abut.compute.move.convert import encode
 from abut.ir.dtypes import DType
 from abut.ir.formula import Formula, Term
 from abut.ir.spec import FLOAT64
-from abut.lang import BOOL, F32, Operand, Value, library, maximum, minimum, rounded, select, type_of
+from abut.lang import (
+    BOOL,
+    F32,
+    I32,
+    Operand,
+    Value,
+    fma,
+    library,
+    maximum,
+    minimum,
+    rounded,
+    saturate,
+    select,
+    translate,
+    type_of,
+)
 
 _EXPONENT_BITS = 6  # a larger power of anything but 0, 1 or -1 overflows every integer type
+_WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B40_0000  # near this float32, the last bit counts ones
 
 
 def _is_signed(x: Value) -> bool:
@@ -118,6 +134,10 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "subtract": lambda x, y: rounded(x - y),
     "multiply": lambda x, y: rounded(x * y),
     "divide": _divide,
+    "multiply_add": fma,
+    # To an int32, from -2**22 on. Above 2**22 it only keeps rising, which serves to saturate.
+    "nearest": lambda x: rounded(x + _WHOLE).bitcast(I32) - _WHOLE_BITS,
+    "translate": lambda table, x: translate(table, x).bitcast(x.type),
     "remainder": _remainder,
     "negate": Value.__neg__,
     "abs": _absolute,
@@ -154,6 +174,8 @@ def evaluate(formula: Formula, inputs: Sequence[Value]) -> Value:
             return _number(operands[0], term.literal)
         if term.function == "cast":
             return _cast(operands[0], np.dtype(term.dtype))
+        if term.function == "saturate":
+            return saturate(operands[0], type_of(np.dtype(term.dtype)))
         return FUNCTIONS[term.function](*operands)
 
     return formula.evaluate(inputs, compute)[-1]

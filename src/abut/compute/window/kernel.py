@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 from contextlib import nullcontext
 from typing import NamedTuple
 
 from abut.compute.map.functions import FUNCTIONS
+from abut.compute.map.kernel import neutral as neutral_of
 from abut.compute.strips import Fused, Fusion, row_at, strips, windows
-from abut.lang import F32, I32, Builder, Tensor, Value, fma, kernel, maximum, minimum
+from abut.lang import F32, Builder, Tensor, Type, Value, fma, kernel, maximum, minimum
 
 
 class Slide(NamedTuple):
     """A task makes `outputs` neighbours in a row, and loads each column under them only once."""
 
+    type: Type  # of the source
     outputs: int
     taps: int  # how many of the window's columns are unrolled; it divides the window's width
     stride: int
@@ -37,10 +38,11 @@ class _Column(NamedTuple):
 @kernel
 def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fusion) -> None:
     """`kind` is "maximum", "mean" or "weighted". Views are (image, y, x, channel)."""
-    source, target = k.reads("source"), k.writes("target", after.result.stored)
+    source, target = k.reads("source", slide.type), k.writes("target", after.result.stored)
     prologue, epilogue = Fused(k, "before", before, 3), Fused(k, "after", after, 3)
     (height, y_stride, y_dilation, top_padding), (width, _, _, left_padding) = windows(k)
-    neutral = k.constant(-math.inf if kind == "maximum" else 0.0, F32.vector(slide.lanes))
+    type = before.result.type.vector(slide.lanes)
+    neutral = k.constant(neutral_of("maximum" if kind == "maximum" else "add", type), type)
     outputs, taps = range(slide.outputs), range(slide.taps)
 
     for image, y, tile, part in k.tasks(4):
@@ -60,7 +62,7 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
         results = [target.at(image, y, x + output) for output in outputs]
         is_clear = (left >= 0) & (last < source.extent(2)) & is_whole
         for is_inside in k.either(is_clear) if slide.has_interior else [False]:
-            columns = _columns(source, slide, left, is_inside) if slide.taps > 1 else []
+            columns = _columns(source, slide, left, is_inside, type) if slide.taps > 1 else []
             for strip in strips(k, start, stop, slide.lanes, slide.is_ragged):
                 totals = [k.variable(neutral) for _ in outputs]
                 enter = prologue.on(strip)
@@ -73,7 +75,7 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
                                 table = k.reads("weights")
                                 weights = [strip.load(table.at(row, first + tap)) for tap in taps]
                             edge = left + first * slide.dilation
-                            for column in columns or _columns(source, slide, edge, is_inside):
+                            for column in columns or _columns(source, slide, edge, is_inside, type):
                                 value = strip.load(line + column.offset)
                                 value = enter(value, row_at(image, source_y, column.x))
                                 value = _kept(value, column.keep, neutral)
@@ -92,14 +94,20 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
                         strip.store(results[output], leave(value, row_at(image, y, x + output)))
 
 
-def _columns(source: Tensor, slide: Slide, left: Value, is_inside: bool) -> list[_Column]:
+def _columns(
+    source: Tensor, slide: Slide, left: Value, is_inside: bool, type: Type
+) -> list[_Column]:
     users: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for output, tap in itertools.product(range(slide.outputs), range(slide.taps)):
         users[output * slide.stride + tap * slide.dilation].append((output, tap))
     columns = []
     for number in sorted(users):
         x = left + number if is_inside else minimum(maximum(left + number, 0), source.extent(2) - 1)
-        keep = None if is_inside else (-x.equals(left + number).cast(I32)).splat(slide.lanes)
+        keep = (
+            None
+            if is_inside
+            else (-x.equals(left + number).cast(Type("int", type.bits))).splat(slide.lanes)
+        )
         columns.append(_Column(users[number], x, x * source.stride(2), keep))
     return columns
 
@@ -108,8 +116,10 @@ def _kept(value: Value, keep: Value | None, neutral: Value) -> Value:
     """Masks by bits: a compiler would sink a comparison into the loops and make it a branch."""
     if keep is None:
         return value
-    bits = value.bitcast(I32) & keep
-    return (bits | (neutral.bitcast(I32) & ~keep) if neutral.detail else bits).bitcast(F32)
+    bits = value.bitcast(keep.type) & keep
+    return (bits | (neutral.bitcast(keep.type) & ~keep) if neutral.detail else bits).bitcast(
+        value.type
+    )
 
 
 def _taps_within(

@@ -7,11 +7,12 @@ from dataclasses import replace
 from abut.compute.context import Context, fuse, traffic
 from abut.compute.window.kernel import Slide, slide_window
 from abut.ir.operations import Chain, Compute, Convolution, Pool, Window
-from abut.ir.sizes import is_multiple, mean, typical
-from abut.ir.spec import FLOAT32, ceil_divide, round_up
+from abut.ir.sizes import is_multiple, is_open, mean, typical
+from abut.ir.spec import ceil_divide, round_up
 from abut.ir.step import Argument, Step
 from abut.ir.target import Target
 from abut.ir.view import View
+from abut.lang import type_of
 
 _MOST_UNROLLED_TAPS = 31
 _PASS_TAPS = 16  # take as long as another pass over a map
@@ -21,7 +22,8 @@ _FILLING_ELEMENTS = 4096  # that keep one of a GPU's multiprocessors busy
 def lower_pool(context: Context, pool: Pool) -> None:
     """A large window that overlaps its neighbours goes along the rows, and then down."""
     (down, across), (images, height, _, channels) = pool.windows, pool.source.shape
-    rows = View.dense((images, height, pool.target.shape[2], channels), FLOAT32)
+    passing = pool.before.dtype(pool.source.dtype)
+    rows = View.dense((images, height, pool.target.shape[2], channels), passing)
     apart = rows.size * (across.size + _PASS_TAPS) + pool.target.size * down.size
     if mean(apart) >= mean(pool.target.size) * down.size * across.size:
         _lower_whole_pool(context, pool)
@@ -67,7 +69,12 @@ def _slide(
     images, height, width, channels = target.shape
     taps = across.size if across.size <= _MOST_UNROLLED_TAPS else 1
     outputs, is_cpu = _outputs_in_a_task(target, across, context.device), context.device.is_cpu
+    parts, span = context.spans(channels)
+    passing = work.before.dtype(source.dtype)
+    if is_cpu and passing.itemsize == 1 and not is_open([channels]) and parts == 1:
+        lanes = min(4 * lanes, max(1 << (channels - 1).bit_length(), lanes))
     slide = Slide(
+        type_of(source.dtype),
         outputs,
         taps,
         across.stride,
@@ -76,8 +83,8 @@ def _slide(
         not is_multiple(channels, lanes),
         is_cpu,
     )
-    (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
-    parts, span = context.spans(channels)
+    before, inputs = fuse("before", work.before, passing=source.dtype)
+    after, others = fuse("after", work.after, passing=passing)
     arguments |= {"source": source, "target": target, "y_window": down, "x_window": across}
     context.steps.append(
         Step(

@@ -16,12 +16,12 @@ from abut.ir.dtypes import DType
 from abut.ir.errors import ModelError, ShapeError, UnsupportedError
 from abut.ir.formula import Formula, Symbol
 from abut.ir.network import Engine, Network, Node, Value
-from abut.ir.spec import FLOAT32
+from abut.ir.spec import BYTES, FLOAT32
 from abut.operators import OPERATORS, hosting
-from abut.operators.application import SHAPE_READERS, apply_rule
+from abut.operators.application import SHAPE_READERS, folded_node
 from abut.operators.limits import MOST_NESTING, check_memory
+from abut.operators.quantization import WIDENINGS
 from abut.operators.registry import Kind, Operator
-from abut.operators.scope import Scope
 
 HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 # These only move or compare elements too, but on a device they need types that it computes with.
@@ -173,9 +173,9 @@ class Assembler:
         """Appends a node to run, unless it can be folded now."""
         reads, writes, names = node.reads(), node.writes(), self.totals.names
         self._own.update(writes)
-        if folds and all(value.constant is not None for value in reads):
+        if folds and all(value.constant is not None for value in reads) and not _is_weight(node):
             try:
-                self._define(writes, _folded(node))
+                self._define(writes, folded_node(node))
                 for value in reads:
                     release(value.constant)
                 return
@@ -201,6 +201,11 @@ class Assembler:
             value.dtype, value.rank = constant.dtype, constant.ndim
 
 
+def _is_weight(node: Node) -> bool:
+    """Whether it widens a matrix of bytes. A product may take those as they are, so that waits."""
+    return node.op in WIDENINGS and node.data.dtype in BYTES and (node.data.rank or 0) > 1
+
+
 def _write_formula(node: Node, operator: Operator) -> None:
     def write(*symbols: Symbol) -> Symbol:
         given = iter(symbols)
@@ -209,10 +214,3 @@ def _write_formula(node: Node, operator: Operator) -> None:
         return result
 
     node.formula, node.inputs = Formula.of(write, len(node.reads())), list(node.reads())
-
-
-def _folded(node: Node) -> Sequence[Any]:
-    if node.function is not None:
-        return node.function(*(value.constant for value in node.reads()))
-    views = apply_rule(Scope(), node, {value: value.view for value in node.reads()})
-    return [view.values() for view in views]

@@ -87,8 +87,6 @@ def import_model(content: Content, fed: Collection[str] = (), keep: Keep = np.as
     network, notes = assembler.network(results), []
     if assembler.totals.has_widened:
         notes.append("16-bit floats are computed in float32")
-    if importer.has_dequantized:
-        notes.append("quantised operators are computed in float32")
     return Imported(network, inputs, outputs, defaults, notes)
 
 
@@ -109,7 +107,7 @@ def _as_declared(assembler: Assembler, port: Port, value: Value | None) -> Value
 
 class _Importer:
     def __init__(self, own_functions: functions.Functions) -> None:
-        self.functions, self.has_dequantized = own_functions, False
+        self.functions = own_functions
         self._types: dict[Value, onnx.TypeProto] = {}
         self._shortcuts = Shortcuts()
 
@@ -187,7 +185,6 @@ class _Importer:
         ]
         if any(value.dtype is None for value in node.reads()):
             self._forget_ranks(node)
-        self.has_dequantized |= op == "DequantizeLinear"
         if not domain and (result := self._shortcuts.result(place.assembler, node)) is not None:
             return [result]
         is_narrow = op in _CONVERSIONS and not all(map(is_computable, node.reads() + node.writes()))

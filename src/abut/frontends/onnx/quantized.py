@@ -1,4 +1,4 @@
-"""Operators on quantised tensors. Products add up exactly in int32, and the rest is in float32."""
+"""Operators on quantised tensors. They are written out, for `passes/quantization` to read."""
 
 from __future__ import annotations
 
@@ -18,8 +18,7 @@ _ONE = np.float32(1)
 def _centered(w: Writer, x: Value, zero: Value | None, axis: int) -> Value:
     if not x.is_kind("iu") or (zero is not None and zero.dtype != x.dtype):
         raise ModelError(f"an operand is {x.dtype}; expected integers, with a zero point alike")
-    if zero is None:
-        return w.cast(x, INT32)
+    zero = zero or Value.of("zero", np.zeros((), x.dtype))
     return w.own("Center", x, zero, like=Value("", INT32, x.rank), axis=axis)
 
 
@@ -69,7 +68,7 @@ def quantized_product(w: Writer, *inputs: Value) -> Value:
 
 
 @rewrite("DynamicQuantizeLinear")
-def quantize_dynamically(w: Writer, x: Value) -> Results:
+def quantize_dynamically(w: Writer, x: Value) -> tuple[Value, Value, Value]:
     low, high = w.Min(w.ReduceMin(x, keepdims=0), 0), w.Max(w.ReduceMax(x, keepdims=0), 0)
     scale = w.Where(w.Equal(low, high), _ONE, w.Div(w.Sub(high, low), 255))
     zero = w.QuantizeLinear(w.Neg(low), scale)
@@ -150,7 +149,76 @@ def quantized_concat(w: Writer, *inputs: Value | None, axis: int) -> Value:
     if str(stored) not in ("uint8", "int8") or list(map(str, kinds)) != list(map(str, expected)):
         raise ModelError("expected a scale and an 8-bit zero point, then each part with its own")
     values = list(filter(None, inputs))
-    if all(x.constant is not None for place, x in enumerate(values) if place % 3 != 2):
-        return w.own("QLinearConcat", *values, like=values[2], axis=axis)
+    for scale in (x.constant for x in (values[0], *values[3::3]) if x.constant is not None):
+        if scale.size != 1 or not 0 < scale.item() < np.inf:
+            raise ModelError(f"a scale is {scale}; expected a positive number")
     reals = (w.DequantizeLinear(*values[place : place + 3]) for place in range(2, len(values), 3))
-    return w.Concat(*(w.QuantizeLinear(real, *values[:2]) for real in reals), axis=axis)
+    joined = w.own("Concat", *reals, like=Value("", FLOAT32, values[2].rank), axis=axis)
+    return w.QuantizeLinear(joined, *values[:2])
+
+
+@rewrite("QLinearSoftmax", domain=MICROSOFT)
+def quantized_softmax(
+    w: Writer,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Value:
+    real = w.DequantizeLinear(x, x_scale, x_zero)
+    if opset < 13:
+        real = w.Reshape(w.Softmax(w.Flatten(real, axis=axis)), w.Shape(x))
+    else:
+        real = w.Softmax(real, axis=axis)
+    return _quantized_like(w, real, scale, zero, x)
+
+
+@rewrite("QLinearWhere", domain=MICROSOFT)
+def quantized_choice(w: Writer, condition: Value, *inputs: Value | None) -> Value:
+    if len(inputs) != 8:
+        raise ModelError(
+            "expected two choices, then a scale and a zero point for each and the result"
+        )
+    reals = w.DequantizeLinear(*inputs[:3]), w.DequantizeLinear(*inputs[3:6])
+    return w.QuantizeLinear(w.Where(condition, *reals), *inputs[6:])
+
+
+@rewrite("MatMulIntegerToFloat", domain=MICROSOFT)
+def product_to_float(
+    w: Writer,
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    sums = w.cast(integer_product(w, a, b, a_zero, b_zero), a_scale.dtype)
+    real = w.Mul(sums, w.Mul(a_scale, b_scale))
+    return real if bias is None else w.Add(real, bias)
+
+
+@rewrite("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_product(w: Writer, a: Value, b: Value, b_scale: Value, *others: Value | None) -> Value:
+    stored, scale, zero = quantize_dynamically(w, a)
+    return product_to_float(w, stored, b, scale, b_scale, zero, *others[:2])
+
+
+@rewrite("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_lstm(w: Writer, *inputs: Value | None, **attributes: Any) -> Results:
+    """Only its weights are quantised here, since each step would have to find its own scale."""
+    if len(inputs) != 12:
+        raise ModelError("expected an LSTM's inputs, then a scale and a zero point for two weights")
+
+    def real(stored: Value | None, scale: Value | None, zero: Value | None) -> Value:
+        scale, zero = (w.Reshape(x, [0, -1, 1]) for x in (scale, zero))
+        stored = w.cast(w.Transpose(stored, perm=[0, 2, 1]), FLOAT32)
+        return w.Mul(w.Sub(stored, w.cast(zero, FLOAT32)), scale)
+
+    weights = real(inputs[1], *inputs[8:10]), real(inputs[2], *inputs[10:])
+    return w.several("LSTM", 3, inputs[0], *weights, *inputs[3:8], **attributes)

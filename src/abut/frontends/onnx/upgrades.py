@@ -125,12 +125,13 @@ def _batch_norm(assembler: Assembler, node: Node, opset: int) -> None:
 
 
 def _quantization(assembler: Assembler, node: Node, opset: int) -> None:
-    """With one constant scale it is a formula, and so fuses."""
+    """With one scale it is a formula, and so fuses."""
     parameters = node.reads()[1:]
-    if all(x.constant is not None and x.constant.size == 1 for x in parameters):
+    if all(x.rank == 0 or (x.constant is not None and x.constant.size == 1) for x in parameters):
         node.op, node.attributes = node.op.removesuffix("Linear"), {}
         node.inputs[1:] = [
-            Value.of(x.name, x.constant.reshape(()).astype(FLOAT32)) for x in parameters
+            x if x.constant is None else Value.of(x.name, x.constant.reshape(()).astype(FLOAT32))
+            for x in parameters
         ]
 
 

@@ -1,0 +1,2 @@
+def lower_for_gpu(*a):
+    raise NotImplementedError

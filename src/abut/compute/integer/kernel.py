@@ -1,0 +1,198 @@
+"""Convolution and matrix products of bytes on the CPU.
+
+A task multiplies one block of pixels by one panel of weights. Its sums wait in scratch, so that the
+epilogue is one short loop, which narrows several vectors at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from abut.compute.integer.dots import Dot
+from abut.compute.integer.patch import Block, Patch, Staging
+from abut.compute.product.tile import Lookahead, Panels, row_tiles
+from abut.compute.strips import Fused, Fusion, Strip, row_at, windows
+from abut.lang import (
+    I32,
+    INDEX,
+    TILE_BYTES,
+    TILE_ROWS,
+    Builder,
+    Host,
+    Pointer,
+    Tiles,
+    Type,
+    Value,
+    dot,
+    kernel,
+    minimum,
+    type_of,
+)
+
+TILE_HEIGHTS = 4
+OVERHANG = 2 * TILE_ROWS  # pixels past a block's end, that a tile may read and add up
+_ADDRESSES = 8  # made at a time
+
+
+@kernel
+def convolve_bytes(
+    k: Builder, instruction: Dot, panels: Panels, staging: Staging | None, after: Fusion
+) -> None:
+    """Views are (image, y, x, group, channel); weights are (group, panel, run, word, lane).
+
+    Without `staging` there is no window, and pixels are read where they lie. Scratch holds the
+    sums, the offset of each run of terms, the address of each pixel, and the patch.
+    """
+    host, operand = Host(k), type_of(instruction.operand)
+    target, patch = k.writes("target", after.result.stored), staging and Patch(k, staging)
+    lines, columns = k.sizes("block", 2)
+    runs, words = k.sizes("terms", 2)
+    sums, offsets = host.scratch(I32), host.scratch(INDEX) + k.size("tables_start")
+
+    for image, down, across, group, panel in k.tasks(5):
+        top, left = down * lines, across * columns
+        size = (minimum(lines, target.extent(1) - top), minimum(columns, target.extent(2) - left))
+        block = Block(image, top, left, group, *size)
+        number = ((image * k.grid(1) + down) * k.grid(2) + across) * k.grid(3) + group
+        if patch:
+            corner, steps = patch.start, (patch.row_pitch, patch.pitch * windows(k)[1].stride)
+        else:
+            source = k.reads("source", operand)
+            corner, steps = source.at(image, top, left, group), (source.stride(1), source.stride(2))
+        if instruction.has_tiles:
+            with k.when(host.memo()[0] < 0):
+                Tiles(k).configure(k.reads("tile_shapes").pointer)
+        with k.when(host.memo()[0].differs(number)):
+            host.memo()[0] = number
+            _list_runs(k, patch, offsets)
+            if patch:
+                patch.stage(block)
+            if not instruction.has_tiles:
+                _list_pixels(k, offsets + runs, corner, steps, block)
+
+        # AMX runs through the ends of the patch's rows too.
+        sums_pitch = k.size("patch_columns") if instruction.has_tiles else block.width
+        count, first_output = (block.height - 1) * sums_pitch + block.width, panel * panels.width
+        weights = k.reads("weights", I32).at(group) + first_output * runs * words
+        for vectors, masked in panels.shapes(k, target.extent(4) - first_output):
+            if instruction.has_tiles:
+                _multiply_tiles(k, vectors, corner, steps[1], offsets, weights, sums, count)
+            else:
+                _multiply(k, operand, panels, vectors, offsets, weights, sums, count)
+            pieces = _strips(k, first_output, vectors, panels.lanes, bool(masked))
+            _finish(k, after, block, pieces, sums + -first_output, sums_pitch)
+
+
+def _list_runs(k: Builder, patch: Patch | None, offsets: Pointer) -> None:
+    """A run is a row of the window, or one tap if the taps are dilated."""
+    if patch is None:
+        offsets[0] = 0
+        return
+    down, across = windows(k)
+    in_a_row = k.sizes("terms", 1)[0] // down.size
+    for row in k.range(down.size):
+        first = patch.row_offset(row * down.dilation)
+        for column in k.range(in_a_row):
+            offsets[row * in_a_row + column] = first + column * across.dilation * patch.pitch
+
+
+def _list_pixels(
+    k: Builder, table: Pointer, corner: Pointer, steps: tuple[Value, Value], block: Block
+) -> None:
+    """A tile that overhangs the block finds its last pixel again."""
+    ramp = k.iota(_ADDRESSES) * (steps[1] * corner.type.itemsize)
+    for y in k.range(block.height):
+        for x in k.range(0, block.width, _ADDRESSES):
+            first = Host(k).address(corner + y * steps[0] + x * steps[1])
+            table.store(y * block.width + x, ramp + first)
+    count = block.height * block.width
+    table.store(count, table[count - 1].splat(_ADDRESSES))
+
+
+def _multiply(
+    k: Builder,
+    operand: Type,
+    panels: Panels,
+    vectors: int,
+    offsets: Pointer,
+    weights: Pointer,
+    sums: Pointer,
+    count: Value,
+) -> None:
+    host, lanes, (runs, words) = Host(k), panels.lanes, k.sizes("terms", 2)
+    width, heights = vectors * lanes, panels.heights(vectors, TILE_HEIGHTS)
+    size, tiles = runs * words * width, (count + (heights[0] - 1)) // heights[0]
+    lookahead = Lookahead(k, weights + size, size, tiles * runs * words)
+    for first, height in row_tiles(k, count, heights):
+        totals = [[k.variable(0, I32.vector(lanes)) for _ in range(vectors)] for _ in range(height)]
+        for run in k.range(runs):
+            pixels = (host.pointer(offsets[runs + first + row], operand) for row in range(height))
+            rows = [(pixel + offsets[run]).reinterpret(I32) for pixel in pixels]
+            run_weights = weights + run * words * width
+            for word in k.range(words):
+                factors = [
+                    run_weights.load(word * width + n * lanes, lanes) for n in range(vectors)
+                ]
+                for row, own in zip(rows, totals, strict=True):
+                    terms = row[word].splat(lanes)
+                    for factor, total in zip(factors, own, strict=True):
+                        total.value = dot(terms, factor, total.value, operand)
+                lookahead.advance()
+        for number, total in enumerate(total for own in totals for total in own):
+            (sums + first * width).store(number * lanes, total.value)
+
+
+def _multiply_tiles(
+    k: Builder,
+    vectors: int,
+    corner: Pointer,
+    step: Value,
+    offsets: Pointer,
+    weights: Pointer,
+    sums: Pointer,
+    count: Value,
+) -> None:
+    """Tiles 0 to 3 hold sums, 4 and 5 pixels, and 6 and 7 weights."""
+    tiles, (runs, words), side = Tiles(k), k.sizes("terms", 2), TILE_BYTES // 4
+    width = vectors * side
+    for left in range(0, vectors, 2):
+        across = range(min(vectors - left, 2))
+        for first, height in row_tiles(k, count, (2 * TILE_ROWS, TILE_ROWS)):
+            places = [(row, column) for row in range(height // TILE_ROWS) for column in across]
+            for row, column in places:
+                tiles.clear(2 * row + column)
+            for run in k.range(runs):
+                pixels = corner + offsets[run] + first * step
+                for word in k.range(0, words, side):
+                    factors = weights + (run * words + word) * width + left * side
+                    for row, column in places:
+                        if not column:
+                            tiles.load(4 + row, pixels + step * (row * TILE_ROWS) + word * 4, step)
+                        if not row:
+                            tiles.load(6 + column, factors + column * side, 4 * width)
+                        tiles.dot(2 * row + column, 4 + row, 6 + column)
+            for row, column in places:
+                place = sums + (first + row * TILE_ROWS) * width + (left + column) * side
+                tiles.store(2 * row + column, place, 4 * width)
+
+
+def _strips(k: Builder, start: Value, vectors: int, lanes: int, is_ragged: bool) -> list[Strip]:
+    """A panel's outputs, in powers of two."""
+    widths = [count * lanes for count in (4, 2, 1) if vectors & count]
+    found = [Strip(k, start + sum(widths[:n]), width) for n, width in enumerate(widths)]
+    if is_ragged:
+        found[-1] = Strip.until(k, found[-1].start, k.writes("target").extent(4), widths[-1])
+    return found
+
+
+def _finish(
+    k: Builder, after: Fusion, block: Block, strips: Sequence[Strip], sums: Pointer, pitch: Value
+) -> None:
+    target, epilogue = k.writes("target"), Fused(k, "after", after, 4)
+    outlets = [(strip, epilogue.on(strip, row_at(0, 0, 0, block.group))) for strip in strips]
+    for y in k.range(block.height):
+        for x in k.range(block.width):
+            totals = sums + (y * pitch + x) * sum(strip.lanes for strip in strips)
+            row = row_at(block.image, block.top + y, block.left + x, block.group)
+            for strip, leave in outlets:
+                strip.store(row(target), leave(totals.load(strip.start, strip.lanes), row))

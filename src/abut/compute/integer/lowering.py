@@ -1,0 +1,102 @@
+"""Lowers convolutions of bytes. Kernels add up plain products, so zero points become epilogues."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from abut.compute.context import Context, access
+from abut.compute.integer.cpu_lowering import lower_for_cpu
+from abut.compute.integer.dots import dot_of, signed
+from abut.compute.integer.gpu_lowering import lower_for_gpu
+from abut.compute.product.reshaping import with_long_rows
+from abut.compute.window.lowering import lower_depthwise
+from abut.ir.formula import Symbol
+from abut.ir.operations import NO_CHAIN, Chain, IntegerConvolution, Sweep, Window
+from abut.ir.sizes import always, is_open
+from abut.ir.spec import FLOAT32, INT8, INT32, Array
+from abut.ir.view import Interval, View
+
+_MOST_EXACT_TAPS = 2**24 // 255**2  # whose sum float32 holds exactly
+
+
+def lower_integer_convolution(context: Context, work: IntegerConvolution) -> None:
+    groups, height, width, channels, outputs = work.weights.shape
+    if any(not access(operand, 3).is_uniform for operand in work.before.operands):
+        work = _without_prologue(context, work)
+    is_single = channels == outputs == 1 < groups and work.target.is_contiguous_along(3)
+    if is_single and height * width <= _MOST_EXACT_TAPS:
+        _lower_depthwise(context, work)
+        return
+    if (rests := signed(work.weight_zeros.values()).astype(INT32)).any():
+        work = _without_prologue(context, work)
+        work = replace(work, after=_less_windows(context, work, rests).then(work.after))
+
+    instruction = dot_of(context.device)
+    shift, totals = (
+        instruction.shift(work.zero.dtype),
+        context.pack(work.weights, "totals", _totals),
+    )
+    if work.zero.is_constant:
+        offsets = View.of_constant(totals.values() * (int(work.zero.values()) + shift))
+        after = Chain.of(Symbol.__sub__, offsets)
+    else:
+        after = Chain.of(lambda x, n, zero: x - n * (zero.cast(INT32) + shift), totals, work.zero)
+    after = after.map(lambda operand: operand.broadcast(work.target.shape))
+    work = replace(_without_gaps(work), after=after.then(work.after))
+    lower = lower_for_cpu if context.device.is_cpu else lower_for_gpu
+    lower(context, with_long_rows(work), instruction)
+
+
+def _totals(weights: Array) -> Array:
+    totals: Array = signed(weights).sum((1, 2, 3), INT32)
+    return totals
+
+
+def _without_prologue(context: Context, work: IntegerConvolution) -> IntegerConvolution:
+    if not work.before.formula.terms:
+        return work
+    order = work.source.order() if work.source.shape[4] <= 4 else None
+    source = View.dense(work.source.shape, work.before.dtype(work.source.dtype), order)
+    context.sweep(context, Sweep(source=work.source, target=source, before=work.before))
+    return replace(work, source=source, before=NO_CHAIN)
+
+
+def _less_windows(context: Context, work: IntegerConvolution, rests: Array) -> Chain:
+    """Takes off what the weights' zero points add: each times the sum of the pixels in a window."""
+    ones = View.of_constant(np.ones((), INT8)).broadcast((*work.weights.shape[:4], 1))
+    sums = View.dense((*work.target.shape[:4], 1), INT32)
+    zeros = View.of_constant(np.zeros((), INT8))
+    summing = replace(work, target=sums, weights=ones, weight_zeros=zeros, after=NO_CHAIN)
+    lower_integer_convolution(context, summing)
+    operands = (view.broadcast(work.target.shape) for view in (sums, View.of_constant(rests)))
+    return Chain.of(lambda x, total, rest: x - total * rest, *operands)
+
+
+def _without_gaps(work: IntegerConvolution) -> IntegerConvolution:
+    """Along an axis with one tap and no padding, the stride becomes the source's."""
+    source, windows = work.source, list(work.windows)
+    for axis, window in enumerate(windows, 1):
+        extent = work.target.shape[axis]
+        if window.size == 1 and not is_open(window) and window.before == window.after == 0:
+            if not always(window.stride, 1):
+                source = source.cut(axis, Interval(0, extent, window.stride))
+            windows[axis - 1] = Window()
+    return replace(work, source=source, windows=(windows[0], windows[1]))
+
+
+def _lower_depthwise(context: Context, work: IntegerConvolution) -> None:
+    """Channels that stay apart offer no dot product, and float32 is as fast and here exact."""
+    zeros = np.broadcast_to(work.weight_zeros.values(), (work.weights.shape[0], 1))
+
+    def centered(weights: Array) -> Array:
+        return weights[..., 0, 0].transpose(1, 2, 0).astype(FLOAT32) - zeros[:, 0]
+
+    table = context.pack(work.weights, ("centered", zeros.tobytes()), centered)
+    zero = work.zero.broadcast(work.source.shape)
+    before = Chain.of(lambda x, zero: x.cast(FLOAT32) - zero.cast(FLOAT32), zero)
+    work = _without_prologue(context, work)
+    after = Chain.of(lambda x: x.cast(INT32)).then(work.after)
+    weights = table.transpose((2, 0, 1)).with_unit_axes((3, 4))
+    lower_depthwise(context, replace(work, weights=weights, before=before, after=after))

@@ -1,0 +1,44 @@
+"""Keeps quantised tensors 8 bits wide, whichever form the file has them in.
+
+The front end writes every form as float arithmetic between Dequantize and Quantize, or as a product
+of centred integers. These rewrites then move the arithmetic to where it fuses.
+"""
+
+from __future__ import annotations
+
+from abut.interop.store import Keep, release
+from abut.ir.network import Engine, Network, blamed_on
+from abut.operators.application import folded_node
+from abut.operators.quantization import WIDENINGS
+from abut.passes.quantization.arithmetic import requantize
+from abut.passes.quantization.moves import join_bytes, move_bytes
+from abut.passes.quantization.products import PRODUCTS, multiply_bytes
+
+
+def keep_integers(network: Network, keep: Keep) -> list[str]:
+    """Gives notes for the report. Weights that no integer product takes go through `keep`."""
+    if not any(node.op in WIDENINGS for node in network.nodes):
+        return []
+    move_bytes(network)
+    join_bytes(network)
+    multiply_bytes(network)
+    weights = _fold_weights(network, keep)
+    requantize(network)
+    count = sum(node.op in PRODUCTS and node.input(1) in weights for node in network.nodes)
+    return [f"{count} products have quantised weights, but are computed in 32 bits"] * bool(count)
+
+
+def _fold_weights(network: Network, keep: Keep) -> set[object]:
+    """The front end has left these, and all that follows from them alone."""
+    kept, folded = [], set[object]()
+    for node in network.nodes:
+        if node.engine is not Engine.SHAPES or any(x.constant is None for x in node.reads()):
+            kept.append(node)
+            continue
+        with blamed_on(node):
+            for value, constant in zip(node.writes(), folded_node(node), strict=True):
+                value.constant, value.rank = keep(constant), constant.ndim
+                folded.add(value)
+        release(node.data.constant)
+    network.nodes = kept
+    return folded
