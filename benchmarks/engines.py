@@ -31,14 +31,14 @@ def onnx_runtime(path, shape, threads):
     return lambda x: session.run(None, {name: x})[0]
 
 
-def openvino(path, shape, threads):
+def openvino(path, shape, threads, precision="f32"):
     import openvino
 
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape(list(shape))
     # Left alone it would use bfloat16 where the processor has it.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads}
     compiled = core.compile_model(model, "CPU", {"PERFORMANCE_HINT": "LATENCY", **settings})
     request = compiled.create_infer_request()
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]

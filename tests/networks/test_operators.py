@@ -90,7 +90,7 @@ def test_old_spellings(op, opset, attributes, outputs):
     check(*single(op, {"a": (1, 4, 5, 6)}, outputs=outputs, opset=opset, **attributes))
 
 
-def test_quantised_concat_places_only_inputs_that_match(device):
+def test_quantised_concat_has_its_parts_written_in_its_scale(device):
     nodes = [
         node("QuantizeLinear", "x tenth zero", "a"),
         node("QuantizeLinear", "x one zero", "b"),
@@ -104,8 +104,7 @@ def test_quantised_concat_places_only_inputs_that_match(device):
     ]
     constants = {"tenth": np.float32(0.1), "one": np.float32(1), "zero": np.uint8(9)}
     (join,) = check_nodes(nodes, {"x": normal(2, 3, 8) * 9}, "y", constants, device).joins
-    assert (join.bytes, join.copied_bytes) == (96, 48)
-    assert "scale" in join.reason
+    assert (join.bytes, join.copied_bytes) == (96, 0)
 
 
 def test_qdq_model(device):

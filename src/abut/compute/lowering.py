@@ -7,6 +7,7 @@ from typing import Any
 
 from abut.compute.attention.lowering import lower_attention
 from abut.compute.context import Context
+from abut.compute.integer.block_lowering import lower_block_product
 from abut.compute.integer.lowering import lower_integer_convolution
 from abut.compute.limits import Refusal, check_operation, check_step
 from abut.compute.map.lowering import lower_sweep
@@ -34,6 +35,7 @@ _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
     operations.Scan: lower_scan,
     operations.Convolution: lower_convolution,
     operations.IntegerConvolution: lower_integer_convolution,
+    operations.BlockProduct: lower_block_product,
     operations.Pool: lower_pool,
     operations.Resample: lower_resample,
     operations.Sample: lower_sample,

@@ -80,6 +80,9 @@ class Symbol:
     def __or__(self, other: Operand) -> Symbol:
         return apply("or", self, other)
 
+    def __xor__(self, other: Operand) -> Symbol:
+        return apply("xor", self, other)
+
     def __invert__(self) -> Symbol:
         return apply("not", self)
 

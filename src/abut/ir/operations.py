@@ -232,6 +232,17 @@ class IntegerConvolution(Convolution):
 
 
 @dataclass(eq=False, kw_only=True)
+class BlockProduct(Compute):
+    """A product of float32 by constant weights of a few bits. Views are (1, 1, row, 1, column)."""
+
+    weights: View  # (block, word, column), of int32 that hold a block's terms from the low bits on
+    scales: View  # (block, column)
+    zeros: View | None  # likewise; or else each is the middle of the range
+    bits: int
+    may_round: bool  # each block of the source to bytes
+
+
+@dataclass(eq=False, kw_only=True)
 class Pool(Compute):
     """Of float32, or a maximum of bytes, after `before`. Views are (image, y, x, channel)."""
 

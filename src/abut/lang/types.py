@@ -29,6 +29,7 @@ class Type(NamedTuple):
 BOOL = Type("bool", 1)
 F32 = Type("float", 32)
 F64 = Type("float", 64)
+I8 = Type("int", 8)
 I16 = Type("int", 16)
 I32 = Type("int", 32)
 I64 = Type("int", 64)

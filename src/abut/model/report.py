@@ -9,10 +9,11 @@ from typing import Any
 
 from abut.ir.control import Repeat, leaves, walk
 from abut.ir.network import Engine, Network, Node, Value
-from abut.ir.operations import Copy
+from abut.ir.operations import Copy, Sweep
 from abut.model import wording
 from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
 from abut.passes.arena import live_bytes
+from abut.passes.quantization.moves import PART
 
 JOINS = ("Concat", "Loop", "Split", "Stack")
 
@@ -137,6 +138,11 @@ def _joins(plan: StretchPlan) -> list[JoinReport]:
     copied, reasons = _copied_bytes(plan), defaultdict[str, dict[str, None]](dict)
     for obstacle in plan.obstacles:
         reasons[obstacle.label][obstacle.reason] = None
+    for work in leaves(plan.operations):
+        # A part with other readers gets a step that does nothing but bring it to the join's scale.
+        if isinstance(work, Sweep) and PART in work.label and len(work.sources()) == 2:
+            copied[label := work.label.rpartition(PART)[0]] += work.target.nbytes
+            reasons[label]["an input is also read in another scale"] = None
     sizes = Counter[Node]()
     for node, views in plan.applied:
         if node.op in JOINS and node.engine is Engine.KERNEL:

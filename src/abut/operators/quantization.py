@@ -12,14 +12,15 @@ from abut.ir.dtypes import DType
 from abut.ir.errors import ShapeError
 from abut.ir.formula import Operand, Symbol, select
 from abut.ir.joining import normalize_axis
-from abut.ir.operations import NO_CHAIN, Chain
+from abut.ir.operations import NO_CHAIN, BlockProduct, Chain
 from abut.ir.spec import FLOAT32, INT32, ceil_divide
 from abut.ir.view import View
 from abut.operators.checks import along, expect_shape, fit, single
 from abut.operators.convolution import Zeros, convolution, product_kind, record_product, transposed
 from abut.operators.indexing import gather
+from abut.operators.joining import padded
 from abut.operators.registry import formula, rule
-from abut.operators.scope import Scope
+from abut.operators.scope import Scope, scalar
 
 WIDENINGS = ("Center", "Dequantize", "DequantizeLinear")
 LEAST_STEPS = -(2.0**22)  # saturate in every type, and can still be rounded
@@ -122,7 +123,7 @@ def integer_product(
         raise ShapeError(f"the shapes {x.shape} and {matrix.shape} cannot be multiplied")
     shape = (*x.shape[:-1], matrix.shape[1])
     target, epilogue, rest = scope.output(shape, None, INT32, NO_CHAIN, after)
-    as_image = functools.partial(rows_as_pixels, scope)
+    as_image = functools.partial(_as_pixels, scope)
     work = product_kind(Zeros(zero, weight_zeros), 1)(
         target=as_image(target),
         source=as_image(x),
@@ -134,7 +135,51 @@ def integer_product(
     return scope.apply(rest, target)
 
 
-def rows_as_pixels(scope: Scope, view: View) -> View:
+@rule("BlockMatMul", folds=False)
+def block_product(
+    scope: Scope,
+    x: View,
+    weights: View,
+    scales: View,
+    zeros: View | None = None,
+    *,
+    depth: int,
+    bits: int,
+    may_round: bool,
+    after: Chain = NO_CHAIN,
+) -> View:
+    """The constants are (column, block, word) and (column, block), and are known to fit."""
+    columns, count, words = weights.shape
+    if not x.shape or x.shape[-1] != depth:
+        raise ShapeError(f"the shapes {x.shape} and {(depth, columns)} cannot be multiplied")
+    *outer, _ = x.shape
+    x = padded(
+        scope,
+        x,
+        [0] * len(x.shape),
+        [*[0] * len(outer), count * words * 32 // bits - depth],
+        scalar(0),
+    )
+    target, epilogue, rest = scope.output((*outer, columns), None, FLOAT32, NO_CHAIN, after)
+
+    def as_line(view: View) -> View:
+        return scope.reshape(view, (1, 1, math.prod(outer), 1, view.shape[-1]))
+
+    work = BlockProduct(
+        target=as_line(target),
+        source=as_line(x),
+        after=epilogue.map(as_line),
+        weights=weights.transpose((1, 2, 0)),
+        scales=scales.transpose((1, 0)),
+        zeros=zeros and zeros.transpose((1, 0)),
+        bits=bits,
+        may_round=may_round,
+    )
+    scope.record(work)
+    return scope.apply(rest, target)
+
+
+def _as_pixels(scope: Scope, view: View) -> View:
     """(..., row, column) as (1, matrix, row, 1, column)."""
     *outer, rows, columns = (1, *view.shape)
     return scope.reshape(view, (1, math.prod(outer), rows, 1, columns))

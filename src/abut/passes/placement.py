@@ -16,6 +16,7 @@ from abut.ir.derived import Derived
 from abut.ir.move import Move
 from abut.ir.operations import (
     Attend,
+    BlockProduct,
     Convolution,
     Copy,
     Operation,
@@ -196,6 +197,8 @@ def _digits(nbytes: int, runs: _Runs) -> list[int]:
 
 def _can_write(work: Operation, target: View) -> bool:
     """Kernels store whole vectors, so the axis that their lanes follow must stay dense."""
+    if isinstance(work, BlockProduct):
+        return target.is_contiguous_along(4)
     if isinstance(work, Convolution):
         return target.is_contiguous_along(4 if mean(target.shape[4]) > 1 else 3)
     if isinstance(work, Attend):

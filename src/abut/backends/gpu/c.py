@@ -10,6 +10,19 @@ from abut.backends.gpu.render import ENTRY, Address, Renderer
 from abut.lang import BOOL, F32, U32, Function, Instruction, Type
 
 _MEMORY_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
+_FUNCTIONS = {"abs": "fabs", "round": "rint", "dot": "dot_bytes"}
+_OPENCL_DOT = """int dot_bytes(int left, int right, int sum) {
+#if defined(__opencl_c_integer_dot_product_4x8bit_packed)
+return sum + dot_4x8packed_ss_int((uint)left, (uint)right);
+#elif defined(__NV_CL_C_VERSION)
+asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(left), "r"(right));
+return sum;
+#else
+int4 terms = convert_int4(as_char4(left)) * convert_int4(as_char4(right));
+return sum + terms.x + terms.y + terms.z + terms.w;
+#endif
+}
+"""
 
 
 class _C(Renderer):
@@ -60,9 +73,7 @@ class _C(Renderer):
         return f"{condition} ? {chosen} : {otherwise}"
 
     def call(self, function: str, type: Type, operands: Sequence[str]) -> str:
-        return (
-            f"{ {'abs': 'fabs', 'round': 'rint'}.get(function, function) }({', '.join(operands)})"
-        )
+        return f"{_FUNCTIONS.get(function, function)}({', '.join(operands)})"
 
     def word(self, number: int) -> str:
         return f"arguments.words[{number}]"
@@ -116,7 +127,8 @@ class OpenClC(_C):
     def render(self) -> str:
         header = f"__kernel __attribute__((reqd_work_group_size({self.group_size}, 1, 1))) void"
         buffers = [f"{self.pointer_type(p)}restrict memory{n}" for n, p in enumerate(self.pointers)]
-        return self.source(header, buffers)
+        source = self.source(header, buffers)
+        return _OPENCL_DOT * ("dot_bytes(" in source) + source
 
     def reinterpret(self, name: str, source: Type, target: Type) -> str:
         return f"as_{self.type_name(target).replace('unsigned ', 'u')}({name})"
@@ -154,7 +166,7 @@ class CudaC(_C):
         return "(const char *)&tables" if self._carried[number] else super().memory(number)
 
     def call(self, function: str, type: Type, operands: Sequence[str]) -> str:
-        spelling = super().call(function, type, operands)
+        spelling = super().call("__dp4a" if function == "dot" else function, type, operands)
         return spelling.replace("(", "f(", 1) if type == F32 else spelling
 
     def reinterpret(self, name: str, source: Type, target: Type) -> str:

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from abut.lang import (
     F32,
     F64,
@@ -16,6 +18,7 @@ from abut.lang import (
     Instruction,
     Type,
     Value,
+    dtype_of,
     maximum,
     minimum,
     rounded,
@@ -32,10 +35,14 @@ def replacement(
 ) -> Callable[..., Value] | None:
     """A function of the operands that stands in for the instruction, if it needs one.
 
-    A float16 always does, since not every GPU has the type. The rest do in an exact kernel.
+    A float16 always does, since not every GPU has the type, and so does saturating. The rest
+    do in an exact kernel.
     """
     op, target = instruction.op, instruction.type.scalar
     source = instruction.operands[0].type.scalar
+    if op == "saturate":
+        limits = np.iinfo(dtype_of(target))
+        return lambda whole: minimum(maximum(whole, limits.min), limits.max).cast(target)
     if op == "cast" and source == _F16:
         return lambda half: _widen_half(half.bitcast(U16).cast(U32)).cast(target)
     if op == "cast" and target == _F16:

@@ -270,7 +270,7 @@ class Renderer(ABC):
                 return self._wrapped(self.convert(names[0], source, held_as(type)), type)
             case "bitcast" if type.lanes == 1 and type.bits == operands[0].type.bits:
                 return self._wrapped(self._bits(names[0], source, held_as(type)), type)
-            case "abs" | "sqrt" | "floor" | "ceil" | "round" | "fma":
+            case "abs" | "sqrt" | "floor" | "ceil" | "round" | "fma" | "dot":
                 return self.call(op, type, names)
             case "library":
                 return self.call(instruction.detail, type, names)

@@ -98,6 +98,8 @@ class _Wgsl(Renderer):
         return f"select({otherwise}, {chosen}, {condition})"
 
     def call(self, function: str, type: Type, operands: Sequence[str]) -> str:
+        if function == "dot":
+            return "dot4I8Packed(bitcast<u32>({}), bitcast<u32>({})) + {}".format(*operands)
         return f"{function}({', '.join(operands)})"
 
     def word(self, number: int) -> str:

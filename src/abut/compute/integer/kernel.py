@@ -6,8 +6,6 @@ epilogue is one short loop, which narrows several vectors at a time.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from abut.compute.integer.dots import Dot
 from abut.compute.integer.patch import Block, Patch, Staging
 from abut.compute.product.tile import Lookahead, Panels, row_tiles
@@ -79,8 +77,7 @@ def convolve_bytes(
                 _multiply_tiles(k, vectors, corner, steps[1], offsets, weights, sums, count)
             else:
                 _multiply(k, operand, panels, vectors, offsets, weights, sums, count)
-            pieces = _strips(k, first_output, vectors, panels.lanes, bool(masked))
-            _finish(k, after, block, pieces, sums + -first_output, sums_pitch)
+            finish(k, after, block, sums, sums_pitch, first_output, vectors, panels, masked)
 
 
 def _list_runs(k: Builder, patch: Patch | None, offsets: Pointer) -> None:
@@ -176,23 +173,27 @@ def _multiply_tiles(
                 tiles.store(2 * row + column, place, 4 * width)
 
 
-def _strips(k: Builder, start: Value, vectors: int, lanes: int, is_ragged: bool) -> list[Strip]:
-    """A panel's outputs, in powers of two."""
-    widths = [count * lanes for count in (4, 2, 1) if vectors & count]
-    found = [Strip(k, start + sum(widths[:n]), width) for n, width in enumerate(widths)]
-    if is_ragged:
-        found[-1] = Strip.until(k, found[-1].start, k.writes("target").extent(4), widths[-1])
-    return found
-
-
-def _finish(
-    k: Builder, after: Fusion, block: Block, strips: Sequence[Strip], sums: Pointer, pitch: Value
+def finish(
+    k: Builder,
+    after: Fusion,
+    block: Block,
+    sums: Pointer,
+    pitch: Value,
+    start: Value,
+    vectors: int,
+    panels: Panels,
+    masked: int,
 ) -> None:
+    """The epilogue of a panel's outputs from `start`. Lines of sums lie `pitch` pixels apart."""
     target, epilogue = k.writes("target"), Fused(k, "after", after, 4)
+    widths = [count * panels.lanes for count in (4, 2, 1) if vectors & count]
+    strips = [Strip(k, start + sum(widths[:n]), width) for n, width in enumerate(widths)]
+    if masked:
+        strips[-1] = Strip.until(k, strips[-1].start, target.extent(4), widths[-1])
     outlets = [(strip, epilogue.on(strip, row_at(0, 0, 0, block.group))) for strip in strips]
     for y in k.range(block.height):
         for x in k.range(block.width):
-            totals = sums + (y * pitch + x) * sum(strip.lanes for strip in strips)
+            totals = sums + ((y * pitch + x) * sum(widths) - start)
             row = row_at(block.image, block.top + y, block.left + x, block.group)
             for strip, leave in outlets:
                 strip.store(row(target), leave(totals.load(strip.start, strip.lanes), row))

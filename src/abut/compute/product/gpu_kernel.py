@@ -18,11 +18,15 @@ from abut.compute.strips import Access, Fused, Fusion, Strip, row_at, windows
 from abut.lang import (
     BOOL,
     F32,
+    I8,
+    I32,
+    U8,
     Builder,
     Pointer,
     Type,
     Value,
     Variable,
+    dot,
     fma,
     kernel,
     minimum,
@@ -30,7 +34,6 @@ from abut.lang import (
 )
 
 LANES = 4  # channels and outputs are padded to a multiple
-_VECTOR = F32.vector(LANES)
 _MOST_PARTIAL_SUMS = 16  # that one thread puts into shared memory at a time
 
 
@@ -62,6 +65,13 @@ class Tile(NamedTuple):
         return max(operands, self.threads * self.rows_at_once * self.own_columns)
 
 
+class Packing(NamedTuple):
+    """Of a product of bytes, whose terms are words of four channels."""
+
+    source: Type | None  # if its channels are read one by one, and packed after the prologue
+    zero: Type
+
+
 class Form(NamedTuple):
     has_window: bool  # if not, each view has all its pixels in one row
     spacing: str  # of the source's channels, as in `Access`
@@ -69,6 +79,12 @@ class Form(NamedTuple):
     has_ragged_outputs: bool
     has_finite_weights: bool  # in their last row, for certain
     stored: Type = F32  # of the weights
+    packing: Packing | None = None
+
+    @property
+    def type(self) -> Type:
+        """Of the terms and the sums."""
+        return I32 if self.packing else F32
 
 
 @kernel
@@ -79,7 +95,7 @@ def convolve(k: Builder, tile: Tile, form: Form, before: Fusion, after: Fusion) 
     the last tap.
     """
     target, epilogue = k.writes("target", after.result.stored), Fused(k, "after", after, 4)
-    shared, terms = k.shared(F32, tile.shared_floats), k.size("terms")
+    shared, terms = k.shared(form.type, tile.shared_floats), k.size("terms")
     across, down = tile.columns // tile.own_columns, tile.rows // tile.own_rows
 
     for (group, row_tile, column_tile), thread in k.groups(3, tile.threads):
@@ -99,7 +115,9 @@ def convolve(k: Builder, tile: Tile, form: Form, before: Fusion, after: Fusion) 
 
         own_slice, own_row, own_vector = digits(thread, [down, across])
         vectors = range(tile.own_columns // LANES)
-        sums = [[k.variable(0.0, _VECTOR) for _ in vectors] for _ in range(tile.own_rows)]
+        sums = [
+            [k.variable(0, form.type.vector(LANES)) for _ in vectors] for _ in range(tile.own_rows)
+        ]
         pixels = feeds[0].staged + (own_row * tile.pitch + own_slice * LANES)
         weights = feeds[1].staged + (own_slice * tile.columns + own_vector) * LANES
         for start in k.range(0, terms, tile.depth):
@@ -144,10 +162,14 @@ def _multiply(tile: Tile, sums: list[list[Variable]], pixels: Pointer, weights: 
             factors = [weights.load(start + n * vector_step, LANES) for n in range(len(totals[0]))]
             for row, value in zip(totals, values, strict=True):
                 term = value.shuffle([lane])
-                row[:] = [fma(term, *pair) for pair in zip(factors, row, strict=True)]
+                row[:] = [_product(term, *pair) for pair in zip(factors, row, strict=True)]
     for variables, row in zip(sums, totals, strict=True):
         for variable, total in zip(variables, row, strict=True):
             variable.value = total
+
+
+def _product(term: Value, factor: Value, total: Value) -> Value:
+    return fma(term, factor, total) if total.type.kind == "float" else dot(term, factor, total, I8)
 
 
 class _Feed:
@@ -208,7 +230,7 @@ class _Weights(_Feed):
 
     def stage(self) -> None:
         for number, slot in self.slots(self._pitch):
-            value = widened(self.values[number].value, F32)
+            value = widened(self.values[number].value, slot.type)
             if self._first is not None:
                 term = self._first.value + self.rows[number]
                 value = select(term < self._weights.extent(1), value, 0)
@@ -229,10 +251,17 @@ class _Pixels(_Feed):
         group: Value,
         top: Value,
     ) -> None:
-        super().__init__(k, tile, staged, thread, (tile.rows, tile.depth), F32)
+        super().__init__(k, tile, staged, thread, (tile.rows, tile.depth), form.type)
         self._form, self._group, self._pitch = form, group, tile.pitch
-        self._source, self._prologue = k.reads("source"), Fused(k, "before", before, 4)
-        self._operands = [k.variable(0.0, _VECTOR) for _ in self._prologue.operands]
+        self._single = form.packing and form.packing.source
+        self._source = k.reads("source", self._single or form.type)
+        self._prologue = Fused(k, "before", before, 4)
+        operands = () if form.packing else self._prologue.operands
+        self._operands = [k.variable(0.0, F32.vector(LANES)) for _ in operands]
+        self._padding: Value | int = 0
+        if form.packing:
+            zero = k.reads("zero", form.packing.zero).pointer[0].cast(I32)
+            self._padding = ((zero - 128 * (form.packing.zero == U8)) & 255) * 0x0101_0101
         self._is_inside = [k.variable(0, BOOL) for _ in self.rows]
         self._is_channel = k.variable(1, BOOL.vector(LANES))
         self._corners = []
@@ -257,8 +286,11 @@ class _Pixels(_Feed):
             row, column, channel = digits(channel, [x_window.size, k.size("padded_channels")])
             down, across = row * y_window.dilation, column * x_window.dilation
             tap = self._offset(0, down, across)
-        strip = _strip(k, channel, source.extent(4), form.has_ragged_channels)
-        if strip.mask is not None:
+        each = 4 if self._single else 1
+        strip = _strip(k, channel * each, source.extent(4), form.has_ragged_channels, each * LANES)
+        if self._single:
+            enter = self._prologue.on(strip, row_at(0, 0, 0, self._group))
+        elif strip.mask is not None:
             self._is_channel.value = strip.mask
         for (offset, y, x), value, is_inside in zip(
             self._corners, self.values, self._is_inside, strict=True
@@ -269,21 +301,29 @@ class _Pixels(_Feed):
                     is_inside.value &= (cell >= 0) & (cell < source.extent(axis))
                 offset = select(is_inside.value, offset + tap, 0)
             cells = source.at(0, 0, 0, self._group) + offset
-            value.value = strip.load_as(cells, Access(F32, form.spacing), source, 4)
+            loaded = strip.load_as(cells, Access(cells.type, form.spacing), source, 4)
+            value.value = _in_words(enter(loaded, row_at())) if self._single else loaded
         operands = self._prologue.operands.items()
-        for (tensor, access), value in zip(operands, self._operands, strict=True):
+        for (tensor, access), value in zip(operands, self._operands, strict=False):
             cells = tensor.at(0, 0, 0, self._group)
             value.value = strip.load_as(cells, access, tensor, 4)
 
     def stage(self) -> None:
         operands = [operand.value for operand in self._operands]
         for number, slot in self.slots(self._pitch):
-            value = evaluate(self._prologue.formula, [self.values[number].value, *operands])
-            slot.store(0, select(self._is_channel.value & self._is_inside[number].value, value, 0))
+            value = self.values[number].value
+            value = value if self._single else evaluate(self._prologue.formula, [value, *operands])
+            is_real = self._is_channel.value & self._is_inside[number].value
+            slot.store(0, select(is_real, value, self._padding))
 
 
-def _strip(k: Builder, start: Value, stop: Value, is_ragged: bool) -> Strip:
-    return Strip.until(k, start, stop, LANES) if is_ragged else Strip(k, start, LANES)
+def _in_words(values: Value) -> Value:
+    parts = (values.shuffle(range(n, 4 * LANES, 4)).cast(I32) & 255 for n in range(4))
+    return _sum([part << 8 * n for n, part in enumerate(parts)])
+
+
+def _strip(k: Builder, start: Value, stop: Value, is_ragged: bool, lanes: int = LANES) -> Strip:
+    return Strip.until(k, start, stop, lanes) if is_ragged else Strip(k, start, lanes)
 
 
 def _position(k: Builder, form: Form, pixel: Value) -> tuple[Value | int, ...]:

@@ -9,33 +9,52 @@ import numpy as np
 
 from abut.compute.context import Context, access, fuse, traffic
 from abut.compute.halves import narrowed, narrowest
-from abut.compute.product.gpu_kernel import LANES, Form, convolve
+from abut.compute.product.gpu_kernel import LANES, Form, Packing, convolve
 from abut.compute.product.gpu_tiles import Product, choose_tile
+from abut.compute.product.reshaping import is_pointwise
 from abut.ir.dtypes import DType
 from abut.ir.move import Move
 from abut.ir.operations import Convolution
-from abut.ir.sizes import is_multiple
+from abut.ir.sizes import all_always, is_multiple
 from abut.ir.spec import FLOAT32, Array, ceil_divide, round_up
 from abut.ir.step import Step
 from abut.ir.view import View
-from abut.lang import type_of
+from abut.lang import dtype_of, type_of
 
 
 class _Matrices(NamedTuple):
     dtype: DType
 
 
+def has_window(work: Convolution) -> bool:
+    return not is_pointwise(work) or not all_always(work.target.shape[:2], (1, 1))
+
+
 def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
     """The operands of `work.before` are the same for every pixel."""
-    source, target = work.source, work.target
+    emit_tiled(context, work, _as_matrices(context, work.weights), has_window, None, {})
+
+
+def emit_tiled(
+    context: Context,
+    work: Convolution,
+    weights: View,
+    has_window: bool,
+    packing: Packing | None,
+    arguments: dict[str, View],
+) -> None:
+    """With `packing`, zeros among the weights meet whatever lies beyond the channels."""
+    source, target, each = work.source, work.target, 4 if packing and packing.source else 1
     groups, height, width, channels, outputs = work.weights.shape
-    pixels, weights = math.prod(target.shape[:3]), _as_matrices(context, work.weights)
-    terms = round_up(weights.shape[1], LANES)
+    pixels, terms = math.prod(target.shape[:3]), round_up(weights.shape[1], LANES)
     tile = choose_tile(Product.typical(groups, pixels, outputs, terms, has_window), context.device)
-    is_finite = weights.is_constant and bool(np.isfinite(work.weights.values()[..., -1:, :]).all())
-    ragged = (not is_multiple(channels, LANES), not is_multiple(outputs, LANES))
-    form = Form(has_window, access(source, 0).spacing, *ragged, is_finite, type_of(weights.dtype))
-    (before, inputs), (after, others) = fuse("before", work.before), fuse("after", work.after)
+    is_finite = not packing and weights.is_constant
+    is_finite = is_finite and bool(np.isfinite(work.weights.values()[..., -1:, :]).all())
+    ragged = (not is_multiple(source.shape[4], each * LANES), not is_multiple(outputs, LANES))
+    spacing = access(source, 0).spacing
+    form = Form(has_window, spacing, *ragged, is_finite, type_of(weights.dtype), packing)
+    before, inputs = fuse("before", work.before, passing=source.dtype)
+    after, others = fuse("after", work.after, passing=dtype_of(form.type))
     context.steps.append(
         Step(
             convolve(tile, form, before, after),
@@ -48,7 +67,8 @@ def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
                 "x_window": work.windows[1],
                 "pixels": pixels,
                 "terms": terms,
-                "padded_channels": round_up(channels, LANES),
+                "padded_channels": round_up(ceil_divide(source.shape[4], each), LANES),
+                **arguments,
                 **inputs,
                 **others,
             },

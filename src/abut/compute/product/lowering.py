@@ -8,7 +8,7 @@ from dataclasses import replace
 from abut.compute.context import Context, access, fuse, traffic, zeros
 from abut.compute.halves import narrowest
 from abut.compute.map.lowering import lower_sweep
-from abut.compute.product.gpu_lowering import lower_tiled
+from abut.compute.product.gpu_lowering import has_window, lower_tiled
 from abut.compute.product.kernel import TABLE_SLACK, TILE_HEIGHTS, Depth, convolve
 from abut.compute.product.packing import pack_open
 from abut.compute.product.panels import held_panels, pack_weights
@@ -25,7 +25,7 @@ from abut.compute.window.lowering import lower_depthwise
 from abut.compute.winograd import gpu_lowering as gpu_winograd
 from abut.compute.winograd.lowering import choose_method, lower_winograd
 from abut.ir.operations import Chain, Convolution, Sweep
-from abut.ir.sizes import all_always, always, is_multiple, is_open, mean, typical
+from abut.ir.sizes import always, is_multiple, is_open, mean, typical
 from abut.ir.spec import FLOAT32, round_up
 from abut.ir.step import Step
 from abut.ir.view import View
@@ -94,9 +94,7 @@ def _lower_for_gpu(context: Context, work: Convolution) -> None:
         gpu_winograd.lower_winograd(context, work, patch)
         return
     work = with_long_rows(work)
-    lower_tiled(
-        context, work, not is_pointwise(work) or not all_always(work.target.shape[:2], (1, 1))
-    )
+    lower_tiled(context, work, has_window(work))
 
 
 def _lower_direct(context: Context, work: Convolution) -> None:

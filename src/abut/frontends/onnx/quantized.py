@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from abut.frontends.onnx.assembler import is_half
 from abut.frontends.onnx.rewriting import Results, Writer, refuse, rewrite
+from abut.ir.dtypes import DType
 from abut.ir.errors import ModelError
 from abut.ir.network import Value
-from abut.ir.spec import FLOAT32, INT32
+from abut.ir.spec import FLOAT32, INT32, UINT8, Array, ceil_divide
 
 MICROSOFT = "com.microsoft"
 _ONE = np.float32(1)
@@ -222,3 +224,52 @@ def dynamic_lstm(w: Writer, *inputs: Value | None, **attributes: Any) -> Results
 
     weights = real(inputs[1], *inputs[8:10]), real(inputs[2], *inputs[10:])
     return w.several("LSTM", 3, inputs[0], *weights, *inputs[3:8], **attributes)
+
+
+@rewrite("MatMulNBits", domain=MICROSOFT)
+def block_product(
+    w: Writer,
+    x: Value,
+    weights: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    order: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    refuse(g_idx=order)
+    if bits not in (2, 4, 8) or block_size not in (16, 32, 64, 128, 256) or min(K, N) < 1:
+        raise ModelError(
+            f"it has {K} by {N} weights of {bits} bits in blocks of {block_size}; "
+            "expected some of 2, 4 or 8 bits, in blocks of a power of two from 16 to 256"
+        )
+    if not (x.dtype == FLOAT32 or is_half(x)) or scales.dtype != x.dtype:
+        raise ModelError(f"it has {x.dtype} with scales of {scales.dtype}; expected floats alike")
+    count = ceil_divide(K, block_size)
+    words = _rows("the weight", weights, UINT8, N, count * block_size * bits // 8).view(INT32)
+    tables = [words.reshape(N, count, -1), _rows("the scale", scales, x.dtype, N, count)]
+    if zeros is not None and zeros.dtype == UINT8:
+        packed = _rows("the zero point", zeros, UINT8, N, ceil_divide(count * bits, 8))
+        fields = (packed[..., None] >> np.arange(0, 8, bits, UINT8)) & (1 << bits) - 1
+        tables.append(np.ascontiguousarray(fields.reshape(N, -1)[:, :count]))
+    elif zeros is not None:
+        tables.append(_rows("the zero point", zeros, x.dtype, N, count))
+    constants = (Value.of(weights.name, table) for table in tables)
+    options = {"depth": K, "bits": bits, "may_round": accuracy_level == 4}
+    product = w.own("BlockMatMul", x, *constants, like=x, **options)
+    return product if bias is None else w.Add(product, bias)
+
+
+def _rows(what: str, value: Value, dtype: DType | None, rows: int, length: int) -> Array:
+    refuse(**{f"{what} as an input": value.constant is None})
+    if value.dtype != dtype or value.constant.size != rows * length:
+        raise ModelError(
+            f"{what} has {value.constant.size} of {value.dtype}; expected {rows} by {length} of {dtype}"
+        )
+    found: Array = np.ascontiguousarray(value.constant).reshape(rows, length)
+    return found

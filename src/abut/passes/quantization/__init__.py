@@ -21,11 +21,12 @@ def keep_integers(network: Network, keep: Keep) -> list[str]:
         return []
     move_bytes(network)
     join_bytes(network)
+    move_bytes(network)
     multiply_bytes(network)
     weights = _fold_weights(network, keep)
     requantize(network)
     count = sum(node.op in PRODUCTS and node.input(1) in weights for node in network.nodes)
-    return [f"{count} products have quantised weights, but are computed in 32 bits"] * bool(count)
+    return [f"{count} of the products with quantised weights run in 32 bits"] * bool(count)
 
 
 def _fold_weights(network: Network, keep: Keep) -> set[object]:

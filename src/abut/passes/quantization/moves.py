@@ -11,6 +11,7 @@ from abut.ir.spec import FLOAT32
 from abut.operators.quantization import WIDENINGS
 from abut.passes.quantization.nodes import Bytes, bytes_of, dequantizing, install, makers_of
 
+PART = " part "  # in the name of what brings a part to its join's scale
 # Each element of their results is one of their first input's.
 _PICKERS = (
     *("DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GlobalMaxPool", "MaxPool"),
@@ -22,7 +23,7 @@ def move_bytes(network: Network) -> None:
     """Moves each Dequantize down past such nodes, until a Quantize cancels it."""
     found: dict[Value | None, Bytes] = {}
     same: dict[Value | None, Value] = {}
-    nodes = []
+    sole, nodes = network.sole_readers(), list[Node]()
     for node in network.nodes:
         node.inputs = [same.get(value, value) for value in node.inputs]
         nodes.append(node)
@@ -33,6 +34,8 @@ def move_bytes(network: Network) -> None:
             continue
         if (written := bytes_of(node, "Quantize")) and written.meaning == first.meaning:
             same[node.result] = first.stored
+        elif node.op == "Concat" and bytes_of(sole.get(node.result), "Quantize"):
+            continue  # `join_bytes` does better
         elif _picks(node) and all(part and part.meaning == first.meaning for part in parts):
             reals = node.outputs
             node.inputs[: len(parts)] = [part and part.stored for part in parts]
@@ -72,9 +75,7 @@ def join_bytes(network: Network) -> None:
             and real.rank is not None
         )
         written = bytes_of(last, "Quantize")
-        users = [one and readers[one.result] for one in readers[written.stored]] if written else []
-        is_for_norm = all(x and x.is_elementwise for each in users for x in each or [None])
-        if can_mix and is_for_norm:
+        if can_mix and (not written or _is_for_norms(written.stored, parts, readers)):
             counts, shape = [channels[x] for x in node.reads()], (-1, *[1] * ((real.rank or 0) - 2))
             _, *parameters = zip(*parts, strict=True)
             scales, zeros = (np.repeat(x, counts).reshape(shape) for x in parameters)
@@ -88,11 +89,26 @@ def join_bytes(network: Network) -> None:
                     node.inputs[place] = part.stored
                     continue
                 node.inputs[place] = own = Value(x.name, written.stored.dtype, x.rank)
-                inputs, name = [x, *last.inputs[1:]], f"{node.name} part {place}"
+                inputs, name = [x, *last.inputs[1:]], f"{node.name}{PART}{place}"
                 nodes.insert(-1, replace(last, name=name, inputs=inputs, outputs=[own]))
             node.outputs = last.outputs
             dropped.add(last)
     install(network, nodes)
+
+
+def _is_for_norms(
+    joined: Value, parts: list[Bytes], readers: dict[Value, list[Node | None]]
+) -> bool:
+    """Whether only arithmetic reads the join, and some part has other readers."""
+
+    def users(stored: Value) -> list[Node | None]:
+        widened = (
+            readers[x.result] if x and x.op == "Dequantize" else [x] for x in readers[stored]
+        )
+        return [user for each in widened for user in each]
+
+    is_shared = any(len(users(part.stored)) > 1 for part in parts)
+    return is_shared and all(user and user.is_elementwise for user in users(joined))
 
 
 def _channel_counts(network: Network) -> dict[Value, int]:

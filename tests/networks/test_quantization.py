@@ -1,0 +1,234 @@
+"""Quantised models: exact on every device and processor, in bytes, and with few steps."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cases import single
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import assert_close, check, copied, expected, normal, poison
+from quantized_cases import (
+    CASES,
+    NETWORKS,
+    S8,
+    U8,
+    block_product,
+    integer_convolution,
+    network,
+    qdq_model,
+    stored,
+)
+from support import guard_bytes
+from test_kernels import plan_of, run_against_guard_pages
+from test_open_sizes import plans  # noqa: F401
+
+import abut
+from abut.backends.cpu import llvm, processor
+from abut.backends.cpu.extensions import render
+from abut.compute.lowering import lower, new_context
+from abut.compute.packing import PackedWeights
+from abut.ir.target import Target
+from abut.lang import trace
+
+
+def assert_right(model, actual, wanted):
+    """Only products in blocks add up floats."""
+    if model.graph.node[0].op_type == "MatMulNBits":
+        assert_close({"y": actual}, {"y": wanted})
+    else:
+        np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
+def check_case(model, inputs, wanted, device="cpu"):
+    loaded = abut.load(model, device=device, fallback=False)
+    assert_right(model, loaded.run(inputs)["y"], wanted)
+    poison(loaded)
+    with guard_bytes(wanted.shape, wanted.dtype) as out:
+        loaded.run(inputs, out)
+    assert_right(model, out, wanted)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_equals_the_definition(name, device):
+    check_case(*CASES[name], device)
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("name", CASES)
+def test_stays_inside_every_buffer(name, side):
+    model, inputs, wanted = CASES[name]
+    result = run_against_guard_pages(model, inputs, side)
+    assert_right(model, result.view(wanted.dtype).reshape(wanted.shape), wanted)
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_any_window(data):
+    def pair(low, high):
+        return [data.draw(st.integers(low, high)) for _ in range(2)]
+
+    window, dilations, group = pair(1, 4), pair(1, 2), data.draw(st.integers(1, 2))
+    sides = [size * step + extra for size, step, extra in zip(window, dilations, pair(0, 40))]  # noqa: B905
+    channels, outputs = (data.draw(st.sampled_from([2, 16, 52, 66])) for _ in range(2))
+    options = {"strides": pair(1, 3), "dilations": dilations, "pads": pair(0, 3) + pair(0, 3)}
+    shape = (data.draw(st.integers(1, 2)), group * channels, *sides)
+    check_case(*integer_convolution(shape, group * outputs, window, group=group, **options))
+
+
+SAMPLE = (
+    *("pointwise", "3x3", "extremes", "first layer", "signed, with zeros", "depthwise"),
+    *("requantised", "requantised, signed", "table", "dense block", "pools", "4 bits, rounded"),
+)
+
+
+@pytest.mark.parametrize("limit", ["avx512vnni", "avxvnni", "avx2", "sse"])
+def test_older_processors(limit):
+    if {"sse": "sse2"}.get(limit, limit) not in processor.host_processor().features:
+        pytest.skip(f"this processor cannot run {limit} code")
+    program = f"import test_quantization as t\nfor name in {SAMPLE}: t.check_case(*t.CASES[name])"
+    here = Path(__file__).parent
+    paths = os.pathsep.join([str(here), str(here.parent), *sys.path])
+    environment = os.environ | {"ABUT_CPU_LIMIT": limit, "PYTHONPATH": paths}
+    assert subprocess.run([sys.executable, "-c", program], env=environment).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "instruction"),
+    [
+        ("aarch64-unknown-linux-gnu", "neon,dotprod", "sdot"),
+        ("aarch64-unknown-linux-gnu", "neon", "mul <8 x i32>"),
+        ("x86_64-unknown-linux-gnu", "avx512bw,avx512vl,avx512vnni,amx-int8", "tdpbusd"),
+    ],
+)
+def test_compiles_for_other_processors(triple, features, instruction):
+    other = processor.Processor.with_features(triple, "generic", features)
+    target = Target("cpu", other.vector_bytes, 4, other.registers, 1 << 20, 8 << 20, other.features)
+    for name in ("3x3", "table"):
+        steps = lower(new_context(target, PackedWeights()), plan_of(CASES[name][0]).operations)
+        sources = [render(trace(step.kernel), other) for step in steps]
+        assert any(instruction in source for source in sources)
+        assert all(llvm.object_code(source, other)[:4] == b"\x7fELF" for source in sources)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    {
+        "residual": 2,
+        "two branches": 3,
+        "clipped": 2,
+        "table": 2,
+        "join of scales": 4,
+        "dense block": 5,
+        "pools": 3,
+    }.items(),
+)
+def test_each_layer_is_one_step_and_stores_bytes(name, count):
+    model, inputs, _ = CASES[name]
+    *inner, _ = layers = [x for x in plan_of(model).operations if x.label and x.sources()]
+    assert len(layers) == count
+    assert {work.target.dtype for work in inner} == {np.dtype(U8)}
+    assert not any(copied(abut.load(model).explain(inputs)).values())
+
+
+def test_a_part_that_is_needed_in_two_scales_is_reported_as_copied():
+    model, inputs, _ = CASES["join of a shared part"]
+    (join,) = abut.load(model).explain(inputs).joins
+    assert (join.copied_bytes, join.bytes) == (2 * 20 * 9 * 11, 2 * 40 * 9 * 11)
+    assert "another scale" in join.reason
+
+
+@pytest.mark.parametrize("name", ["residual", "clipped", "dense block", "pools", "upsampling"])
+def test_changing_shapes(name, device, plans):  # noqa: F811
+    model = network(name, shape="N, 3, H, W")
+    loaded, sizes = (
+        abut.load(model, device=device),
+        np.random.default_rng(0).integers(2, 40, (14, 3)),
+    )
+    for count, height, width in sizes:
+        inputs = {"x": normal(1 + count % 3, 3, height, width)}
+        np.testing.assert_array_equal(loaded.run(inputs)["y"], expected(model, inputs)["y"])
+    assert 0 < len(plans) < len(sizes) / 2
+
+
+@pytest.mark.parametrize("level", [0, 4])
+def test_changing_rows(level, device):
+    model, inputs, wanted = block_product((70, 100), 40, level=level)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    loaded = abut.load(model, device=device)
+    for rows in (3, 1, 17, 70, 2, 49, 1, 0):
+        assert_close(loaded.run({"a": inputs["a"][:rows]}), {"y": wanted[:rows]})
+
+
+def test_weights_stay_narrow():
+    for name, most in (("4 bits", 70 * 96 * 5 // 8), ("matrix", 100 * 83)):
+        (step,) = [x for x in plan_of(CASES[name][0]).steps if "weights" in x.arguments]
+        held = [
+            step.arguments[key].nbytes for key in ("weights", "scales") if key in step.arguments
+        ]
+        assert most <= sum(held) < 1.6 * most
+
+
+def test_nan_reaches_the_result_of_a_rounded_product():
+    model, inputs, wanted = CASES["4 bits, rounded"]
+    x = inputs["a"].copy()
+    x[3, 40] = np.nan
+    result = abut.load(model)(x)
+    assert np.isnan(result[3]).all()
+    assert_close({"y": np.delete(result, 3, 0)}, {"y": np.delete(wanted, 3, 0)})
+
+
+@pytest.mark.parametrize("dtype", [U8, S8, np.uint16, np.int16])
+def test_quantising_rounds_and_saturates(dtype, device):
+    edges = [0, -0.0, 1e-40, 3e38, -3e38, np.inf, -np.inf, 2**22, -(2**22), -2e7, 2**31, -(2**31)]
+    x = np.float32([*edges, *np.arange(-300, 300) / 4, *normal(99) * 30_000])
+    model, inputs = single("QuantizeLinear", {"a": x}, {"b": np.float32(0.5), "c": dtype(3)})
+    limits = np.iinfo(dtype)
+    wanted = (np.rint(x.astype(float) * 2) + 3).clip(limits.min, limits.max).astype(dtype)
+    check_case(model, inputs, wanted, device)
+
+
+def test_wider_activations_are_computed_in_floats_and_say_so(device):
+    text, shape = "i:5 = Identity(x); y:4 = Conv(i, w)", (1, 3, 4, 5)
+    model = qdq_model(f"float{list(shape)} x", text, np.int16, w=(0, 6, 3, 1, 1))
+    report = check(model, {"x": normal(*shape)}, device)
+    assert report.notes == ["1 of the products with quantised weights run in 32 bits"]
+
+
+def test_every_form_of_a_network_has_no_note():
+    for name in NETWORKS:
+        assert not abut.load(CASES[name][0]).explain(CASES[name][1]).notes
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"K": 200}, "the weight has 3360 of uint8; expected 70 by 112"),
+        ({"bits": 3}, "of 3 bits"),
+        ({"block_size": 24}, "in blocks of 24"),
+        ({"K": 90}, r"shapes \(2, 7, 96\) and \(90, 70\) cannot be multiplied"),
+    ],
+)
+def test_bad_blocks_are_refused(change, message):
+    model, *_ = block_product((2, 7, 96), 70)
+    for attribute in model.graph.node[0].attribute:
+        attribute.i = change.get(attribute.name, attribute.i)
+    with pytest.raises(abut.ModelError, match=message):
+        abut.load(model)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "message"),
+    [
+        ("ConvInteger", [(1, 5, 4, 4), (8, 6, 1, 1), (), ()], "the input has 5 channels"),
+        ("ConvInteger", [(1, 6, 4, 4), (8, 6, 1, 1), (), (7,)], r"zero point has shape \(7,\)"),
+        ("MatMulInteger", [(3, 5), (6, 4), (), ()], "cannot be multiplied|Incompatible"),
+    ],
+)
+def test_bad_shapes_are_refused(op, shapes, message):
+    x, *others = (stored(U8, *shape, 1).reshape(shape) for shape in shapes)
+    with pytest.raises((abut.ModelError, abut.ShapeError), match=message):
+        abut.load(single(op, {"a": x}, dict(zip("bcd", others, strict=True)))[0])
