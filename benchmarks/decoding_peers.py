@@ -45,7 +45,9 @@ def genai(options):
 
     if not (folder := options.folder / "smollm2.genai").exists():
         build = ["-m", options.source, "-o", folder, "-p", "fp32", "-e", "cpu"]
-        subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *build], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "onnxruntime_genai.models.builder", *build], check=True
+        )
     config, threads = genai.Config(str(folder)), {"intra_op_num_threads": options.threads}
     config.overlay(json.dumps({"model": {"decoder": {"session_options": threads}}}))
     model = genai.Model(config)
@@ -114,7 +116,9 @@ def main():
     model = abut.load(path, device=options.device, threads=options.threads, fallback=False)
     engines = {"abut": lambda prompt: generate(model.stream(), prompt, -1, TOKENS)}
     if options.peer != "llama.cpp":
-        engines[options.peer] = {"transformers": transformers, "genai": genai}[options.peer](options)
+        engines[options.peer] = {"transformers": transformers, "genai": genai}[options.peer](
+            options
+        )
     for length in LENGTHS:
         prompt = decoding.prompt_of(options.source, length)
         times, _ = decoding.timed({x: lambda f=f, p=prompt: f(p) for x, f in engines.items()})

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from abut.ir.dtypes import DType
 from abut.ir.errors import Error, UnsupportedError
 from abut.ir.formula import Formula
-from abut.ir.spec import Array
+from abut.ir.spec import Array, Shape
 from abut.ir.view import View
 
 
@@ -37,6 +37,7 @@ class Value:
     rank: int | None = None
     constant: Any = None
     is_static: bool = False  # known once the shapes are
+    shape: Shape | None = None  # of a constant that is not worked out yet
     _view: View | None = field(default=None, init=False, repr=False)
 
     @staticmethod

@@ -92,18 +92,16 @@ def _attachment(node: Node, passing: Value) -> Attachment:
     return Attachment(_formula([node], [passing, *operands]), tuple(operands))
 
 
+def _is_float_chain(node: Node) -> bool:
+    return node.is_elementwise and all(x.dtype == FLOAT32 for x in (*node.reads(), node.result))
+
+
 def _takes_prologue(reader: Node, chain: Node) -> bool:
-    """A convolution of floats reads only floats, and only integer products stage bytes."""
+    """An integer product stages any type, and takes a scale that comes from data."""
+    operands = [x for x in chain.reads()[1:] if x.constant is None]
     if reader.op.startswith("Integer"):
-        return chain.data.is_kind("iuf") and all(
-            x.constant is not None or x.rank == 0 for x in chain.reads()[1:]
-        )
-    stored = (FLOAT32,) if reader.op == "Conv" else (FLOAT32, *BYTES)
-    return (
-        chain.data.dtype in stored
-        and chain.result.dtype == FLOAT32
-        and all(x.constant is not None and x.dtype == FLOAT32 for x in chain.reads()[1:])
-    )
+        return chain.data.is_kind("iuf") and all(x.rank == 0 for x in operands)
+    return _is_float_chain(chain) and not operands
 
 
 def _fuses(node: Node, side: str) -> bool:

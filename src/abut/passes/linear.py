@@ -172,7 +172,7 @@ def _is_strided(node: Node) -> bool:
 
 
 def _is_mean(node: Node) -> bool:
-    return node.op == "AveragePool" and node.engine is Engine.KERNEL
+    return node.op == "AveragePool" and node.engine is Engine.KERNEL and not node.before
 
 
 def _is_pointwise(node: Node) -> bool:

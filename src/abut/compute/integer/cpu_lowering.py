@@ -8,7 +8,7 @@ import numpy as np
 
 from abut.compute.context import Context, access, fuse, traffic
 from abut.compute.integer.dots import Dot
-from abut.compute.integer.kernel import OVERHANG, convolve_bytes
+from abut.compute.integer.kernel import OVERHANG, Loop, convolve_bytes
 from abut.compute.integer.patch import SLACK, Staging
 from abut.compute.integer.sharing import Layer, choose_block, choose_panels
 from abut.compute.product.panels import packed
@@ -20,6 +20,7 @@ from abut.ir.view import View
 from abut.lang import TILE_BYTES, TILE_ROWS, type_of
 
 _FEW_CHANNELS = 4
+_SHORT_RUN = 6  # words, that are unrolled
 _COPY_CYCLES, _TERM_CYCLES = 0.05, 0.02  # to stage a byte, and for each term of a prologue
 
 
@@ -77,10 +78,13 @@ def lower_for_cpu(context: Context, work: IntegerConvolution, instruction: Dot) 
     patch_bytes = (down.stride * plane_pitch + OVERHANG * across.stride * pitch) * size
 
     after, others = fuse("after", work.after, passing=INT32)
+    is_short = words <= _SHORT_RUN and not instruction.has_tiles
+    prefetches = not (is_short or instruction.has_tiles) and groups * outputs > panels.width
+    loop = Loop(type_of(instruction.operand), words * is_short, prefetches)
     blocks = (ceil_divide(target.shape[1], lines), ceil_divide(target.shape[2], columns))
     context.steps.append(
         Step(
-            convolve_bytes(instruction, panels, staging if is_staged else None, after),
+            convolve_bytes(instruction, panels, loop, staging if is_staged else None, after),
             (target.shape[0], *blocks, groups, ceil_divide(outputs, panels.width)),
             {
                 "source": source,

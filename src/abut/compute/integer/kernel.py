@@ -6,6 +6,8 @@ epilogue is one short loop, which narrows several vectors at a time.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from abut.compute.integer.dots import Dot
 from abut.compute.integer.patch import Block, Patch, Staging
 from abut.compute.product.tile import Lookahead, Panels, row_tiles
@@ -32,9 +34,17 @@ OVERHANG = 2 * TILE_ROWS  # pixels past a block's end, that a tile may read and 
 _ADDRESSES = 8  # made at a time
 
 
+class Loop(NamedTuple):
+    """Over the words of a run."""
+
+    operand: Type
+    unrolled: int  # all of them, or else 0
+    prefetches: bool  # the next panel
+
+
 @kernel
 def convolve_bytes(
-    k: Builder, instruction: Dot, panels: Panels, staging: Staging | None, after: Fusion
+    k: Builder, instruction: Dot, panels: Panels, loop: Loop, staging: Staging | None, after: Fusion
 ) -> None:
     """Views are (image, y, x, group, channel); weights are (group, panel, run, word, lane).
 
@@ -76,7 +86,7 @@ def convolve_bytes(
             if instruction.has_tiles:
                 _multiply_tiles(k, vectors, corner, steps[1], offsets, weights, sums, count)
             else:
-                _multiply(k, operand, panels, vectors, offsets, weights, sums, count)
+                _multiply(k, loop, panels, vectors, offsets, weights, sums, count)
             finish(k, after, block, sums, sums_pitch, first_output, vectors, panels, masked)
 
 
@@ -108,7 +118,7 @@ def _list_pixels(
 
 def _multiply(
     k: Builder,
-    operand: Type,
+    loop: Loop,
     panels: Panels,
     vectors: int,
     offsets: Pointer,
@@ -119,22 +129,24 @@ def _multiply(
     host, lanes, (runs, words) = Host(k), panels.lanes, k.sizes("terms", 2)
     width, heights = vectors * lanes, panels.heights(vectors, TILE_HEIGHTS)
     size, tiles = runs * words * width, (count + (heights[0] - 1)) // heights[0]
-    lookahead = Lookahead(k, weights + size, size, tiles * runs * words)
+    lookahead = (
+        Lookahead(k, weights + size, size, tiles * runs * words) if loop.prefetches else None
+    )
     for first, height in row_tiles(k, count, heights):
         totals = [[k.variable(0, I32.vector(lanes)) for _ in range(vectors)] for _ in range(height)]
+        rows = [host.pointer(offsets[runs + first + row], loop.operand) for row in range(height)]
         for run in k.range(runs):
-            pixels = (host.pointer(offsets[runs + first + row], operand) for row in range(height))
-            rows = [(pixel + offsets[run]).reinterpret(I32) for pixel in pixels]
-            run_weights = weights + run * words * width
-            for word in k.range(words):
+            start, run_weights = offsets[run], weights + run * words * width
+            for word in range(loop.unrolled) or k.range(words):
                 factors = [
                     run_weights.load(word * width + n * lanes, lanes) for n in range(vectors)
                 ]
                 for row, own in zip(rows, totals, strict=True):
-                    terms = row[word].splat(lanes)
+                    terms = (row + start).reinterpret(I32)[word].splat(lanes)
                     for factor, total in zip(factors, own, strict=True):
-                        total.value = dot(terms, factor, total.value, operand)
-                lookahead.advance()
+                        total.value = dot(terms, factor, total.value, loop.operand)
+                if lookahead:
+                    lookahead.advance()
         for number, total in enumerate(total for own in totals for total in own):
             (sums + first * width).store(number * lanes, total.value)
 

@@ -7,33 +7,32 @@ from dataclasses import replace
 import numpy as np
 
 from abut.compute.context import Context, access
+from abut.compute.integer import depthwise
 from abut.compute.integer.cpu_lowering import lower_for_cpu
 from abut.compute.integer.dots import dot_of, signed
 from abut.compute.integer.gpu_lowering import lower_for_gpu
 from abut.compute.product.reshaping import with_long_rows
-from abut.compute.window.lowering import lower_depthwise
 from abut.ir.formula import Symbol
 from abut.ir.operations import NO_CHAIN, Chain, IntegerConvolution, Sweep, Window
 from abut.ir.sizes import always, is_open
-from abut.ir.spec import FLOAT32, INT8, INT32, Array
+from abut.ir.spec import INT8, INT32, Array
 from abut.ir.view import Interval, View
-
-_MOST_EXACT_TAPS = 2**24 // 255**2  # whose sum float32 holds exactly
 
 
 def lower_integer_convolution(context: Context, work: IntegerConvolution) -> None:
     groups, height, width, channels, outputs = work.weights.shape
-    if any(not access(operand, 3).is_uniform for operand in work.before.operands):
-        work = _without_prologue(context, work)
+    instruction, rests = dot_of(context.device), signed(work.weight_zeros.values()).astype(INT32)
     is_single = channels == outputs == 1 < groups and work.target.is_contiguous_along(3)
-    if is_single and height * width <= _MOST_EXACT_TAPS:
-        _lower_depthwise(context, work)
-        return
-    if (rests := signed(work.weight_zeros.values()).astype(INT32)).any():
+    is_depthwise = is_single and height * width <= depthwise.MOST_EXACT_TAPS
+    is_uniform = all(access(operand, 3).is_uniform for operand in work.before.operands)
+    if is_depthwise or rests.any() or not is_uniform:
         work = _without_prologue(context, work)
+    if is_depthwise and (rests.any() or not depthwise.has_kernel(context, work, instruction)):
+        depthwise.lower_in_floats(context, work)
+        return
+    if rests.any():
         work = replace(work, after=_less_windows(context, work, rests).then(work.after))
 
-    instruction = dot_of(context.device)
     shift, totals = (
         instruction.shift(work.zero.dtype),
         context.pack(work.weights, "totals", _totals),
@@ -46,7 +45,10 @@ def lower_integer_convolution(context: Context, work: IntegerConvolution) -> Non
     after = after.map(lambda operand: operand.broadcast(work.target.shape))
     work = replace(_without_gaps(work), after=after.then(work.after))
     lower = lower_for_cpu if context.device.is_cpu else lower_for_gpu
-    lower(context, with_long_rows(work), instruction)
+    if is_depthwise:
+        depthwise.lower_in_words(context, work, instruction)
+    else:
+        lower(context, with_long_rows(work), instruction)
 
 
 def _totals(weights: Array) -> Array:
@@ -84,19 +86,3 @@ def _without_gaps(work: IntegerConvolution) -> IntegerConvolution:
                 source = source.cut(axis, Interval(0, extent, window.stride))
             windows[axis - 1] = Window()
     return replace(work, source=source, windows=(windows[0], windows[1]))
-
-
-def _lower_depthwise(context: Context, work: IntegerConvolution) -> None:
-    """Channels that stay apart offer no dot product, and float32 is as fast and here exact."""
-    zeros = np.broadcast_to(work.weight_zeros.values(), (work.weights.shape[0], 1))
-
-    def centered(weights: Array) -> Array:
-        return weights[..., 0, 0].transpose(1, 2, 0).astype(FLOAT32) - zeros[:, 0]
-
-    table = context.pack(work.weights, ("centered", zeros.tobytes()), centered)
-    zero = work.zero.broadcast(work.source.shape)
-    before = Chain.of(lambda x, zero: x.cast(FLOAT32) - zero.cast(FLOAT32), zero)
-    work = _without_prologue(context, work)
-    after = Chain.of(lambda x: x.cast(INT32)).then(work.after)
-    weights = table.transpose((2, 0, 1)).with_unit_axes((3, 4))
-    lower_depthwise(context, replace(work, weights=weights, before=before, after=after))

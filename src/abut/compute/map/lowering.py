@@ -11,7 +11,7 @@ from abut.compute.map.gpu_kernel import GROUP_SIZE, reduce_in_teams
 from abut.compute.map.kernel import Axes, Sweeping, sweep
 from abut.ir.operations import NO_CHAIN, Chain, Sweep
 from abut.ir.sizes import all_always, always, derived, is_multiple, is_open, mean
-from abut.ir.spec import ceil_divide
+from abut.ir.spec import TRANSLATION, ceil_divide
 from abut.ir.step import Step
 from abut.ir.target import Target
 from abut.ir.view import View
@@ -98,11 +98,21 @@ def _reduce_twice(
         lower_sweep(context, one, may_split=not is_open([parts]))
 
 
+def _byte_vectors(work: Sweep, last: Axis, device: Target) -> int:
+    """Dense bytes that only pass through tables fill a CPU's vector with four times the lanes."""
+    is_table = work.before.operands and all(x.dtype == TRANSLATION for x in work.before.operands)
+    is_dense = work.target.dtype.itemsize == 1 and all_always(last.strides[:2], (1, 1))
+    if not (is_table and is_dense and device.is_cpu) or work.after.operands:
+        return 1
+    return next((count for count in (4, 2) if mean(last.extent) > count // 2 * device.lanes), 1)
+
+
 def _emit(context: Context, work: Sweep, views: list[View], axes: list[Axis]) -> None:
     team = _team(work, axes, context.device)
     # Lanes follow the innermost axis, unless the target is spaced out along it.
     if axes and any(always(axes[-1].strides[0], n) for n in (0, work.target.dtype.itemsize)):
         lanes, last = context.device.lanes, axes.pop()
+        lanes *= _byte_vectors(work, last, context.device)
     else:
         lanes, last = 1, Axis(1, tuple(view.dtype.itemsize for view in views))
     kept = [axis for axis in axes if axis.strides[0] != 0]

@@ -42,10 +42,12 @@ def _lower_whole_pool(context: Context, pool: Pool) -> None:
     _slide(context, pool, pool.kind.removeprefix("padded "), pool.windows, {"counted": counted})
 
 
-def lower_depthwise(context: Context, convolution: Convolution) -> None:
-    def by_group(view: View) -> View:
-        return view.restride(view.shape[:4], view.strides[:4])
+def by_group(view: View) -> View:
+    """Of a convolution whose groups have one channel each."""
+    return view.restride(view.shape[:4], view.strides[:4])
 
+
+def lower_depthwise(context: Context, convolution: Convolution) -> None:
     weights = convolution.weights.transpose((1, 2, 0, 3, 4))
     work = Compute(
         source=by_group(convolution.source),

@@ -173,7 +173,10 @@ class Assembler:
         """Appends a node to run, unless it can be folded now."""
         reads, writes, names = node.reads(), node.writes(), self.totals.names
         self._own.update(writes)
-        if folds and all(value.constant is not None for value in reads) and not _is_weight(node):
+        is_constant = folds and all(value.constant is not None for value in reads)
+        if is_constant and _is_weight(node):
+            node.result.shape = node.data.constant.shape
+        elif is_constant:
             try:
                 self._define(writes, folded_node(node))
                 for value in reads:

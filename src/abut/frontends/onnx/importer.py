@@ -120,6 +120,8 @@ class _Importer:
     def type_of(self, value: Value) -> onnx.TypeProto:
         if value.constant is not None:
             return schemas.tensor_type(value.constant.dtype, value.constant.shape)
+        if value.shape is not None and value.dtype is not None:
+            return schemas.tensor_type(value.dtype, value.shape)
         if value in self._types or value.dtype is None:
             return self._types.get(value, onnx.TypeProto())
         return schemas.tensor_type(

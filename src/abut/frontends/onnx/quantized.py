@@ -71,7 +71,10 @@ def quantized_product(w: Writer, *inputs: Value) -> Value:
 
 @rewrite("DynamicQuantizeLinear")
 def quantize_dynamically(w: Writer, x: Value) -> tuple[Value, Value, Value]:
-    low, high = w.Min(w.ReduceMin(x, keepdims=0), 0), w.Max(w.ReduceMax(x, keepdims=0), 0)
+    # Unlike ONNX's own nodes, these are known to give scalars whatever the rank, and so all fuses.
+    like = Value("", x.dtype, 0)
+    low, high = (w.own(op, x, like=like, keepdims=0) for op in ("ReduceMin", "ReduceMax"))
+    low, high = w.Min(low, 0), w.Max(high, 0)
     scale = w.Where(w.Equal(low, high), _ONE, w.Div(w.Sub(high, low), 255))
     zero = w.QuantizeLinear(w.Neg(low), scale)
     return w.QuantizeLinear(x, scale, zero), scale, zero

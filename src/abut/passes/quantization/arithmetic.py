@@ -14,13 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.ir.formula import Symbol, apply, clamp
-from abut.ir.network import Network, Node, Value
+from abut.ir.network import Attachment, Engine, Network, Node, Value
 from abut.ir.spec import BYTES, FLOAT32, INT32, TRANSLATION, Array
 from abut.operators.folding import evaluate, type_range
 from abut.operators.quantization import stored
 from abut.passes.quantization.nodes import Bytes, bytes_of, elementwise, install
 
 _MOST_TERMS = 4
+_MEANS = ("AveragePool", "GlobalAveragePool", "ReduceMean")
 
 
 class _Table(NamedTuple):
@@ -57,12 +58,17 @@ def _unshare(network: Network) -> None:
     nodes = []
     for node in network.nodes:
         for place, value in enumerate(node.inputs):
-            if value in widenings and (node.is_elementwise or "Pool" in node.op):
+            if value in widenings and node.op in _MEANS and node.engine is Engine.KERNEL:
+                node.inputs[place], *operands = (widening := widenings[value]).reads()
+                assert widening.formula is not None
+                node.before = Attachment(widening.formula, tuple(operands))
+            elif value in widenings and node.is_elementwise:
                 node.inputs[place] = own = replace(value)
                 name = f"{widenings[value].name} for {node.name}"
                 nodes.append(replace(widenings[value], name=name, outputs=[own]))
         nodes.append(node)
-        if node.op == "Dequantize" and node.is_elementwise and node.data.dtype in BYTES:
+        is_widening = node.op == "Dequantize" and node.is_elementwise and node.data.dtype in BYTES
+        if is_widening and all(value.constant is not None for value in node.reads()[1:]):
             widenings[node.result] = node
     install(network, nodes)
 
