@@ -27,6 +27,8 @@ _COPY_CYCLES, _TERM_CYCLES = 0.05, 0.02  # to stage a byte, and for each term of
 def lower_for_cpu(context: Context, work: IntegerConvolution, instruction: Dot) -> None:
     device, (down, across), size = context.device, work.windows, instruction.operand.itemsize
     groups, height, width, channels, outputs = work.weights.shape
+    if width * channels < TILE_BYTES // 2:  # AMX would multiply mostly by zeros
+        instruction = Dot(instruction.operand)
     is_planar = (
         channels <= _FEW_CHANNELS
         and work.source.is_contiguous_along(2)
@@ -61,7 +63,7 @@ def lower_for_cpu(context: Context, work: IntegerConvolution, instruction: Dot) 
         spaced[..., channels:, :] = 128 * (weights.dtype == UINT8)
         return instruction.words(spaced.reshape(groups, runs, taps * pitch, -1)[:, :, :terms])
 
-    panels = choose_panels(outputs, instruction, device)
+    panels = choose_panels(outputs, runs * words, instruction, device)
     layout = (instruction, panels, runs)
     weights = context.pack(work.weights, layout, lambda x: packed(x, panels, in_words))
 
@@ -79,7 +81,7 @@ def lower_for_cpu(context: Context, work: IntegerConvolution, instruction: Dot) 
 
     after, others = fuse("after", work.after, passing=INT32)
     is_short = words <= _SHORT_RUN and not instruction.has_tiles
-    prefetches = not (is_short or instruction.has_tiles) and groups * outputs > panels.width
+    prefetches = not is_short and groups * outputs > panels.width
     loop = Loop(type_of(instruction.operand), words * is_short, prefetches)
     blocks = (ceil_divide(target.shape[1], lines), ceil_divide(target.shape[2], columns))
     context.steps.append(

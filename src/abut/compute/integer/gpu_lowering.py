@@ -10,16 +10,17 @@ from abut.compute.context import Context
 from abut.compute.integer.dots import Dot
 from abut.compute.product.gpu_kernel import LANES, Packing
 from abut.compute.product.gpu_lowering import emit_tiled, has_window
-from abut.ir.operations import NO_CHAIN, Chain, IntegerConvolution
+from abut.ir.operations import NO_CHAIN, Chain, IntegerConvolution, Sweep
 from abut.ir.sizes import is_multiple
 from abut.ir.spec import INT32, Array, ceil_divide, round_up
+from abut.ir.view import View
 from abut.lang import type_of
 
 _SIGN_BITS = int(np.uint32(0x8080_8080).view(INT32))
 
 
 def lower_for_gpu(context: Context, work: IntegerConvolution, instruction: Dot) -> None:
-    source, (groups, _, _, channels, outputs) = work.source, work.weights.shape
+    source, (groups, height, width, channels, outputs) = work.source, work.weights.shape
     words = ceil_divide(channels, 4)
 
     def in_words(weights: Array) -> Array:
@@ -29,7 +30,12 @@ def lower_for_gpu(context: Context, work: IntegerConvolution, instruction: Dot) 
         )
 
     is_aligned = all(is_multiple(n, 4) for n in (channels, source.offset, *source.strides[:4]))
-    if is_aligned and source.is_contiguous_along(4) and not work.before.formula.terms:
+    is_ready = is_aligned and source.is_contiguous_along(4) and not work.before.formula.terms
+    if not is_ready and height * width > 1:  # or each tap would pack the same pixel again
+        whole = View.dense((*source.shape[:4], 4 * words), work.zero.dtype)
+        source = whole._replace(shape=source.shape)
+        context.sweep(context, Sweep(source=work.source, target=source, before=work.before))
+    if is_ready or height * width > 1:
         source = source.restride((*source.shape[:4], words), (*source.strides[:4], 4))
         before = Chain.of(lambda x: x ^ _SIGN_BITS) if instruction.shift(source.dtype) else NO_CHAIN
         work = replace(work, source=source._replace(dtype=INT32), before=before)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from abut.compute.integer.dots import Dot
 from abut.compute.integer.patch import Block, Patch, Staging
-from abut.compute.product.tile import Lookahead, Panels, row_tiles
+from abut.compute.product.tile import LINE, Lookahead, Panels, row_tiles
 from abut.compute.strips import Fused, Fusion, Strip, row_at, windows
 from abut.lang import (
     I32,
@@ -84,7 +84,7 @@ def convolve_bytes(
         weights = k.reads("weights", I32).at(group) + first_output * runs * words
         for vectors, masked in panels.shapes(k, target.extent(4) - first_output):
             if instruction.has_tiles:
-                _multiply_tiles(k, vectors, corner, steps[1], offsets, weights, sums, count)
+                _multiply_tiles(k, loop, vectors, corner, steps[1], offsets, weights, sums, count)
             else:
                 _multiply(k, loop, panels, vectors, offsets, weights, sums, count)
             finish(k, after, block, sums, sums_pitch, first_output, vectors, panels, masked)
@@ -153,6 +153,7 @@ def _multiply(
 
 def _multiply_tiles(
     k: Builder,
+    loop: Loop,
     vectors: int,
     corner: Pointer,
     step: Value,
@@ -163,7 +164,10 @@ def _multiply_tiles(
 ) -> None:
     """Tiles 0 to 3 hold sums, 4 and 5 pixels, and 6 and 7 weights."""
     tiles, (runs, words), side = Tiles(k), k.sizes("terms", 2), TILE_BYTES // 4
-    width = vectors * side
+    width, rounds = vectors * side, (count + (2 * TILE_ROWS - 1)) // (2 * TILE_ROWS)
+    # Each turn prefetches an even share of the next panel.
+    lines = (TILE_ROWS * min(vectors, 2) + (rounds - 1)) // rounds
+    ahead = k.variable(runs * words * width)
     for left in range(0, vectors, 2):
         across = range(min(vectors - left, 2))
         for first, height in row_tiles(k, count, (2 * TILE_ROWS, TILE_ROWS)):
@@ -180,6 +184,9 @@ def _multiply_tiles(
                         if not row:
                             tiles.load(6 + column, factors + column * side, 4 * width)
                         tiles.dot(2 * row + column, 4 + row, 6 + column)
+                    for _ in k.range(lines) if loop.prefetches else ():
+                        Host(k).prefetch(weights + ahead.value, level=2)
+                        ahead.value += LINE
             for row, column in places:
                 place = sums + (first + row * TILE_ROWS) * width + (left + column) * side
                 tiles.store(2 * row + column, place, 4 * width)

@@ -33,10 +33,12 @@ class Layer(NamedTuple):
     staging_cycles: float  # for each byte of a patch
 
 
-def choose_panels(outputs: int, instruction: Dot, device: Target) -> Panels:
+def choose_panels(outputs: int, words: int, instruction: Dot, device: Target) -> Panels:
     """The widest that leave no narrow one over. They serve every plan, so weights are held once."""
     total = ceil_divide(outputs, device.lanes)
-    widths = (4, 3) if device.registers >= 32 else (2,)
+    # AMX waits for large weights, so more threads should share the reading of them.
+    is_heavy = instruction.has_tiles and 4 * words * outputs > device.core_cache // 8
+    widths = (4, 3) if device.registers >= 32 and not is_heavy else (2,)
     vectors = min(total, next((n for n in widths if total % n != 1), widths[0]))
     last, is_ragged = total % vectors or vectors, outputs % device.lanes > 0
     # Two instructions to a product need a register between them.

@@ -201,7 +201,10 @@ def _woven(batch: Batch, group: int, target: Target) -> Choice | None:
             and all(map(is_shared, [batch.slots[woven], *(axis[woven] for axis in outer)]))
             and _advances(batch.offsets[woven], group, np.multiply(extents[:-1], row[woven]))
         ):
-            kernel = move_woven(conversion, target.vector_bytes, widths, woven)
+            # Many short runs, as in a shuffle of channels, would each be too short for a vector.
+            is_short = outer and largest(rows.extent) < conversion.lanes(target.vector_bytes)
+            vector_bytes = 16 if is_short else target.vector_bytes
+            kernel = move_woven(conversion, vector_bytes, widths, woven)
             return Choice(kernel, batch, group, tile=(64, max(extents)))
     return None
 

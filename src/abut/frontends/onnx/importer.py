@@ -187,6 +187,9 @@ class _Importer:
         ]
         if any(value.dtype is None for value in node.reads()):
             self._forget_ranks(node)
+        if op == "Transpose" and node.result.rank is None and "perm" in attributes:
+            node.result.rank = len(attributes["perm"])  # which the rule checks
+            self._types.pop(node.result)
         if not domain and (result := self._shortcuts.result(place.assembler, node)) is not None:
             return [result]
         is_narrow = op in _CONVERSIONS and not all(map(is_computable, node.reads() + node.writes()))
