@@ -3,6 +3,7 @@
 import itertools
 import re
 
+import ml_dtypes
 import numpy as np
 from cases import single
 from oracle import expected, model_of, node, normal, parsed
@@ -95,6 +96,7 @@ CONSTANTS = {
     "same": (0, 20, 20, 3, 3),
     "point": (0, 20, 20, 1, 1),
     "wide": (0, 9, 40, 1, 1),
+    "half": (0, 20, 40, 1, 1),
     "wider": (0, 9, 60, 1, 1),
     "each": (0, 20, 1, 3, 3),
     "up": (1, 20, 7, 3, 3),
@@ -105,6 +107,7 @@ CONSTANTS = {
     "low": np.float32(-0.4),
     "high": np.float32(1.3),
     "twice": np.float32([1, 1, 2, 2]),
+    "rim": [0, 0, 0, 1, 0, 0, 1, 2],
     "pairs": [0, 0, -1],
 }
 NETWORKS = {
@@ -125,19 +128,20 @@ NETWORKS = {
     "classifier": """b:4 = GlobalMaxPool(a); c:4 = Flatten(b);
         y:3 = Gemm<transB = 1>(c, head, five)""",
     "upsampling": "b:4 = Resize(a, , twice); y:3 = ConvTranspose<strides = [2, 2]>(b, up)",
+    "padding": "b:4 = Pad(a, rim); y:3 = Conv<strides = [2, 2]>(b, same)",
     "views": """b, c = Split<axis = 1, num_outputs = 2>(a); d:4 = Concat<axis = 2>(c, b);
         e:3 = Reshape(d, pairs); y:3 = Transpose<perm = [0, 2, 1]>(e)""",
 }
 
 
-def network(name, dtype=U8, shape="2, 3, 9, 11"):
-    text = START + NETWORKS[name]
+def network(body, dtype=U8, shape="2, 3, 9, 11"):
+    text = START + body
     used = {key: x for key, x in CONSTANTS.items() if re.search(rf"\b{key}\b", text)}
     return qdq_model(f"float[{shape}] x", text, dtype, **used)
 
 
 def network_case(name, dtype):
-    model, inputs = network(name, dtype), {"x": normal(2, 3, 9, 11)}
+    model, inputs = network(NETWORKS[name], dtype), {"x": normal(2, 3, 9, 11)}
     return model, inputs, expected(model, inputs)["y"]
 
 
@@ -162,6 +166,23 @@ def block_product(shape, outputs, bits=4, size=32, zeros=None, level=0):
     names = f"a b s {'z' if zeros else '-'} - c"
     nodes = [node("MatMulNBits", names, "y", domain="com.microsoft", **options)]
     result = x @ weights.reshape(outputs, -1)[:, :depth].T + constants["c"]
+    return model_of(nodes, {"a": x}, "y", constants), {"a": x}, result.astype(np.float32)
+
+
+def dequantized_blocks(depth, outputs, dtype, has_zeros):
+    """Weights in ONNX's own form for blocks."""
+    limits, count, x = ml_dtypes.iinfo(dtype), -(-depth // 32), normal(3, depth)
+    weights, zeros = (
+        np.random.default_rng(rows).integers(int(limits.min), int(limits.max) + 1, (rows, outputs))
+        for rows in (depth, count)
+    )
+    constants = {"w": weights.astype(dtype), "s": normal(count, outputs), "z": zeros.astype(dtype)}
+    each = [np.repeat(table, 32, 0)[:depth] for table in (zeros * has_zeros, constants["s"])]
+    nodes = [
+        node("DequantizeLinear", "w s" + " z" * has_zeros, "b", axis=0, block_size=32),
+        node("MatMul", "a b", "y"),
+    ]
+    result = x @ ((weights - each[0]) * each[1])
     return model_of(nodes, {"a": x}, "y", constants), {"a": x}, result.astype(np.float32)
 
 
@@ -202,5 +223,8 @@ CASES = {
     "8 bits": block_product((5, 64), 20, 8, zeros=np.float32),
     "8 bits, rounded": block_product((1, 64), 20, 8, level=4),
     "8 bits, rounded, with zeros": block_product((2, 64), 20, 8, 16, U8, level=4),
+    "blocks of int4": dequantized_blocks(100, 37, ml_dtypes.int4, False),
+    "blocks of uint4": dequantized_blocks(64, 16, ml_dtypes.uint4, True),
+    "blocks of int8": dequantized_blocks(70, 20, S8, True),
     "2 bits, rounded": block_product((9, 80), 48, 2, 16, U8, level=4),
 }

@@ -1,11 +1,13 @@
 """Quantised models: exact on every device and processor, in bytes, and with few steps."""
 
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from cases import single
 from hypothesis import given, settings
@@ -14,6 +16,7 @@ from oracle import assert_close, check, copied, expected, normal, poison
 from quantized_cases import (
     CASES,
     NETWORKS,
+    PADDED,
     S8,
     U8,
     block_product,
@@ -37,7 +40,7 @@ from abut.lang import trace
 
 def assert_right(model, actual, wanted):
     """Only products in blocks add up floats."""
-    if model.graph.node[0].op_type == "MatMulNBits":
+    if model.graph.node[-1].op_type in ("MatMul", "MatMulNBits"):
         assert_close({"y": actual}, {"y": wanted})
     else:
         np.testing.assert_array_equal(actual, wanted, strict=True)
@@ -79,6 +82,91 @@ def test_any_window(data):
     check_case(*integer_convolution(shape, group * outputs, window, group=group, **options))
 
 
+# Each keeps the shape of its inputs {0} and {1}. {n} tells its own values from the others'.
+LAYERS = [
+    "v{n}:{s} = Conv({0}, point, bias)",
+    f"t{{n}} = Conv<{PADDED}>({{0}}, same); v{{n}}:{{s}} = Relu(t{{n}})",
+    f"v{{n}}:{{s}} = Conv<{PADDED}, group = 20>({{0}}, each)",
+    f"v{{n}}:{{s}} = MaxPool<kernel_shape = [3, 3], {PADDED}>({{0}})",
+    "v{n}:{s} = AveragePool<kernel_shape = [2, 2], pads = [0, 1, 1, 0]>({0})",
+    "v{n}:{s} = Add({0}, {1})",
+    "v{n}:{s} = Sub({0}, {1})",
+    "v{n}:{s} = Mul({0}, {1})",
+    "t{n} = Add({0}, {1}); u{n} = Add(t{n}, {0}); v{n}:{s} = Clip(u{n}, low, high)",
+    "v{n}:{s} = LeakyRelu<alpha = 0.25>({0})",
+    "t{n}:{s} = GlobalMaxPool({0}); v{n}:3 = Add({1}, t{n})",
+    "t{n}:{s} = Concat<axis = 1>({0}, {1}); v{n}:3 = Conv(t{n}, half)",
+    "t{n} = Concat<axis = 1>({0}, {1}); u{n} = Mul(t{n}, g40); w{n}:{s} = Relu(u{n}); "
+    "v{n}:3 = Conv(w{n}, half)",
+    "t{n}:{s} = Concat<axis = 1>({0}, {1}); u{n}, v{n} = Split<axis = 1, num_outputs = 2>(t{n})",
+]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_networks(seed):
+    pick, names, lines = random.Random(seed), ["a"], []
+    for number in range(pick.randint(2, 8)):
+        reads, step = (names[-1], pick.choice(names)), pick.choice(["3", "3b", "4", "4b", "5"])
+        lines.append(pick.choice(LAYERS).format(*pick.sample(reads, 2), n=number, s=step))
+        names.append(f"v{number}")
+    lines.append(f"y = Add({names[-1]}, {pick.choice(names)})")
+    model, inputs = network("; ".join(lines), pick.choice([U8, S8])), {"x": normal(2, 3, 9, 11)}
+    check_case(model, inputs, expected(model, inputs)["y"])
+
+
+def test_a_branch_multiplies_by_weights_from_outside():
+    text = """i:5 = Identity(x); y = If(c) <
+        then_branch = yes () => (float[1, 6, 4, 5] p) {
+            q = DequantizeLinear(i_stored, s5, z5) p = Conv(q, w) },
+        else_branch = no () => (float[1, 6, 4, 5] n) { m = Neg(i) n = Conv(m, w) } >"""
+    model = qdq_model("float[1, 3, 4, 5] x, bool c", text, w=(0, 6, 3, 1, 1))
+    for choice in (True, False):
+        report = check(model, {"x": normal(1, 3, 4, 5), "c": np.array(choice)})
+    assert report.notes == ["1 of the products with quantised weights run in 32 bits"]
+
+
+STEP, WEIGHTS = np.float32(0.05), {"b": stored(S8, 24, 10) // 2, "c": np.abs(normal(10))}
+PAIR = {"b": STEP, "c": U8(99)}
+MICROSOFT = {
+    "DynamicQuantizeMatMul": ({"a": (2, 3, 24)}, WEIGHTS | {"e": normal(10)}, {}),
+    "MatMulIntegerToFloat": (
+        {"a": stored(U8, 3, 24)},
+        {"b": WEIGHTS["b"], "c": STEP, "d": WEIGHTS["c"], "e": U8(7), "g": normal(10)},
+        {},
+    ),
+    "QLinearWhere": (
+        {"a": normal(4, 9) > 0, "b": stored(U8, 4, 9), "e": stored(U8, 9)},
+        {"c": STEP, "d": U8(9), "f": STEP / 3, "g": U8(99), "h": STEP * 0.7, "i": U8(60)},
+        {},
+    ),
+    "QLinearSoftmax": (
+        {"a": stored(U8, 2, 3, 4)},
+        PAIR | {"d": np.float32(1 / 256), "e": U8(0)},
+        {"axis": 1},
+    ),
+    "DynamicQuantizeLSTM": (
+        {"a": (5, 2, 6)},
+        {"b": stored(S8, 2, 6, 16) // 2, "c": stored(S8, 2, 4, 16) // 2, "d": normal(2, 32)}
+        | dict.fromkeys("ik", np.abs(normal(2, 16)) / 200)
+        | dict.fromkeys("jl", np.zeros((2, 16), S8)),
+        {"hidden_size": 4, "direction": "bidirectional"},
+    ),
+}
+
+
+@pytest.mark.parametrize("op", MICROSOFT)
+def test_operators_of_onnx_runtime(op, device):
+    inputs, constants, attributes = MICROSOFT[op]
+    model, inputs = single(op, inputs, constants, domain="com.microsoft", **attributes)
+    if op == "QLinearSoftmax":  # whose attribute has the name of one of the helper's arguments
+        model.graph.node[0].attribute.append(onnx.helper.make_attribute("opset", 11))
+    actual, wanted = abut.load(model, device=device).run(inputs), expected(model, inputs)
+    if wanted["y"].dtype == U8:  # ONNX Runtime has approximations of its own for these
+        assert np.abs(actual["y"].astype(int) - wanted["y"]).max() <= 1
+    else:  # and it also rounds the LSTM's inputs and states
+        assert_close(actual, wanted, 1e-2 if "LSTM" in op else 2e-5)
+
+
 SAMPLE = (
     *("pointwise", "3x3", "extremes", "first layer", "signed, with zeros", "depthwise"),
     *("requantised", "requantised, signed", "table", "dense block", "pools", "4 bits, rounded"),
@@ -107,7 +195,7 @@ def test_older_processors(limit):
 def test_compiles_for_other_processors(triple, features, instruction):
     other = processor.Processor.with_features(triple, "generic", features)
     target = Target("cpu", other.vector_bytes, 4, other.registers, 1 << 20, 8 << 20, other.features)
-    for name in ("3x3", "table"):
+    for name in ("3x3", "join of a shared part"):
         steps = lower(new_context(target, PackedWeights()), plan_of(CASES[name][0]).operations)
         sources = [render(trace(step.kernel), other) for step in steps]
         assert any(instruction in source for source in sources)
@@ -143,7 +231,7 @@ def test_a_part_that_is_needed_in_two_scales_is_reported_as_copied():
 
 @pytest.mark.parametrize("name", ["residual", "clipped", "dense block", "pools", "upsampling"])
 def test_changing_shapes(name, device, plans):  # noqa: F811
-    model = network(name, shape="N, 3, H, W")
+    model = network(NETWORKS[name], shape="N, 3, H, W")
     loaded, sizes = (
         abut.load(model, device=device),
         np.random.default_rng(0).integers(2, 40, (14, 3)),
@@ -164,7 +252,11 @@ def test_changing_rows(level, device):
 
 
 def test_weights_stay_narrow():
-    for name, most in (("4 bits", 70 * 96 * 5 // 8), ("matrix", 100 * 83)):
+    for name, most in (
+        ("4 bits", 70 * 96 * 5 // 8),
+        ("blocks of int4", 128 * 37 * 5 // 8),
+        ("matrix", 100 * 83),
+    ):
         (step,) = [x for x in plan_of(CASES[name][0]).steps if "weights" in x.arguments]
         held = [
             step.arguments[key].nbytes for key in ("weights", "scales") if key in step.arguments

@@ -22,6 +22,7 @@ from abut.operators.joining import padded
 from abut.operators.registry import formula, rule
 from abut.operators.scope import Scope, scalar
 
+BLOCK_SIZES = (16, 32, 64, 128, 256)  # of a product's weights
 WIDENINGS = ("Center", "Dequantize", "DequantizeLinear")
 LEAST_STEPS = -(2.0**22)  # saturate in every type, and can still be rounded
 
@@ -145,7 +146,7 @@ def block_product(
     *,
     depth: int,
     bits: int,
-    may_round: bool,
+    may_round: bool = False,
     after: Chain = NO_CHAIN,
 ) -> View:
     """The constants are (column, block, word) and (column, block), and are known to fit."""

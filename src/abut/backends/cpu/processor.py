@@ -67,7 +67,7 @@ def host_processor() -> Processor:
 def _may_use_tiles() -> bool:
     """Linux saves AMX's registers only for a process that has asked."""
     words = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*words) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*words)
 
 
 def _description() -> bytes:

@@ -91,7 +91,7 @@ def _lower_as_sweeps(context: Context, work: BlockProduct) -> None:
         field = apply("shift_right", word, shift) & (1 << work.bits) - 1
         return (field.cast(FLOAT32) - zero.cast(FLOAT32)) * scale
 
-    shifts = View.of_constant(np.arange(0, 32, work.bits, INT32)).with_unit_axes((1, 2, 3))
+    shifts = View.of_constant(np.arange(0, 32, work.bits, dtype=INT32)).with_unit_axes((1, 2, 3))
     zeros = (
         dense(work.zeros) if work.zeros else View.of_constant(np.array(1 << work.bits - 1, INT32))
     )

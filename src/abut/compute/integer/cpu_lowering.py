@@ -20,7 +20,7 @@ from abut.ir.view import View
 from abut.lang import TILE_BYTES, TILE_ROWS, type_of
 
 _FEW_CHANNELS = 4
-_SHORT_RUN = 6  # words, that are unrolled
+_SHORT_RUN = 24  # vectors of weights, that are unrolled
 _COPY_CYCLES, _TERM_CYCLES = 0.05, 0.02  # to stage a byte, and for each term of a prologue
 
 
@@ -67,20 +67,20 @@ def lower_for_cpu(context: Context, work: IntegerConvolution, instruction: Dot) 
     layout = (instruction, panels, runs)
     weights = context.pack(work.weights, layout, lambda x: packed(x, panels, in_words))
 
-    pixel_bytes, halo = down.stride * across.stride * pitch * size, max(down.reach - down.stride, 0)
+    pixel_bytes, halo = down.stride * across.stride * pitch * size, (down.reach - 1) // down.stride
     cycles = _COPY_CYCLES + _TERM_CYCLES * len(before.formula.terms)
-    layer = Layer(*target.shape, runs * words, pixel_bytes, ceil_divide(halo, down.stride), cycles)
+    layer = Layer._make([*target.shape, runs * words, pixel_bytes, halo, cycles])
     lines, columns = choose_block(layer, panels, instruction, device)
     patch_columns = columns + (across.reach - 1) // across.stride
     row_pitch = patch_columns * across.stride * pitch
-    plane_pitch = round_up((lines + (down.reach - 1) // down.stride) * row_pitch + SLACK, 64)
+    plane_pitch = round_up((lines + halo) * row_pitch + SLACK, 64)
     pixels = lines * patch_columns + OVERHANG
     tables_start = pixels * panels.width * 4
     patch_start = round_up(tables_start + (runs + pixels) * 8, 64)
     patch_bytes = (down.stride * plane_pitch + OVERHANG * across.stride * pitch) * size
 
     after, others = fuse("after", work.after, passing=INT32)
-    is_short = words <= _SHORT_RUN and not instruction.has_tiles
+    is_short = words * max(panels.vectors, 2) <= _SHORT_RUN and not instruction.has_tiles
     prefetches = not is_short and groups * outputs > panels.width
     loop = Loop(type_of(instruction.operand), words * is_short, prefetches)
     blocks = (ceil_divide(target.shape[1], lines), ceil_divide(target.shape[2], columns))

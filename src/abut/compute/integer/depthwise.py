@@ -161,7 +161,8 @@ def lower_in_floats(context: Context, work: IntegerConvolution) -> None:
     zeros = np.broadcast_to(work.weight_zeros.values(), (work.weights.shape[0], 1))[:, 0]
 
     def centered(weights: Array) -> Array:
-        return weights[..., 0, 0].transpose(1, 2, 0).astype(FLOAT32) - zeros
+        table: Array = weights[..., 0, 0].transpose(1, 2, 0).astype(FLOAT32) - zeros
+        return table
 
     table = context.pack(work.weights, ("centered", zeros.tobytes()), centered)
     zero = work.zero.broadcast(work.source.shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from abut.ir.operations import Chain, Convolution, Window
 from abut.ir.sizes import all_always, is_multiple, is_open, mean
 from abut.ir.spec import FLOAT32, Array, ceil_divide
 from abut.ir.view import View, merge_axes
+
+_Product = TypeVar("_Product", bound=Convolution)
 
 
 def is_dilated(work: Convolution) -> bool:
@@ -31,7 +34,7 @@ def is_pointwise(work: Convolution) -> bool:
     )
 
 
-def with_long_rows(work: Convolution) -> Convolution:
+def with_long_rows(work: _Product) -> _Product:
     """Where there is no window, pixels that are evenly spaced in every view make one row."""
     if not is_pointwise(work):
         return work

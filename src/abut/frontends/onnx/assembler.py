@@ -44,6 +44,7 @@ class Totals:
     has_widened: bool = False
     folded_bytes: int = 0
     names: Counter[str] = field(default_factory=Counter)
+    waiting: dict[Value, Node] = field(default_factory=dict)  # weights that are not widened yet
 
 
 class Assembler:
@@ -73,6 +74,9 @@ class Assembler:
         """`value`, or an input in its place if it belongs to a network around this one."""
         if value in self._own or value.constant is not None:
             return value
+        if (maker := self.totals.waiting.get(value)) is not None:  # so that it stays a constant
+            self._append(replace(maker, outputs=[twin := replace(value)]), True)
+            return twin
         if value not in self.captures:
             inner = Value(value.name, value.dtype, value.rank, is_static=value.is_static)
             self.captures[value] = inner
@@ -175,7 +179,7 @@ class Assembler:
         self._own.update(writes)
         is_constant = folds and all(value.constant is not None for value in reads)
         if is_constant and _is_weight(node):
-            node.result.shape = node.data.constant.shape
+            node.result.shape, self.totals.waiting[node.result] = node.data.constant.shape, node
         elif is_constant:
             try:
                 self._define(writes, folded_node(node))

@@ -23,6 +23,7 @@ from abut.frontends.onnx import (  # noqa: F401 (some only fill the table of rew
 )
 from abut.frontends.onnx.assembler import Assembler, Totals, is_computable, is_half
 from abut.frontends.onnx.ordering import named_in_order
+from abut.frontends.onnx.quantized import as_bytes
 from abut.frontends.onnx.reading import Content, weights_of
 from abut.frontends.onnx.shortcuts import Shortcuts
 from abut.frontends.onnx.upgrades import has_operator, upgrade
@@ -166,6 +167,8 @@ class _Importer:
         if (domain, op) == ("", "Constant"):
             return [Value.of(output, schemas.constant_of(attributes)) for output in proto.output]
         opset, rewrite = place.opsets[domain], rewriting.REWRITES.get((domain, op))
+        if op == "DequantizeLinear" and all(x is None or x.constant is not None for x in inputs):
+            inputs = [x and as_bytes(x, place.assembler.totals.keep) for x in inputs]
         outputs = [Value(one, None) if one in used and one else None for one in proto.output]
         node = Node(op, name, list(inputs), outputs, attributes)
         if not domain and versions.is_outdated(op, opset):

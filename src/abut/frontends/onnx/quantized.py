@@ -8,13 +8,22 @@ import numpy as np
 
 from abut.frontends.onnx.assembler import is_half
 from abut.frontends.onnx.rewriting import Results, Writer, refuse, rewrite
+from abut.interop.store import Keep
 from abut.ir.dtypes import DType
 from abut.ir.errors import ModelError
 from abut.ir.network import Value
 from abut.ir.spec import FLOAT32, INT32, UINT8, Array, ceil_divide
+from abut.operators.quantization import BLOCK_SIZES
 
 MICROSOFT = "com.microsoft"
 _ONE = np.float32(1)
+
+
+def as_bytes(constant: Value, keep: Keep) -> Value:
+    """Integers of 4 or 2 bits get a byte each, in which kernels and passes can read them."""
+    if str(constant.dtype) not in ("int4", "uint4", "int2", "uint2"):
+        return constant
+    return Value.of(constant.name, keep(constant.constant.astype(f"{str(constant.dtype)[:-1]}8")))
 
 
 def _centered(w: Writer, x: Value, zero: Value | None, axis: int) -> Value:
@@ -246,7 +255,7 @@ def block_product(
     accuracy_level: int = 0,
 ) -> Value:
     refuse(g_idx=order)
-    if bits not in (2, 4, 8) or block_size not in (16, 32, 64, 128, 256) or min(K, N) < 1:
+    if bits not in (2, 4, 8) or block_size not in BLOCK_SIZES or min(K, N) < 1:
         raise ModelError(
             f"it has {K} by {N} weights of {bits} bits in blocks of {block_size}; "
             "expected some of 2, 4 or 8 bits, in blocks of a power of two from 16 to 256"
@@ -258,7 +267,7 @@ def block_product(
     tables = [words.reshape(N, count, -1), _rows("the scale", scales, x.dtype, N, count)]
     if zeros is not None and zeros.dtype == UINT8:
         packed = _rows("the zero point", zeros, UINT8, N, ceil_divide(count * bits, 8))
-        fields = (packed[..., None] >> np.arange(0, 8, bits, UINT8)) & (1 << bits) - 1
+        fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=UINT8)) & (1 << bits) - 1
         tables.append(np.ascontiguousarray(fields.reshape(N, -1)[:, :count]))
     elif zeros is not None:
         tables.append(_rows("the zero point", zeros, x.dtype, N, count))
@@ -272,7 +281,8 @@ def _rows(what: str, value: Value, dtype: DType | None, rows: int, length: int) 
     refuse(**{f"{what} as an input": value.constant is None})
     if value.dtype != dtype or value.constant.size != rows * length:
         raise ModelError(
-            f"{what} has {value.constant.size} of {value.dtype}; expected {rows} by {length} of {dtype}"
+            f"{what} has {value.constant.size} of {value.dtype}; "
+            f"expected {rows} by {length} of {dtype}"
         )
     found: Array = np.ascontiguousarray(value.constant).reshape(rows, length)
     return found

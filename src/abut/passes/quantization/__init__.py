@@ -7,10 +7,11 @@ of centred integers. These rewrites then move the arithmetic to where it fuses.
 from __future__ import annotations
 
 from abut.interop.store import Keep, release
-from abut.ir.network import Engine, Network, blamed_on
+from abut.ir.network import Engine, Network, Value, blamed_on
 from abut.operators.application import folded_node
 from abut.operators.quantization import WIDENINGS
 from abut.passes.quantization.arithmetic import requantize
+from abut.passes.quantization.blocks import multiply_blocks
 from abut.passes.quantization.moves import join_bytes, move_bytes
 from abut.passes.quantization.products import PRODUCTS, multiply_bytes
 
@@ -23,17 +24,24 @@ def keep_integers(network: Network, keep: Keep) -> list[str]:
     join_bytes(network)
     move_bytes(network)
     multiply_bytes(network)
+    multiply_blocks(network, keep)
     weights = _fold_weights(network, keep)
     requantize(network)
     count = sum(node.op in PRODUCTS and node.input(1) in weights for node in network.nodes)
     return [f"{count} of the products with quantised weights run in 32 bits"] * bool(count)
 
 
+def _is_constant(value: Value) -> bool:
+    return value.constant is not None
+
+
 def _fold_weights(network: Network, keep: Keep) -> set[object]:
     """The front end has left these, and all that follows from them alone."""
     kept, folded = [], set[object]()
     for node in network.nodes:
-        if node.engine is not Engine.SHAPES or any(x.constant is None for x in node.reads()):
+        reads = node.reads()
+        is_waiting = node.op in WIDENINGS or not folded.isdisjoint(reads)
+        if not (is_waiting and node.engine is Engine.SHAPES and all(map(_is_constant, reads))):
             kept.append(node)
             continue
         with blamed_on(node):

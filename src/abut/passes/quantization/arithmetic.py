@@ -45,6 +45,14 @@ class _Linear(NamedTuple):
         return _Linear(tuple((x, own * factor) for x, own in self.terms), self.offset * factor)
 
 
+class _Rounded(NamedTuple):
+    """Floats that can stand for stored bytes less their zero point."""
+
+    place: int
+    maker: Node
+    written: Bytes
+
+
 def requantize(network: Network) -> None:
     _unshare(network)
     with np.errstate(all="ignore"):
@@ -63,7 +71,7 @@ def _unshare(network: Network) -> None:
                 assert widening.formula is not None
                 node.before = Attachment(widening.formula, tuple(operands))
             elif value in widenings and node.is_elementwise:
-                node.inputs[place] = own = replace(value)
+                node.inputs[place] = own = replace(widenings[value].result)
                 name = f"{widenings[value].name} for {node.name}"
                 nodes.append(replace(widenings[value], name=name, outputs=[own]))
         nodes.append(node)
@@ -100,22 +108,20 @@ def _table(node: Node, tables: dict[Value, _Table]) -> _Table | None:
         if value.constant is not None and value.rank == 0:
             operands.append(value.constant)
         elif value in tables or (value.dtype in BYTES and node.op == "Dequantize"):
-            own = _Table(value, np.arange(256, dtype=np.uint8).view(value.dtype))
+            own = _Table(value, np.arange(256, dtype=np.uint8).view(np.dtype(value.dtype)))
             source, entries = tables.get(value, own)
             sources.add(source)
             operands.append(entries)
         else:
             return None
     assert node.formula is not None
-    return _Table(*sources, evaluate(node.formula, operands)) if len(sources) == 1 else None
+    return _Table(sources.pop(), evaluate(node.formula, operands)) if len(sources) == 1 else None
 
 
 def _linearize(network: Network) -> None:
     uses = Counter(x for node in network.nodes for x in node.reads()) + Counter(network.outputs)
     known: dict[Value, _Linear] = {}
-    rounded: dict[
-        Value, tuple[int, Node, int]
-    ] = {}  # its place, how it is made, and its zero point
+    rounded: dict[Value, _Rounded] = {}
     nodes: list[Node] = []
     for node in network.nodes:
         nodes.append(node)
@@ -126,21 +132,19 @@ def _linearize(network: Network) -> None:
             # Bytes that only this reads need not be narrowed and widened again. One tensor can be
             # so, since only its producer's kernel takes the rest of the work.
             if fresh := [rounded[x] for x, _ in linear.terms if x in rounded]:
-                _, maker, zero = max(fresh, key=lambda entry: entry[0])
-                linear = _with_rounded(linear, maker, zero)
-                nodes.insert(-1, maker)
+                linear = _with_rounded(linear, latest := max(fresh))
+                nodes.insert(-1, latest.maker)
             nodes[-1] = _requantizing(node.name, linear, written, is_stored=True)
             if uses[node.result] == 1:
                 maker = _requantizing(node.name, linear, written, is_stored=False)
-                maker.attributes["stands_for"] = node.result
-                rounded[node.result] = (len(nodes), maker, written.zero)
+                rounded[node.result] = _Rounded(len(nodes), maker, written)
         elif uses[node.result] == 1 and (found := _linear(node, known)):
             known[node.result] = found
     install(network, nodes)
 
 
-def _with_rounded(linear: _Linear, maker: Node, zero: int) -> _Linear:
-    old = maker.attributes["stands_for"]
+def _with_rounded(linear: _Linear, rounded: _Rounded) -> _Linear:
+    _, maker, (old, _, zero) = rounded
     terms = tuple((maker.result if x is old else x, factor) for x, factor in linear.terms)
     return linear._replace(terms=terms, offset=linear.offset + dict(linear.terms)[old] * zero)
 

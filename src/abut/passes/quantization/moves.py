@@ -38,6 +38,9 @@ def move_bytes(network: Network) -> None:
             continue  # `join_bytes` does better
         elif _picks(node) and all(part and part.meaning == first.meaning for part in parts):
             reals = node.outputs
+            if node.op == "Pad":
+                fill = Value.of(node.name, np.array(first.zero, first.stored.dtype))
+                node.inputs[2:3] = [fill]
             node.inputs[: len(parts)] = [part and part.stored for part in parts]
             node.outputs = [x and Value(x.name, first.stored.dtype, x.rank) for x in reals]
             for real, stored in zip(filter(None, reals), node.writes(), strict=True):
@@ -47,6 +50,10 @@ def move_bytes(network: Network) -> None:
 
 
 def _picks(node: Node) -> bool:
+    if node.op == "Pad":
+        return node.input(1) is not None and (
+            not node.input(2) or bool(np.all(node.constant(2) == 0))
+        )
     if node.op == "Resize":
         crops = node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
         return node.attributes.get("mode", "nearest") == "nearest" and not crops

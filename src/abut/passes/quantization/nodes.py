@@ -27,7 +27,7 @@ class Bytes(NamedTuple):
 
 def bytes_of(node: Node | None, op: str) -> Bytes | None:
     """What a Dequantize reads or a Quantize writes, if it has one constant, positive scale."""
-    if node is None or node.op != op or not node.is_elementwise:
+    if node is None or node.op != op:
         return None
     stored, real = (node.result, node.data) if op == "Quantize" else (node.data, node.result)
     scale, zero, *_ = (*(value.constant for value in node.reads()[1:]), 0)

@@ -69,7 +69,7 @@ def _weights(product: Node, node: Node | None) -> _Weights | None:
         stored.shape[axis],
         node.attributes.get("axis", 1) in (axis, axis - stored.ndim),
     )
-    if not all(np.size(x) == 1 or (along and x.shape == (outputs,)) for x in (scales, zeros)):
+    if not all(np.size(x) == 1 or (along and np.shape(x) == (outputs,)) for x in (scales, zeros)):
         return None
     if node.op != "Center" and stored.size // outputs > _MOST_TERMS:
         return None
@@ -91,7 +91,8 @@ def _integer_product(
 ) -> list[Node]:
     result, bias = node.result, node.input(2)
     inputs: list[Value | None] = [stored, weights.stored, zero, Value.of("zeros", weights.zeros)]
-    if bias is not None and (bias.constant is None or not _is_plain_bias(bias.constant, weights)):
+    shapes = [(weights.outputs,), *[(1, weights.outputs)] * (node.op == "Gemm")]
+    if bias is not None and (bias.constant is None or bias.constant.shape not in shapes):
         return [node]
     sums = Value(result.name, INT32, result.rank)
     if node.op in ("Gemm", "MatMul"):
@@ -112,10 +113,6 @@ def _integer_product(
         )
     nodes[-1].outputs = [result]
     return nodes
-
-
-def _is_plain_bias(bias: Array, weights: _Weights) -> bool:
-    return bias.shape == (weights.outputs,)
 
 
 def _scaling(product: Node, reader: Node, weights: _Weights) -> Node | None:
