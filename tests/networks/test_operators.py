@@ -131,8 +131,7 @@ def test_qdq_model(device):
         "ws": floats(1 / 128, 1 / 256),
     }
     report = check_nodes(nodes, {"x": normal(2, 4, 5, 5)}, "y", constants, device)
-    assert copied(report) == {"j": 0}
-    assert "float32" in " ".join(report.notes)
+    assert (copied(report), report.notes) == ({"j": 0}, [])
 
 
 def test_float16_model(device):

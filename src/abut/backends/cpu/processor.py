@@ -24,6 +24,7 @@ _LIMITS = {
     "sse": ("x86-64", "sse2"),
 }
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # of Linux on x86-64
+_CAPABILITIES, _DOT_PRODUCTS = 16, 1 << 20  # of Linux on Arm
 _IDENTITY = (b"vendor_id", b"cpu family", b"model", b"stepping", b"flags")  # in /proc/cpuinfo
 
 
@@ -61,7 +62,16 @@ def host_processor() -> Processor:
         return Processor.with_features(triple, *_LIMITS[limit])
     if "amx-int8" in features and not _may_use_tiles():
         features -= {"amx-int8"}
+    if triple.startswith(("aarch64", "arm64")) and _has_dot_products():
+        features, settings = features | {"dotprod"}, f"{settings},+dotprod".lstrip(",")
     return Processor(triple, name, features, settings)
+
+
+def _has_dot_products() -> bool:
+    """LLVM does not list Arm's among the host's features. All of Apple's processors have them."""
+    if sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_CAPABILITIES)) & _DOT_PRODUCTS)
+    return sys.platform == "darwin"
 
 
 def _may_use_tiles() -> bool:
