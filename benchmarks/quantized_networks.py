@@ -3,8 +3,8 @@
 python benchmarks/quantized_networks.py FOLDER [NAME.FORM ...] [--device NAME] [--threads N]
 
 Each engine has a process of its own, since a peer may crash, and they take turns. An error is the
-relative distance from the float model's results. A peer that is twice as far off as ONNX Runtime
-has no time.
+relative distance from the float model's results. A peer that is half again as far off as ONNX
+Runtime has no time.
 """
 
 import argparse
@@ -81,8 +81,9 @@ def rows(model, options):
         times, results = measure(paths, inputs, options)
         wanted = onnx_runtime(original, options.threads)(inputs)
         errors = {one: error_of(found[:1], wanted[:1]) for one, found in results.items()}
-        limit = 2 * errors[PEERS[0]]
-        assert errors["abut"] < limit, (model, errors)
+        gap = error_of(results["abut"][:1], results[PEERS[0]][:1])
+        limit = 1.5 * errors[PEERS[0]]
+        assert max(gap, errors["abut"]) < limit and gap < 0.25, (model, errors, gap)
         times = {one: time for one, time in times.items() if errors[one] < limit}
         size = "x".join(map(str, next(iter(inputs.values())).shape))
         yield f"{model} {size}" if name in _TEXTS else model, times, errors

@@ -91,11 +91,11 @@ class Context:
 
 def _as_sweep(move: Move, device: Target) -> Sweep:
     """The moves' own kernels are chosen by their sizes, but a sweep serves any."""
-    source, target, *quants = move
-    if source.dtype == target.dtype and not any(quants):
+    source, target = move.source, move.target
+    if source.dtype == target.dtype:
         rank = len(source.shape)
         return Sweep(source=source.as_words(rank), target=target.as_words(rank))
-    is_plain = not any(quants) and {source.dtype.kind, target.dtype.kind} <= set("biuf")
+    is_plain = {source.dtype.kind, target.dtype.kind} <= set("biuf")
     if not is_plain or not can_cast(source.dtype, target.dtype, device):
         raise NeedsNumber
     chain = Chain.of(lambda x: x.cast(target.dtype))

@@ -10,6 +10,7 @@ from typing import Any
 from abut.ir.control import Repeat, leaves, walk
 from abut.ir.network import Engine, Network, Node, Value
 from abut.ir.operations import Copy, Sweep
+from abut.ir.spec import TRANSLATION
 from abut.model import wording
 from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
 from abut.passes.arena import live_bytes
@@ -140,7 +141,11 @@ def _joins(plan: StretchPlan) -> list[JoinReport]:
         reasons[obstacle.label][obstacle.reason] = None
     for work in leaves(plan.operations):
         # A part with other readers gets a step that does nothing but bring it to the join's scale.
-        if isinstance(work, Sweep) and PART in work.label and len(work.sources()) == 2:
+        if (
+            isinstance(work, Sweep)
+            and PART in work.label
+            and work.sources()[-1].dtype == TRANSLATION
+        ):
             copied[label := work.label.rpartition(PART)[0]] += work.target.nbytes
             reasons[label]["an input is also read in another scale"] = None
     sizes = Counter[Node]()
