@@ -8,27 +8,26 @@ from abut.compute.context import Context, fuse, traffic
 from abut.compute.halves import narrowest
 from abut.compute.integer.block_kernel import Blocks, multiply_blocks
 from abut.compute.integer.dots import dot_of
-from abut.compute.product.lowering import lower_convolution
+from abut.compute.product.gpu_kernel import LANES, Fields
+from abut.compute.product.gpu_lowering import emit_tiled
 from abut.compute.product.panels import packed
 from abut.compute.product.tile import Panels
-from abut.ir.formula import Symbol, apply
-from abut.ir.operations import BlockProduct, Chain, Convolution, Sweep
-from abut.ir.sizes import is_open, least, mean
-from abut.ir.spec import FLOAT32, INT32, ceil_divide
+from abut.ir.operations import BlockProduct, Convolution
+from abut.ir.sizes import is_open, least
+from abut.ir.spec import ceil_divide
 from abut.ir.step import Step
 from abut.ir.view import View
-from abut.lang import type_of
+from abut.lang import Type, type_of
 
 _VECTORS = 2  # of a panel
 _MOST_ROWS = 48  # that share one reading of the weights
-_FEW_ROWS = 4
 
 
 def lower_block_product(context: Context, work: BlockProduct) -> None:
     if context.device.is_cpu:
         _lower_for_cpu(context, work)
     else:
-        _lower_as_sweeps(context, work)
+        _lower_for_gpu(context, work)
 
 
 def _lower_for_cpu(context: Context, work: BlockProduct) -> None:
@@ -40,7 +39,7 @@ def _lower_for_cpu(context: Context, work: BlockProduct) -> None:
         words * 32 // work.bits,
         type_of(operand) if work.may_round and operand.itemsize == 1 else None,
         type_of(narrowest(work.scales, device)),
-        work.zeros and type_of(work.zeros.dtype),
+        _zero_type(work),
     )
     total = ceil_divide(outputs, device.lanes)
     vectors = min(_VECTORS, total)
@@ -79,43 +78,21 @@ def _lower_for_cpu(context: Context, work: BlockProduct) -> None:
     )
 
 
-def _lower_as_sweeps(context: Context, work: BlockProduct) -> None:
-    """Few rows unpack the weights as they add up. Many have them unpacked first, for each run."""
-    (count, words, outputs), rows, parts = work.weights.shape, work.target.shape[2], 32 // work.bits
-    shape = (parts, words, count, outputs)
+def _lower_for_gpu(context: Context, work: BlockProduct) -> None:
+    (count, _, outputs), size = work.weights.shape, work.weights.shape[1] * 32 // work.bits
 
-    def dense(view: View) -> View:
-        return context.pack(view, "dense", np.ascontiguousarray)
+    def padded(view: View) -> View:
+        ends = [(0, 0), (0, -outputs % LANES)]
+        return context.pack(view, "rows", lambda x: np.pad(x.reshape(-1, outputs), ends))
 
-    def unpacked(word: Symbol, shift: Symbol, scale: Symbol, zero: Symbol) -> Symbol:
-        field = apply("shift_right", word, shift) & (1 << work.bits) - 1
-        return (field.cast(FLOAT32) - zero.cast(FLOAT32)) * scale
+    tables = {"scales": padded(work.scales)} | ({"zeros": padded(work.zeros)} if work.zeros else {})
+    # These weights only tell the product's shape.
+    outline = work.scales.at(0, count - 1).broadcast((1, 1, 1, count * size, outputs))
+    source, fields = context.contiguous(work.source), Fields(work.bits, size, _zero_type(work))
+    product = Convolution(source=source, target=work.target, weights=outline, after=work.after)
+    weights = padded(work.weights).with_unit_axes([0])
+    emit_tiled(context, product, weights, False, tables, fields=fields)
 
-    shifts = View.of_constant(np.arange(0, 32, work.bits, dtype=INT32)).with_unit_axes((1, 2, 3))
-    zeros = (
-        dense(work.zeros) if work.zeros else View.of_constant(np.array(1 << work.bits - 1, INT32))
-    )
-    unpack = Chain.of(unpacked, shifts, dense(work.scales), zeros)
-    source = dense(work.weights.transpose((1, 0, 2)))
-    if mean(rows) > _FEW_ROWS:
-        matrix = View.dense((1, 1, 1, count * words * parts, outputs), FLOAT32)
-        target = matrix.regroup((count, words, parts, outputs)).transpose((2, 1, 0, 3))
-        unpack = unpack.map(lambda view: view.broadcast(shape))
-        context.sweep(context, Sweep(source=source.broadcast(shape), target=target, before=unpack))
-        product = Convolution(
-            source=work.source, target=work.target, weights=matrix, after=work.after
-        )
-        lower_convolution(context, product)
-        return
 
-    def kept(view: View) -> View:
-        return view.transpose((2, 0, 1, 3, 4))
-
-    x = work.source.regroup((rows, count, words, parts, 1)).transpose((0, 3, 2, 1, 4))
-    terms = unpack.then(Chain.of(Symbol.__mul__, x)).map(
-        lambda view: view.broadcast((rows, *shape))
-    )
-    source, target = source.broadcast((rows, *shape)), kept(work.target)
-    context.sweep(
-        context, Sweep(source=source, target=target, before=terms, after=work.after.map(kept))
-    )
+def _zero_type(work: BlockProduct) -> Type | None:
+    return None if work.zeros is None else type_of(work.zeros.dtype)

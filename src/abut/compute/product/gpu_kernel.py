@@ -72,6 +72,14 @@ class Packing(NamedTuple):
     zero: Type
 
 
+class Fields(NamedTuple):
+    """Of weights that are a few bits of a word each, with a scale for each block of terms."""
+
+    bits: int
+    block: int
+    zero: Type | None  # or else each is the middle of the range
+
+
 class Form(NamedTuple):
     has_window: bool  # if not, each view has all its pixels in one row
     spacing: str  # of the source's channels, as in `Access`
@@ -80,6 +88,7 @@ class Form(NamedTuple):
     has_finite_weights: bool  # in their last row, for certain
     stored: Type = F32  # of the weights
     packing: Packing | None = None
+    fields: Fields | None = None
 
     @property
     def type(self) -> Type:
@@ -97,12 +106,13 @@ def convolve(k: Builder, tile: Tile, form: Form, before: Fusion, after: Fusion) 
     target, epilogue = k.writes("target", after.result.stored), Fused(k, "after", after, 4)
     shared, terms = k.shared(form.type, tile.shared_floats), k.size("terms")
     across, down = tile.columns // tile.own_columns, tile.rows // tile.own_rows
+    weights_feed = _BlockWeights if form.fields else _Weights
 
     for (group, row_tile, column_tile), thread in k.groups(3, tile.threads):
         top, left = row_tile * tile.rows, column_tile * tile.columns
         feeds = (
             _Pixels(k, tile, form, before, shared, thread, group, top),
-            _Weights(k, tile, form, shared + tile.rows * tile.pitch, thread, group, left),
+            weights_feed(k, tile, form, shared + tile.rows * tile.pitch, thread, group, left),
         )
         for feed in feeds:
             feed.fetch(0)
@@ -215,11 +225,14 @@ class _Weights(_Feed):
         group: Value,
         left: Value,
     ) -> None:
-        super().__init__(k, tile, staged, thread, (tile.depth, tile.columns), form.stored)
+        super().__init__(
+            k, tile, staged, thread, (tile.depth, tile.columns), F32 if form.fields else form.stored
+        )
         self._weights, self._pitch = k.reads("weights", form.stored), tile.columns
-        self._first = None if form.has_finite_weights else k.variable(0)
+        self._first = None if form.has_finite_weights or form.fields else k.variable(0)
         last = self._weights.extent(2) - LANES
-        self._start = self._weights.at(group) + minimum(left + self.column, last)
+        self._form, self._output = form, minimum(left + self.column, last)
+        self._start = self._weights.at(group) + self._output
 
     def fetch(self, start: Value | int) -> None:
         if self._first is not None:
@@ -235,6 +248,25 @@ class _Weights(_Feed):
                 term = self._first.value + self.rows[number]
                 value = select(term < self._weights.extent(1), value, 0)
             slot.store(0, value)
+
+
+class _BlockWeights(_Weights):
+    """Unpacked on their way to the tile. Scales and zero points are (block, output)."""
+
+    def fetch(self, start: Value | int) -> None:
+        k, fields = self.k, self._form.fields
+        assert fields
+        each, scales = 32 // fields.bits, k.reads("scales")
+        for row, value in zip(self.rows, self.values, strict=True):
+            term = minimum(self.first_row + (start + row), k.size("terms") - 1)
+            words = self._start.load(term // each * self._weights.stride(1), LANES)
+            whole = (words >> (term % each * fields.bits).cast(I32)) & (1 << fields.bits) - 1
+            zero: Value | int = 1 << fields.bits - 1
+            if fields.zero:
+                zeros = k.reads("zeros", fields.zero).at(term // fields.block)
+                zero = zeros.load(self._output, LANES).cast(F32)
+            scale = scales.at(term // fields.block).load(self._output, LANES)
+            value.value = (whole.cast(F32) - zero) * scale
 
 
 class _Pixels(_Feed):

@@ -9,7 +9,7 @@ import numpy as np
 
 from abut.compute.context import Context, access, fuse, traffic
 from abut.compute.halves import narrowed, narrowest
-from abut.compute.product.gpu_kernel import LANES, Form, Packing, convolve
+from abut.compute.product.gpu_kernel import LANES, Fields, Form, Packing, convolve
 from abut.compute.product.gpu_tiles import Product, choose_tile
 from abut.compute.product.reshaping import is_pointwise
 from abut.ir.dtypes import DType
@@ -32,7 +32,7 @@ def has_window(work: Convolution) -> bool:
 
 def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
     """The operands of `work.before` are the same for every pixel."""
-    emit_tiled(context, work, _as_matrices(context, work.weights), has_window, None, {})
+    emit_tiled(context, work, _as_matrices(context, work.weights), has_window, {})
 
 
 def emit_tiled(
@@ -40,19 +40,23 @@ def emit_tiled(
     work: Convolution,
     weights: View,
     has_window: bool,
-    packing: Packing | None,
     arguments: dict[str, View],
+    packing: Packing | None = None,
+    fields: Fields | None = None,
 ) -> None:
     """With `packing`, zeros among the weights meet whatever lies beyond the channels."""
     source, target, each = work.source, work.target, 4 if packing and packing.source else 1
     groups, height, width, channels, outputs = work.weights.shape
-    pixels, terms = math.prod(target.shape[:3]), round_up(weights.shape[1], LANES)
+    pixels, terms = (
+        math.prod(target.shape[:3]),
+        round_up(channels if fields else weights.shape[1], LANES),
+    )
     tile = choose_tile(Product.typical(groups, pixels, outputs, terms, has_window), context.device)
-    is_finite = not packing and weights.is_constant
+    is_finite = not (packing or fields) and weights.is_constant
     is_finite = is_finite and bool(np.isfinite(work.weights.values()[..., -1:, :]).all())
     ragged = (not is_multiple(source.shape[4], each * LANES), not is_multiple(outputs, LANES))
     spacing = access(source, 0).spacing
-    form = Form(has_window, spacing, *ragged, is_finite, type_of(weights.dtype), packing)
+    form = Form(has_window, spacing, *ragged, is_finite, type_of(weights.dtype), packing, fields)
     before, inputs = fuse("before", work.before, passing=source.dtype)
     after, others = fuse("after", work.after, passing=dtype_of(form.type))
     context.steps.append(
