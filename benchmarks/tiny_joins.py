@@ -43,7 +43,9 @@ CALLS = [
 if __name__ == "__main__":
     print("| call | the library's, microseconds | abut's time over that |")
     for library, call in CALLS:
-        timers = [timeit.Timer(f"module.{call}", globals=NAMES | {"module": x}) for x in (library, abut)]
+        timers = [
+            timeit.Timer(f"module.{call}", globals=NAMES | {"module": x}) for x in (library, abut)
+        ]
         count = max(int(0.01 / min(timers[0].repeat(3, 1))), 3)
         turns = [[timer.timeit(count) / count for timer in timers] for _ in range(15)]
         theirs, ours = map(statistics.median, zip(*turns, strict=True))

@@ -71,8 +71,7 @@ These become other operators at load. An option that a rewrite lacks is an `Unsu
 |---|---|
 {rewritten}
 
-Products of quantised tensors add up exactly, in int32. Other work between a DequantizeLinear and a
-QuantizeLinear is done in float32.
+[Quantised models](quantization.md) says which of them are computed in integers.
 
 ## Through `onnx.reference`
 

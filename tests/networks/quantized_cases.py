@@ -108,6 +108,12 @@ CONSTANTS = {
     "high": np.float32(1.3),
     "twice": np.float32([1, 1, 2, 2]),
     "rim": [0, 0, 0, 1, 0, 0, 1, 2],
+    "line": (0, 20, 20, 3),
+    "back": (1, 20, 6, 3),
+    "ends": [-1, -1],
+    "starts": [-99, -99],
+    "axes": [2, 3],
+    "sides": [4, 5],
     "pairs": [0, 0, -1],
 }
 NETWORKS = {
@@ -128,6 +134,12 @@ NETWORKS = {
     "classifier": """b:4 = GlobalMaxPool(a); c:4 = Flatten(b);
         y:3 = Gemm<transB = 1>(c, head, five)""",
     "upsampling": "b:4 = Resize(a, , twice); y:3 = ConvTranspose<strides = [2, 2]>(b, up)",
+    "reversed": f"""b:4 = Slice(a, ends, starts, axes, ends); c:3 = Conv<{PADDED}>(b, same);
+        d:3b = Conv(b, point); y:3 = Add(c, d)""",
+    "repeated": """b:4 = GlobalMaxPool(a); c:4 = Expand(b, sides);
+        y:3 = Conv<pads = [1, 1, 1, 1], group = 20>(c, each)""",
+    "along a line": """b:4 = Reshape(a, pairs); c:3 = Conv<dilations = [7], pads = [9, 2]>(b, line);
+        y:2 = ConvTranspose<strides = [5], pads = [1, 0], output_padding = [3]>(c, back)""",
     "padding": "b:4 = Pad(a, rim); y:3 = Conv<strides = [2, 2]>(b, same)",
     "views": """b, c = Split<axis = 1, num_outputs = 2>(a); d:4 = Concat<axis = 2>(c, b);
         e:3 = Reshape(d, pairs); y:3 = Transpose<perm = [0, 2, 1]>(e)""",
@@ -203,6 +215,7 @@ CASES = {
     "dilated": integer_convolution(
         IMAGE, 17, (3, 3), dilations=[2, 3], strides=[3, 2], pads=[5, 7, 0, 9]
     ),
+    "far apart": integer_convolution((1, 5, 3, 3), 4, (2, 2), strides=[60_000] * 2, pads=ONES),
     "groups": integer_convolution((2, 24, 7, 8), 30, (3, 3), form="zeros", group=3, pads=ONES),
     "depthwise": integer_convolution(IMAGE, 19, (3, 3), (U8, U8), "zeros", group=19, pads=ONES),
     "depthwise, strided": integer_convolution(

@@ -104,7 +104,7 @@ def test_quantised_concat_has_its_parts_written_in_its_scale(device):
     ]
     constants = {"tenth": np.float32(0.1), "one": np.float32(1), "zero": np.uint8(9)}
     (join,) = check_nodes(nodes, {"x": normal(2, 3, 8) * 9}, "y", constants, device).joins
-    assert (join.bytes, join.copied_bytes) == (96, 0)
+    assert (join.name, join.bytes, join.copied_bytes) == ("y", 96, 0)
 
 
 def test_qdq_model(device):

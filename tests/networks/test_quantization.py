@@ -239,7 +239,8 @@ def test_changing_shapes(name, device, plans):  # noqa: F811
     for count, height, width in sizes:
         inputs = {"x": normal(1 + count % 3, 3, height, width)}
         np.testing.assert_array_equal(loaded.run(inputs)["y"], expected(model, inputs)["y"])
-    assert 0 < len(plans) < len(sizes) / 2
+    assert loaded(np.zeros((0, 3, 8, 8), np.float32)).shape[0] == 0
+    assert 0 < len(plans) <= len(sizes) / 2
 
 
 @pytest.mark.parametrize("level", [0, 4])
@@ -262,6 +263,16 @@ def test_weights_stay_narrow():
             step.arguments[key].nbytes for key in ("weights", "scales") if key in step.arguments
         ]
         assert most <= sum(held) < 1.6 * most
+
+
+def test_blocks_of_float16_models(device):
+    model, inputs, wanted = block_product((3, 64), 20)
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    for tensor in model.graph.initializer[1:]:
+        half = onnx.numpy_helper.to_array(tensor).astype(np.float16)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(half, tensor.name))
+    result = abut.load(model, device=device)(inputs["a"].astype(np.float16))
+    assert_close({"y": result}, {"y": wanted.astype(np.float16)}, 2e-3)
 
 
 def test_nan_reaches_the_result_of_a_rounded_product():

@@ -141,11 +141,8 @@ def _joins(plan: StretchPlan) -> list[JoinReport]:
         reasons[obstacle.label][obstacle.reason] = None
     for work in leaves(plan.operations):
         # A part with other readers gets a step that does nothing but bring it to the join's scale.
-        if (
-            isinstance(work, Sweep)
-            and PART in work.label
-            and work.sources()[-1].dtype == TRANSLATION
-        ):
+        reads = [view.dtype for view in work.sources()[1:]] if isinstance(work, Sweep) else []
+        if PART in work.label and reads == [TRANSLATION]:
             copied[label := work.label.rpartition(PART)[0]] += work.target.nbytes
             reasons[label]["an input is also read in another scale"] = None
     sizes = Counter[Node]()

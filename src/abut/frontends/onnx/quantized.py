@@ -166,8 +166,9 @@ def quantized_concat(w: Writer, *inputs: Value | None, axis: int) -> Value:
     for scale in (x.constant for x in (values[0], *values[3::3]) if x.constant is not None):
         if scale.size != 1 or not 0 < scale.item() < np.inf:
             raise ModelError(f"a scale is {scale}; expected a positive number")
-    reals = (w.DequantizeLinear(*values[place : place + 3]) for place in range(2, len(values), 3))
-    joined = w.own("Concat", *reals, like=Value("", FLOAT32, values[2].rank), axis=axis)
+    name, w.node.name = w.node.name, f"{w.node.name} scale"  # reports know the join by its name
+    reals = [w.DequantizeLinear(*values[place : place + 3]) for place in range(2, len(values), 3)]
+    joined = w.assembler.one("Concat", name, *reals, like=reals[0], axis=axis)
     return w.QuantizeLinear(joined, *values[:2])
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from abut.operators.quantization import WIDENINGS
 from abut.passes.quantization.nodes import bytes_of, dequantizing, elementwise, install, makers_of
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_MOST_PATCH_PIXELS = 1 << 18
 _MOST_TERMS = 2**31 // 255**2  # whose sum int32 is sure to hold
 
 
@@ -62,6 +65,7 @@ def _weights(product: Node, node: Node | None) -> _Weights | None:
     else:
         axis = int(product.op == "ConvTranspose")
         fits = stored.ndim in (3, 4) and (not axis or options.get("group", 1) == 1)
+        fits = fits and _patch_pixels(stored.shape[2:], options) <= _MOST_PATCH_PIXELS
     if not fits or not stored.size:
         return None
     scales, zeros, *_ = (1, *parameters) if node.op == "Center" else (*parameters, 0)
@@ -74,6 +78,12 @@ def _weights(product: Node, node: Node | None) -> _Weights | None:
     if node.op != "Center" and stored.size // outputs > _MOST_TERMS:
         return None
     return _Weights(node.data, np.ravel(scales), np.ravel(zeros).astype(stored.dtype), outputs)
+
+
+def _patch_pixels(sizes: Sequence[int], options: dict[str, Any]) -> int:
+    """Roughly how many lie under one window and up to the next. A CPU stages them all."""
+    steps = [*options.get("dilations", ()), *options.get("strides", ())]
+    return math.prod([*sizes, *map(abs, steps)])
 
 
 def _has_plain_terms(gemm: Node) -> bool:
