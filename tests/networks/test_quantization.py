@@ -12,7 +12,7 @@ import pytest
 from cases import single
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import assert_close, check, copied, expected, normal, poison
+from oracle import assert_close, check, copied, expected, normal, parsed, poison, weights
 from quantized_cases import (
     CASES,
     NETWORKS,
@@ -25,13 +25,14 @@ from quantized_cases import (
     qdq_model,
     stored,
 )
-from support import guard_bytes
+from support import against_guard_page, guard_bytes
 from test_kernels import plan_of, run_against_guard_pages
 from test_open_sizes import plans  # noqa: F401
 
 import abut
 from abut.backends.cpu import llvm, processor
 from abut.backends.cpu.extensions import render
+from abut.backends.cpu.program import CpuProgram
 from abut.compute.lowering import lower, new_context
 from abut.compute.packing import PackedWeights
 from abut.ir.target import Target
@@ -66,6 +67,22 @@ def test_stays_inside_every_buffer(name, side):
     model, inputs, wanted = CASES[name]
     result = run_against_guard_pages(model, inputs, side)
     assert_right(model, result.view(wanted.dtype).reshape(wanted.shape), wanted)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_stays_inside_its_scratch(name, monkeypatch):
+    def guarded(count):
+        return against_guard_page(np.full(count, 0xFF, U8), "end")
+
+    monkeypatch.setattr("abut.backends.cpu.program.aligned_bytes", guarded)
+    monkeypatch.setattr("abut.backends.cpu.program._SCRATCH_GAP", 0)
+    monkeypatch.setattr("abut.backends.cpu.backend.CpuBackend.prepare", prepare_with_new_scratch)
+    model, inputs, wanted = CASES[name]
+    assert_right(model, abut.load(model, threads=1).run(inputs)["y"], wanted)
+
+
+def prepare_with_new_scratch(backend, steps, places):
+    return CpuProgram(list(steps), places, 1, [])
 
 
 @settings(max_examples=40)
@@ -123,6 +140,28 @@ def test_a_branch_multiplies_by_weights_from_outside():
     for choice in (True, False):
         report = check(model, {"x": normal(1, 3, 4, 5), "c": np.array(choice)})
     assert report.notes == ["1 of the products with quantised weights run in 32 bits"]
+
+
+def test_a_product_writes_its_heads_into_a_join(device):
+    text = """(uint8[2, 5, 24] x, int32[2, 3, 4, 16] past) => (y, q) {
+        p = MatMulInteger(x, w, zero, zeros) q, k = Split<axis = 2, num_outputs = 2>(p)
+        r = Reshape(k, heads) t = Transpose<perm = [0, 2, 1, 3]>(r)
+        y = Concat<axis = 2>(past, t) }"""
+    w, zeros, x = stored(U8, 24, 96), stored(U8, 96), stored(U8, 2, 5, 24)
+    model = abut.load(
+        parsed(text, w=w, zero=U8(9), zeros=zeros, heads=[2, 5, 3, 16]), device=device
+    )
+    inputs = {"x": x, "past": np.ones((2, 3, 4, 16), np.int32)}
+    q, k = np.split((x.astype(np.int32) - 9) @ (w.astype(np.int32) - zeros), 2, 2)
+    y = np.concatenate([inputs["past"], k.reshape(2, 5, 3, 16).swapaxes(1, 2)], 2)
+    assert_close(model.run(inputs), {"y": y, "q": q})
+    assert model.explain(inputs).joins[-1].copied_bytes == inputs["past"].nbytes
+
+
+def test_layers_that_are_left_in_floats(device):
+    text = f"i:5 = Identity(x); a:4 = Conv<{PADDED}>(i, w); y = Conv<{PADDED}>(a, v)"
+    model = qdq_model("float[1, 3, 24, 24] x", text, w=(0, 32, 3, 3, 3), v=weights(32, 32, 3, 3))
+    check(model, {"x": normal(1, 3, 24, 24)}, device)
 
 
 STEP, WEIGHTS = np.float32(0.05), {"b": stored(S8, 24, 10) // 2, "c": np.abs(normal(10))}
@@ -299,6 +338,11 @@ def test_wider_activations_are_computed_in_floats_and_say_so(device):
     model = qdq_model(f"float{list(shape)} x", text, np.int16, w=(0, 6, 3, 1, 1))
     report = check(model, {"x": normal(*shape)}, device)
     assert report.notes == ["1 of the products with quantised weights run in 32 bits"]
+
+
+def test_norms_that_do_not_fit_each_other_are_refused():
+    with pytest.raises(abut.ModelError, match="do not broadcast"):
+        abut.load(network("j:3 = Concat<axis = 1>(a, a); m = Mul(j, g40); y:3 = Add(m, b60)"))
 
 
 def test_every_form_of_a_network_has_no_note():

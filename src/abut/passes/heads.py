@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from abut.ir.control import Block, blocks, walk
 from abut.ir.move import Move
-from abut.ir.operations import Convolution, Copy, Operation, Window
+from abut.ir.operations import Convolution, Copy, IntegerConvolution, Operation, Window
 from abut.ir.sizes import all_always, always, is_multiple, is_open, mean
 from abut.ir.view import Buffer, Interval, View
 
@@ -125,6 +125,9 @@ def _part(work: Convolution, columns: range, shape: tuple[int, ...]) -> Convolut
         return view.cut(4, span).regroup(shape)
 
     weights = work.weights.cut(4, span).regroup((1, 1, depth, *shape[3:]))
+    if isinstance(work, IntegerConvolution):
+        zeros = work.weight_zeros.broadcast((1, work.weights.shape[4]))
+        work = replace(work, weight_zeros=zeros.cut(1, span).regroup(shape[3:]))
     return replace(
         work,
         target=cut(work.target),

@@ -64,7 +64,7 @@ class _Follower:
 
 
 def _is_float_product(work: Operation) -> TypeGuard[Convolution]:
-    return isinstance(work, Convolution) and work.source.dtype == FLOAT32
+    return isinstance(work, Convolution) and work.weights.dtype == FLOAT32
 
 
 def _may_smear(work: Operation) -> bool:

@@ -80,6 +80,8 @@ def quantized_product(w: Writer, *inputs: Value) -> Value:
 
 @rewrite("DynamicQuantizeLinear")
 def quantize_dynamically(w: Writer, x: Value) -> tuple[Value, Value, Value]:
+    if x.dtype != FLOAT32:
+        raise ModelError(f"the input is {x.dtype}; expected float32")
     # Unlike ONNX's own nodes, these are known to give scalars whatever the rank, and so all fuses.
     like = Value("", x.dtype, 0)
     low, high = (w.own(op, x, like=like, keepdims=0) for op in ("ReduceMin", "ReduceMax"))

@@ -154,6 +154,10 @@ def _linear(node: Node, known: dict[Value, _Linear]) -> _Linear | None:
         return None
     constants = [x.constant.astype(np.float64) for x in node.reads() if x.constant is not None]
     parts = [known[x] for x in node.reads() if x in known]
+    try:
+        np.broadcast(0, *constants, *(part.offset for part in parts))
+    except ValueError:
+        return None  # the node's own rule names the shapes
     if not all(np.isfinite(constant).all() for constant in constants):
         return None
     if node.op == "Dequantize" and len(constants) == len(node.inputs) - 1:
