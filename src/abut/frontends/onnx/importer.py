@@ -23,6 +23,7 @@ from abut.frontends.onnx import (  # noqa: F401 (some only fill the table of rew
 )
 from abut.frontends.onnx.assembler import Assembler, Totals, is_computable, is_half
 from abut.frontends.onnx.ordering import named_in_order
+from abut.frontends.onnx.quantized import as_bytes
 from abut.frontends.onnx.reading import Content, weights_of
 from abut.frontends.onnx.shortcuts import Shortcuts
 from abut.frontends.onnx.upgrades import has_operator, upgrade
@@ -87,8 +88,6 @@ def import_model(content: Content, fed: Collection[str] = (), keep: Keep = np.as
     network, notes = assembler.network(results), []
     if assembler.totals.has_widened:
         notes.append("16-bit floats are computed in float32")
-    if importer.has_dequantized:
-        notes.append("quantised operators are computed in float32")
     return Imported(network, inputs, outputs, defaults, notes)
 
 
@@ -109,7 +108,7 @@ def _as_declared(assembler: Assembler, port: Port, value: Value | None) -> Value
 
 class _Importer:
     def __init__(self, own_functions: functions.Functions) -> None:
-        self.functions, self.has_dequantized = own_functions, False
+        self.functions = own_functions
         self._types: dict[Value, onnx.TypeProto] = {}
         self._shortcuts = Shortcuts()
 
@@ -122,6 +121,8 @@ class _Importer:
     def type_of(self, value: Value) -> onnx.TypeProto:
         if value.constant is not None:
             return schemas.tensor_type(value.constant.dtype, value.constant.shape)
+        if value.shape is not None and value.dtype is not None:
+            return schemas.tensor_type(value.dtype, value.shape)
         if value in self._types or value.dtype is None:
             return self._types.get(value, onnx.TypeProto())
         return schemas.tensor_type(
@@ -166,6 +167,8 @@ class _Importer:
         if (domain, op) == ("", "Constant"):
             return [Value.of(output, schemas.constant_of(attributes)) for output in proto.output]
         opset, rewrite = place.opsets[domain], rewriting.REWRITES.get((domain, op))
+        if op == "DequantizeLinear" and all(x is None or x.constant is not None for x in inputs):
+            inputs = [x and as_bytes(x, place.assembler.totals.keep) for x in inputs]
         outputs = [Value(one, None) if one in used and one else None for one in proto.output]
         node = Node(op, name, list(inputs), outputs, attributes)
         if not domain and versions.is_outdated(op, opset):
@@ -187,7 +190,9 @@ class _Importer:
         ]
         if any(value.dtype is None for value in node.reads()):
             self._forget_ranks(node)
-        self.has_dequantized |= op == "DequantizeLinear"
+        if op == "Transpose" and node.result.rank is None and "perm" in attributes:
+            node.result.rank = len(attributes["perm"])  # which the rule checks
+            self._types.pop(node.result)
         if not domain and (result := self._shortcuts.result(place.assembler, node)) is not None:
             return [result]
         is_narrow = op in _CONVERSIONS and not all(map(is_computable, node.reads() + node.writes()))
