@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel
+.PHONY: demo test lint wheel elsewhere on-arm on-windows on-oldest
 
 demo: .venv/installed
 	$(BIN)/abut demo
@@ -22,6 +22,13 @@ wheel: .venv/installed
 	away=$$(mktemp -d) && trap 'rm -rf "$$away"' EXIT && $(PYTHON) -m venv "$$away" && \
 	"$$away/bin/pip" install --quiet dist/abut-*-py3-none-any.whl && \
 	cd "$$away" && ABUT_CACHE_DIR=cache bin/abut demo
+
+# A short set of tests on other systems, and at the lowest versions. It needs micromamba.
+elsewhere: on-arm on-windows on-oldest
+
+on-oldest: MORE := tests/devices/test_nvrtc.py tests/fronts/test_commands.py tests/fronts/test_run.py
+on-arm on-windows on-oldest: .venv/installed
+	$(BIN)/python tools/elsewhere.py $(@:on-%=%) -m pytest -q -p no:cacheprovider tests/test_platform.py $(MORE)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -54,7 +54,8 @@ def test_a_sample_of_the_kernels(name):
 
 def test_a_stream_with_attention_and_narrow_weights():
     text = """(float[1, N, 128] x, float[1, P, 128] past) => (y, present) {
-        k = MatMul(x, w) present = Concat<axis = 1>(past, k) t = Transpose<perm = [0, 2, 1]>(present)
+        k = MatMul(x, w) present = Concat<axis = 1>(past, k)
+        t = Transpose<perm = [0, 2, 1]>(present)
         s = MatMul(x, t) p = Softmax(s) y = MatMul(p, present) }"""
     proto = parsed(text, w=(weights(128, 128) / 4).astype("f2").astype("f4"))
     stream, past = abut.load(proto).stream(), normal(1, 0, 128)

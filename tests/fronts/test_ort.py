@@ -245,7 +245,8 @@ dtype = TypeHelper.ort_type_to_numpy_type(session.get_inputs()[0].type)
 try:
     session.run(None, {"x": np.ones(1, dtype)})
 except InvalidArgument:
-    print(__name__, type(session).__module__, session.run(["size"], {"x": np.ones((1, 8, 1, 5), dtype)})[0])
+    (size,) = session.run(["size"], {"x": np.ones((1, 8, 1, 5), dtype)})
+    print(__name__, type(session).__module__, size)
 """
 
 

@@ -53,11 +53,9 @@ def working(what: str) -> AbstractContextManager[object]:
 
 def counted(items: Sequence[Item], what: str) -> Iterable[Item]:
     """Shows a bar, if standard error is a terminal. It has no thread to disturb a timing."""
-    console = _console(stderr=True)
-    hidden = not console.is_terminal
-    return rich.progress.track(
-        items, what, auto_refresh=False, console=console, transient=True, disable=hidden
-    )
+    if not (console := _console(stderr=True)).is_terminal:
+        return items
+    return rich.progress.track(items, what, auto_refresh=False, console=console, transient=True)
 
 
 def size(nbytes: int) -> str:
