@@ -74,6 +74,8 @@ def test_a_mapped_file_needs_no_temporary(inputs, errors, tmp_path):
     half = random_array(1 << 20, "u1").astype("f4")
     out = np.memmap(tmp_path / "out", "f4", "w+", shape=2 * half.size)
     out[: half.size] = half
+    with np.errstate(all=errors):  # so that importing the compiler is not counted
+        abut.concatenate(inputs(half, spare := np.tile(half, 2)), out=spare)
     inputs = inputs(half, out)
     tracemalloc.start()
     try:

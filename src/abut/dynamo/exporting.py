@@ -78,7 +78,8 @@ class Capture:
 
         class Wrapper(torch.nn.Module):  # type: ignore[misc]
             def forward(self, *tensors: Any) -> Any:
-                given = dict(enumerate(settled)) | dict(zip(numbers, tensors, strict=True))
+                given: dict[int, Any] = dict(enumerate(settled))
+                given |= zip(numbers, tensors, strict=True)
                 given |= {n: given[owner].shape[axis] for n, (owner, axis) in sizes.items()}
                 return tuple(graph.forward(*given.values()))
 

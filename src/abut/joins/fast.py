@@ -93,9 +93,9 @@ def join(
     if nbytes >= LEAST_BYTES:
         program.launch(address, result := allocate(shape, dtype, None, nbytes), readers.guest)
         return as_result(result) if tensors else result
-    result = parts[0].new_empty(shape) if tensors else empty(shape, dtype)
-    program.launch(address, result.data_ptr() if tensors else result, readers.guest)
-    return result
+    small: Any = parts[0].new_empty(shape) if tensors else empty(shape, dtype)
+    program.launch(address, small.data_ptr() if tensors else small, readers.guest)
+    return small
 
 
 def try_request(request: Request, parts: tuple[Any, ...], out: Any) -> Any:

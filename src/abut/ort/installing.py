@@ -41,7 +41,7 @@ def install() -> None:
     top.capi = _module(f"{_NAME}.capi", {}, [])
     for name in _NATIVE:
         setattr(top.capi, name, _module(f"{_NAME}.capi.{name}", names | own.errors.NAMED))
-    sys.meta_path.append(_Listing())  # type: ignore[arg-type]
+    sys.meta_path.append(_Listing())
 
 
 def _module(name: str, contents: dict[str, Any], folders: list[str] | None = None) -> Any:
