@@ -157,6 +157,12 @@ def network_case(name, dtype):
     return model, inputs, expected(model, inputs)["y"]
 
 
+def grey_case(*window):
+    text = "i:5 = Identity(x); y:3 = Conv(i, w)"
+    model = qdq_model("float[2, 1, 9, 21] x", text, w=(0, 20, 1, *window))
+    return model, (inputs := {"x": normal(2, 1, 9, 21)}), expected(model, inputs)["y"]
+
+
 def block_product(shape, outputs, bits=4, size=32, zeros=None, level=0):
     """The activations of each block are whole multiples of its step, so that rounding is exact."""
     depth, count = shape[-1], -(-shape[-1] // size)
@@ -212,6 +218,8 @@ CASES = {
     "weights from data": integer_convolution(IMAGE, 20, (3, 3), (U8, U8), "inputs", pads=ONES),
     "first layer": integer_convolution((2, 3, 23, 41), 64, (7, 7), strides=[2, 2], pads=[3] * 4),
     "one channel": integer_convolution((1, 1, 6, 19), 1, (3, 5), (S8, S8), pads=[0, 4, 2, 1]),
+    "one float channel": grey_case(3, 3),
+    "one float channel, pointwise": grey_case(1, 1),
     "dilated": integer_convolution(
         IMAGE, 17, (3, 3), dilations=[2, 3], strides=[3, 2], pads=[5, 7, 0, 9]
     ),

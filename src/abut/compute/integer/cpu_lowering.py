@@ -39,6 +39,10 @@ def lower_for_cpu(context: Context, work: IntegerConvolution, instruction: Dot) 
     source, target = work.source, work.target
     fitting = instruction.fitting(work.zero.dtype)
     before, inputs = fuse("before", work.before.then(fitting), passing=source.dtype)
+    if is_planar:  # lanes follow pixels, so the operands of a single channel are not dense
+        before = before._replace(
+            accesses=tuple(x._replace(spacing="same") for x in before.accesses)
+        )
     lanes = device.lanes if is_planar else min(device.vector_bytes, 1 << channels.bit_length() - 1)
     staging = Staging(
         type_of(source.dtype),
