@@ -197,6 +197,14 @@ def test_every_result_can_be_resized_and_so_can_the_inputs_still(length, route):
     x.resize_(4 * length)
 
 
+@pytest.mark.parametrize("count", [np.uint8(2), np.int16(4), True])
+@pytest.mark.parametrize("name", ["repeat", "tile"])
+def test_a_count_of_a_narrow_type(name, count):
+    x = np.arange(400_000).reshape(20, -1)
+    found, wanted = getattr(abut, name)(x, count), getattr(np, name)(x, int(count))
+    np.testing.assert_array_equal(found, wanted, strict=True)
+
+
 @pytest.mark.parametrize("dtype", ["u1", "f4", "c16"])
 def test_copies_are_numpys(dtype, route):
     generator = np.random.default_rng(0)

@@ -47,7 +47,7 @@ def tile(A: Any, reps: Any) -> Any:
     if (
         _may_serve(A)
         and all(map(_is_count, counts))
-        and _is_large(array := bare(A), math.prod(counts))
+        and _is_large(array := bare(A), math.prod(counts := tuple(map(int, counts))))
     ):
         rank = max(len(counts), array.ndim)
         array, counts = array[(None,) * (rank - array.ndim)], (1,) * (rank - len(counts)) + counts
@@ -57,13 +57,14 @@ def tile(A: Any, reps: Any) -> Any:
             return _reshaped(result, tuple(map(operator.mul, counts, array.shape)))
     if _is_torchs(A):
         return originals.of_torch().tile(A, counts)
-    return originals.tile(_on_host(A, reps), reps)
+    return originals.tile(_on_host(A, reps), counts)
 
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     """As NumPy's, and PyTorch's `repeat_interleave`: each element so many times in a row."""
     if _may_serve(a) and _is_count(repeats) and _is_large(array := bare(a), repeats):
         position = 1 + normalize_axis(-1 if axis is None else axis, array.ndim)
+        repeats = int(repeats)  # or the sizes would wrap round in its type
         shape, strides = list(array.shape), list(byte_strides(array))
         whole = (*shape[: position - 1], shape[position - 1] * repeats, *shape[position:])
         shape.insert(position, repeats)
