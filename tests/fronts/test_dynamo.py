@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import abut
@@ -70,6 +71,19 @@ def test_changed_weights_are_never_stale(place, runs):
     assert (len(runs), len(set(runs))) == (7, 6)
 
 
+@pytest.mark.parametrize("is_float", [False, True])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_row_of_attention_that_sees_nothing(dynamic, is_float, runs):
+    def attend(x):
+        mask = (x[..., :1] > 0.3) & (x[..., 1:2].mT > 0)
+        y = F.scaled_dot_product_attention(x, x, x, mask.float().log() if is_float else mask)
+        return y, y.transpose(1, 2).reshape(1, 5, 16) + 1
+
+    x = torch.linspace(-1, 1, 80).view(1, 5, 2, 8).clone().transpose(1, 2)
+    agree(torch.compile(attend, backend="abut", dynamic=dynamic), attend, x)
+    assert runs
+
+
 def test_inference_mode(runs):
     module = Dense().eval()
     with torch.inference_mode():
@@ -85,6 +99,10 @@ def test_inference_mode(runs):
         (lambda x: (x[0], x + 1), "view of an input"),
         (lambda x: x + torch.rand_like(x), "random numbers"),
         (lambda x: torch.linalg.eigvalsh(x + x.T), "cannot export"),
+        (lambda x: torch.complex(x, x), "complex"),
+        (lambda x: F.avg_pool2d(x[None], 2, divisor_override=3), "divisor_override"),
+        (lambda x: F.interpolate(x[None, None], None, 0.6, "bicubic", antialias=True), "antialias"),
+        (lambda x: F.interpolate(x[None, None], 3, None, "bilinear", True, None, True), "corners"),
     ],
 )
 def test_the_rest_goes_to_pytorch_with_one_warning(function, reason, runs):

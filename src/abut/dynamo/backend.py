@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from abut.dynamo.exporting import Capture, Declined
+from abut.dynamo.exporting import Capture
+from abut.dynamo.vetting import Declined
 from abut.dynamo.weights import Watch
 from abut.frontends.onnx.reading import Content
 from abut.interop.storage import borrowed

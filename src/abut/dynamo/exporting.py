@@ -10,15 +10,11 @@ from typing import Any
 
 import torch
 
+from abut.dynamo.vetting import Declined, vet
 from abut.frontends.onnx.reading import Content, read_model
 from abut.ir.dtypes import tensor_types
-from abut.ir.errors import Error
 
 _OPSET = 21
-
-
-class Declined(Error):
-    """Why a graph is left to PyTorch."""
 
 
 class Capture:
@@ -96,7 +92,7 @@ class Capture:
                 # Stand-ins, since tensors that share memory would become one input.
                 examples = tuple(torch.empty_like(arguments[n]) for n in numbers)
                 program = torch.export.export(Wrapper(), examples, dynamic_shapes=(tuple(free),))
-                _check_pure(program := program.run_decompositions({}))
+                vet(program := program.run_decompositions({}))
                 names = {
                     "input_names": [*map(self.name_of, numbers)],
                     "output_names": self.output_names,
@@ -151,28 +147,13 @@ def _checked_device(tensors: list[Any], results: list[Any], nodes: list[Any]) ->
         x.layout is torch.strided and x.dtype in tensor_types() for x in (*tensors, *results)
     ):
         raise Declined("it has a sparse tensor, or one of a type that NumPy lacks")
+    if any(x.is_complex() for x in (*tensors, *results)):  # the exporter makes pairs of them
+        raise Declined("it takes or gives complex numbers")
     # abut's results share memory with nothing.
     given, made = ([x.untyped_storage()._cdata for x in part] for part in (tensors, results))
     if len({*made} - {*given}) < len(made):
         raise Declined("a result is a view of an input or of another result")
     return str(device)
-
-
-def _check_pure(program: Any) -> None:
-    signature = program.graph_signature
-    if signature.user_inputs_to_mutate or signature.buffers_to_mutate:
-        raise Declined("it changes an input or a buffer in place")
-    for node in program.graph.nodes:
-        is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if is_seeded and not _is_without_dropout(node):
-            raise Declined("it draws random numbers")
-
-
-def _is_without_dropout(node: Any) -> bool:
-    schema = node.target._schema.arguments
-    given = {x.name: x.default_value for x in schema}
-    given |= dict(zip(given, node.args, strict=False)) | dict(node.kwargs)
-    return bool(given.get("train") is False or given.get("dropout_p") == 0)
 
 
 @contextlib.contextmanager
