@@ -122,3 +122,11 @@ def test_a_bad_index_gets_pytorchs_error():
     assert compiled(torch.zeros(3), torch.tensor([2])) == 1
     with pytest.raises(IndexError):
         compiled(torch.zeros(3), torch.tensor([3]))
+
+
+def test_an_embedding_refuses_a_negative_index(runs):
+    compiled = torch.compile(module := nn.Embedding(3, 2), backend="abut")
+    agree(compiled, module, torch.tensor([2, 0]))
+    assert runs
+    with torch.no_grad(), pytest.raises(IndexError):
+        compiled(torch.tensor([1, -1]))

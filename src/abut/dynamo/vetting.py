@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,6 +42,8 @@ def _vet_nodes(program: Any) -> None:
             raise Declined("PyTorch's exporter misreads scales and corners when antialiasing")
         if node.target is _aten.scaled_dot_product_attention.default and given["attn_mask"]:
             _clear_blind_rows(node, given["attn_mask"])
+        if node.target is _aten.embedding.default:
+            _refuse_negative_indices(node, given["indices"])
 
 
 def _arguments(node: Any) -> dict[str, Any]:
@@ -50,15 +53,7 @@ def _arguments(node: Any) -> dict[str, Any]:
 
 def _clear_blind_rows(node: Any, mask: Any) -> None:
     """PyTorch gives zeros for a query that sees no key. The exporter gives a mean, or NaN."""
-    users, following = list(node.users), node.next
-
-    def add(target: Any, *arguments: Any) -> Any:
-        with node.graph.inserting_before(following):
-            made = node.graph.call_function(target, arguments)
-        fakes = (x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in arguments)
-        made.meta = node.meta | {"val": target(*fakes)}
-        return made
-
+    users, add = list(node.users), partial(_insert, node.next)
     if mask.meta["val"].dtype is not torch.bool:
         mask = add(_aten.ne.Scalar, mask, -math.inf)
     is_blind = add(_aten.logical_not.default, add(_aten.any.dim, mask, -1, True))
@@ -66,3 +61,18 @@ def _clear_blind_rows(node: Any, mask: Any) -> None:
     cleared = add(_aten.copy.default, node, cleared)  # with its strides, which later views need
     for user in users:
         user.replace_input_with(node, cleared)
+
+
+def _refuse_negative_indices(node: Any, indices: Any) -> None:
+    """ONNX would count them from the end. Past the end, they are an error there too."""
+    add, beyond = partial(_insert, node), torch.iinfo(torch.int32).max
+    moved = add(_aten.masked_fill.Scalar, indices, add(_aten.lt.Scalar, indices, 0), beyond)
+    node.replace_input_with(indices, moved)
+
+
+def _insert(following: Any, target: Any, *arguments: Any) -> Any:
+    with following.graph.inserting_before(following):
+        made = following.graph.call_function(target, arguments)
+    fakes = (x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in arguments)
+    made.meta["val"] = target(*fakes)
+    return made
