@@ -34,6 +34,7 @@ class Context:
     packed: PackedWeights  # weights in the kernels' layouts, of all plans
     sweep: Callable[[Context, Sweep], None]  # its lowering, which in turn needs a context
     may_smear: bool = True  # whether an output may feel inputs that it does not depend on
+    precision: DType = FLOAT32  # what products by constant weights may round their operands to
     has_smeared: bool = False
     alarm: View | None = None  # of the screens so far
     copies: dict[View, View] = field(default_factory=dict)  # dense ones that later steps may use
@@ -122,7 +123,8 @@ def fuse(
     """A chain's structure and its arguments. The leading `pixel_axes` say which pixel it is."""
     accesses = tuple(access(operand, pixel_axes) for operand in chain.operands)
     arguments = {f"{name}{number}": operand for number, operand in enumerate(chain.operands)}
-    return Fusion(chain.formula, accesses, Access(working_type(chain.dtype(passing)))), arguments
+    result = Access(working_type(chain.dtype(passing)))
+    return Fusion(chain.formula, accesses, working_type(passing), result), arguments
 
 
 def look_up(lookup: Lookup) -> tuple[Indexing, dict[str, Argument]]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import ml_dtypes
 import numpy as np
 
 from abut.compute.move.conversions import can_cast
@@ -15,9 +16,8 @@ from abut.ir.dtypes import DType
 from abut.ir.spec import FLOAT32, Array
 from abut.ir.target import Target
 from abut.ir.view import HUGE_PAGE, View
-from abut.lang import F32, U16, U32, Type, Value
 
-FLOAT16, BFLOAT16_BITS = np.dtype(np.float16), np.dtype(np.uint16)
+HALVES = FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 _SAMPLE = 256
 _LEAST_BYTES = 64 << 10  # smaller weights stay in a cache, and are not worth another kernel
 
@@ -26,7 +26,7 @@ def narrowest(weights: View, device: Target) -> DType:
     """The type to store them in. Most that do not narrow show it in their first piece."""
     if weights.dtype != FLOAT32 or not weights.is_constant or weights.nbytes < _LEAST_BYTES:
         return weights.dtype
-    dtypes = [BFLOAT16_BITS, *[FLOAT16] * can_cast(FLOAT16, FLOAT32, device)]
+    dtypes = [BFLOAT16, *[FLOAT16] * can_cast(FLOAT16, FLOAT32, device)]
     for piece in _pieces(weights):
         dtypes = [dtype for dtype in dtypes if _is_exact(piece, dtype)]
         release(piece)
@@ -43,25 +43,11 @@ def _pieces(weights: View) -> Iterator[Array]:
 
 
 def _is_exact(bits: Array, dtype: DType) -> bool:
-    if np.bitwise_or.reduce(bits) & (0xFFFF if dtype == BFLOAT16_BITS else 0x1FFF):
+    if np.bitwise_or.reduce(bits) & (0xFFFF if dtype == BFLOAT16 else 0x1FFF):
         return False
-    if dtype == BFLOAT16_BITS:
+    if dtype == BFLOAT16:
         return True
     # Below float16's normal range, it has fewer digits. This is faster than NumPy's casts.
     sizes = np.abs(bits.view(FLOAT32))
     steps = np.minimum(sizes, 1) * 2**24
     return bool(sizes.max() <= 65504 and (steps == np.rint(steps)).all())
-
-
-def narrowed(values: Array, dtype: DType) -> Array:
-    """What to assign to an array of `dtype`."""
-    if values.dtype == FLOAT32 and dtype == BFLOAT16_BITS:
-        return values.view(np.uint32) >> 16
-    return values
-
-
-def widened(value: Value, type: Type) -> Value:
-    """What a kernel has loaded, as the `type` that it computes in."""
-    if type == F32 and value.type.scalar == U16:
-        return (value.cast(U32) << 16).bitcast(F32)
-    return value.cast(type)

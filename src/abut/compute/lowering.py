@@ -22,7 +22,9 @@ from abut.compute.screen.lowering import lower_screen
 from abut.compute.window.lowering import lower_pool
 from abut.ir import operations
 from abut.ir.control import Block, Branch, Repeat, leaves
+from abut.ir.dtypes import DType
 from abut.ir.operations import Operation
+from abut.ir.spec import FLOAT32
 from abut.ir.step import Step
 from abut.ir.target import Target
 
@@ -43,8 +45,10 @@ _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
 }
 
 
-def new_context(device: Target, packed: PackedWeights, may_smear: bool = True) -> Context:
-    return Context(device, packed, lower_sweep, may_smear)
+def new_context(
+    device: Target, packed: PackedWeights, may_smear: bool = True, precision: DType = FLOAT32
+) -> Context:
+    return Context(device, packed, lower_sweep, may_smear, precision)
 
 
 def lower(context: Context, block: Block[Operation]) -> Block[Step]:

@@ -30,6 +30,7 @@ class Fusion(NamedTuple):
 
     formula: Formula
     accesses: tuple[Access, ...]
+    passing: Type  # of the values that enter it
     result: Access
 
 

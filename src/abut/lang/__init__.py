@@ -8,7 +8,9 @@ from abut.lang.builder import Builder, Function, Parameter, Tensor, kernel, trac
 from abut.lang.host import Host
 from abut.lang.integers import TILE_BYTES, TILE_ROWS, Tiles, dot, saturate, translate
 from abut.lang.types import (
+    BF16,
     BOOL,
+    F16,
     F32,
     F64,
     I8,
@@ -39,7 +41,9 @@ from abut.lang.values import (
 )
 
 __all__ = [
+    "BF16",
     "BOOL",
+    "F16",
     "F32",
     "F64",
     "I8",

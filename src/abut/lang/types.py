@@ -10,7 +10,7 @@ from abut.ir.dtypes import DType
 
 
 class Type(NamedTuple):
-    kind: str  # "float", "int", "uint", "bool" or "index"
+    kind: str  # "float", "bfloat", "int", "uint", "bool" or "index"
     bits: int
     lanes: int = 1
 
@@ -27,6 +27,9 @@ class Type(NamedTuple):
 
 
 BOOL = Type("bool", 1)
+# 16-bit floats are only stored, cast to and from float32, and given to dot instructions.
+BF16 = Type("bfloat", 16)
+F16 = Type("float", 16)
 F32 = Type("float", 32)
 F64 = Type("float", 64)
 I8 = Type("int", 8)
@@ -43,6 +46,8 @@ INDEX = Type("index", 64)
 
 def type_of(dtype: DType) -> Type:
     """How an element of a NumPy integer, float or boolean type lies in memory."""
+    if dtype.kind == "V" and dtype.name == "bfloat16":
+        return BF16
     kind = {"f": "float", "i": "int", "u": "uint", "b": "uint"}[dtype.kind]
     return Type(kind, dtype.itemsize * 8)
 

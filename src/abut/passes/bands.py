@@ -67,7 +67,7 @@ def _is_layer(work: object) -> TypeGuard[_Layer]:
 
 def _is_whole(view: View) -> bool:
     flat = view.reshape((view.size,))
-    return flat is not None and flat.strides == (4,) and view.nbytes == view.buffer.nbytes
+    return flat is not None and flat.is_contiguous_along(0) and view.nbytes == view.buffer.nbytes
 
 
 def _banded(line: Sequence[_Layer], room: int) -> Iterator[Operation]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from abut.backends.cpu.processor import Processor
 from abut.backends.cpu.render import Renderer, type_name
-from abut.lang import I16, U8, Function, Instruction, Type
+from abut.lang import BF16, I16, U8, U32, Function, Instruction, Type
 
 _WORD_PAIRS = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 _PACKS = {128: "sse2.{}.128", 256: "avx2.{}", 512: "avx512.{}.512"}
@@ -33,6 +33,8 @@ class _Extended(Renderer):
         match instruction.op:
             case "dot":
                 return self.dot(instruction)
+            case "cast" if BF16 in (instruction.type.scalar, instruction.operands[0].type.scalar):
+                return self.cast_bfloat(instruction)
             case "saturate":
                 return self.saturate(instruction)
             case "gather" if instruction.detail is not None and self.shuffles_bytes:
@@ -70,6 +72,23 @@ class _Extended(Renderer):
             even, odd = (self.pick(products, range(first, narrow.lanes, 2)) for first in (0, 1))
             pairs = self.emit(f"add {sums[0]} {even}, {odd}")
         return self.emit(f"add {' '.join(sums)}, {pairs}")
+
+    def cast_bfloat(self, instruction: Instruction) -> str:
+        """It is held as its bits. To make one takes AVX-512's instruction for that."""
+        (value,), type = instruction.operands, instruction.type
+        if type.scalar != BF16:
+            words = type_name(U32.vector(type.lanes))
+            bits = self.emit(f"zext {self.typed(value)} to {words}")
+            places = self.name(value.recorder.constant(16, U32.vector(type.lanes)))
+            return self.recast((words, self.emit(f"shl {words} {bits}, {places}")), type)[1]
+        narrow = "bfloat" if type.lanes == 1 else f"<{type.lanes} x bfloat>"
+        if type.lanes == 32:  # LLVM would narrow each half alone
+            parts = [self.pick(self.as_vector(value), range(n, n + 16)) for n in (16, 0)]
+            halves = (("<16 x float>", part) for part in parts)
+            rounded = self.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", narrow, *halves)
+        else:
+            rounded = self.emit(f"fptrunc {self.typed(value)} to {narrow}")
+        return self.recast((narrow, rounded), type)[1]
 
     def saturate(self, instruction: Instruction) -> str:
         (value,), type = instruction.operands, instruction.type

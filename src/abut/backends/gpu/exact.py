@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from abut.lang import (
+    BF16,
+    F16,
     F32,
     F64,
     I32,
@@ -26,7 +28,6 @@ from abut.lang import (
 )
 
 _SIGN, _INFINITY, _FRACTION = 0x8000_0000, 0x7F80_0000, 0x7F_FFFF
-_F16 = Type("float", 16)
 _LEAST_NORMAL, _LEAST_SUBNORMAL = 2.0**-126, 2.0**-149
 
 
@@ -43,10 +44,14 @@ def replacement(
     if op == "saturate":
         limits = np.iinfo(dtype_of(target))
         return lambda whole: minimum(maximum(whole, limits.min), limits.max).cast(target)
-    if op == "cast" and source == _F16:
+    if op == "cast" and source == BF16:
+        return lambda half: (half.bitcast(U16).cast(U32) << 16).bitcast(F32)
+    if op == "cast" and target == BF16:
+        return lambda real: _narrow_to_bfloat(real).cast(U16).bitcast(BF16)
+    if op == "cast" and source == F16:
         return lambda half: _widen_half(half.bitcast(U16).cast(U32)).cast(target)
-    if op == "cast" and target == _F16:
-        return lambda real: _narrow_to_half(real.cast(F32)).cast(U16).bitcast(_F16)
+    if op == "cast" and target == F16:
+        return lambda real: _narrow_to_half(real.cast(F32)).cast(U16).bitcast(F16)
     if op == "rounded" and instruction.operands[0].op == "divide" and source == F32:
         return None if divides_exactly else _corrected
     if is_exact and op == "not_equal" and source == F32 and instruction.operands[1].detail == 0:
@@ -91,6 +96,12 @@ def _narrow_to_half(real: Value) -> Value:
     subnormal = _shift_rounding((size & _FRACTION) | (1 << 23), minimum(126 - (size >> 23), 25))
     finite = select(size < (113 << 23), subnormal, minimum(normal, 0x7C00))
     return select(size > _INFINITY, (size >> 13) & 0x3FF | 0x7E00, finite) | (bits >> 16) & 0x8000
+
+
+def _narrow_to_bfloat(real: Value) -> Value:
+    """Likewise."""
+    bits = real.bitcast(U32)
+    return select(bits & ~_SIGN > _INFINITY, 0x7FC0, _shift_rounding(bits, _word(bits, 16)))
 
 
 def _divide(dividend: Value, divisor: Value) -> Value:

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from abut.compute.halves import widened
 from abut.compute.integer.kernel import finish
 from abut.compute.integer.patch import Block
 from abut.compute.map.functions import FUNCTIONS
@@ -122,7 +121,7 @@ def _stage(blocks: Blocks, values: Pointer, place: Pointer, lanes: int) -> None:
 def _parameters(k: Builder, name: str, type: Type, totals: Sums, start: Value) -> list[Value]:
     table = k.reads(name, type).pointer + start
     loads = (table.load(n * totals.lanes, totals.lanes) for n in range(totals.vectors))
-    return [widened(vector, F32) for vector in loads]
+    return [vector.cast(F32) for vector in loads]
 
 
 def _words(

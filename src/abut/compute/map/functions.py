@@ -14,6 +14,7 @@ from abut.ir.dtypes import DType
 from abut.ir.formula import Formula, Term
 from abut.ir.spec import FLOAT64
 from abut.lang import (
+    BF16,
     BOOL,
     F32,
     I32,
@@ -164,6 +165,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 def _cast(x: Value, dtype: DType) -> Value:
     if dtype.kind == "b":
         return x if x.type.scalar == BOOL else x.differs(0)
+    if dtype.name == "bfloat16":
+        return x.cast(BF16)
     return encode(select(x, 1, 0) if x.type.scalar == BOOL else x, dtype).bitcast(type_of(dtype))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from abut.ir.dtypes import DType
 from abut.lang import (
+    F16,
     F32,
     F64,
     I32,
@@ -24,8 +25,6 @@ from abut.lang import (
     select,
     type_of,
 )
-
-_F16 = Type("float", 16)
 
 
 class Conversion(NamedTuple):
@@ -89,7 +88,7 @@ def _decode(value: Value, dtype: DType) -> Value:
         case "bfloat16":
             return (value.cast(U32) << 16).bitcast(F32)
         case "float16":
-            return value.bitcast(_F16).cast(F32)
+            return value.bitcast(F16).cast(F32)
     return value
 
 
@@ -105,7 +104,7 @@ def encode(value: Value, dtype: DType) -> Value:
             return (select(real.equals(real), rounded, quiet_nan) >> 16).cast(U16)
         case "float16":
             real = _round_to_odd(value) if value.type.scalar == F64 else value.cast(F32)
-            return real.cast(_F16).bitcast(U16)
+            return real.cast(F16).bitcast(U16)
     if value.type.kind == "float" and dtype.kind != "f":
         # Through a wider signed integer, so that a value out of range wraps as it does in NumPy.
         if dtype == np.uint64:

@@ -12,7 +12,6 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from abut.compute.counting import digits, divide
-from abut.compute.halves import widened
 from abut.compute.map.functions import evaluate
 from abut.compute.strips import Access, Fused, Fusion, Strip, row_at, windows
 from abut.lang import (
@@ -243,7 +242,7 @@ class _Weights(_Feed):
 
     def stage(self) -> None:
         for number, slot in self.slots(self._pitch):
-            value = widened(self.values[number].value, slot.type)
+            value = self.values[number].value.cast(slot.type)
             if self._first is not None:
                 term = self._first.value + self.rows[number]
                 value = select(term < self._weights.extent(1), value, 0)

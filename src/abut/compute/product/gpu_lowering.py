@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.compute.context import Context, access, fuse, traffic
-from abut.compute.halves import narrowed, narrowest
+from abut.compute.halves import narrowest
 from abut.compute.product.gpu_kernel import LANES, Fields, Form, Packing, convolve
 from abut.compute.product.gpu_tiles import Product, choose_tile
 from abut.compute.product.reshaping import is_pointwise
@@ -94,7 +94,7 @@ def _as_matrices(context: Context, weights: View) -> View:
 
     def padded(values: Array) -> Array:
         result = np.zeros(shape, dtype)
-        result[..., :channels, :outputs] = narrowed(values, dtype)
+        result[..., :channels, :outputs] = values
         return result.reshape(matrices)
 
     is_ready = (

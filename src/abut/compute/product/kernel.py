@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from abut.compute.halves import widened
 from abut.compute.product.tile import MOST_ROWS, Lookahead, Panels, Sums, row_tiles
 from abut.compute.strips import Fused, Fusion, Strip, row_at, strips, windows
 from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, kernel, minimum, select
@@ -54,7 +53,7 @@ def convolve(
     `skips_padding` passes over a tap where a whole tile finds padding, as wide dilations often do.
     """
     host, type = Host(k), panels.type
-    source, target = k.reads("source", type), k.writes("target", after.result.stored)
+    source, target = k.reads("source", before.passing), k.writes("target", after.result.stored)
     epilogue = Fused(k, "after", after, 4)
     block, channels, outputs = k.size("block"), source.extent(4), target.extent(4)
     taps = windows(k)[0].size * windows(k)[1].size
@@ -123,7 +122,7 @@ def convolve(
 def _widen(k: Builder, weights: Pointer, size: Value, panels: Panels) -> Pointer:
     wide = Host(k).scratch(F32) + k.size("wide_start")
     for offset in k.range(0, size, panels.lanes):
-        wide.store(offset, widened(weights.load(offset, panels.lanes), F32))
+        wide.store(offset, weights.load(offset, panels.lanes).cast(F32))
     return wide
 
 
@@ -200,7 +199,7 @@ def _stage(
             with k.when(address.differs(zeros)):
                 tables.of_tap(tap)[entry] = host.address(row)
                 for strip in strips(k, k.constant(0, INDEX), source.extent(4), lanes, True):
-                    value = strip.load(host.pointer(address, F32))
+                    value = strip.load(host.pointer(address, before.passing))
                     strip.store(row, prologue.on(strip)(value, Tensor.at))
 
 

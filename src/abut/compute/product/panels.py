@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from abut.compute.context import Context
-from abut.compute.halves import narrowed
 from abut.compute.product.tile import Panels
 from abut.interop import pool
 from abut.interop.store import release
@@ -56,7 +55,7 @@ def packed(
             plain = band[..., first : first + panels.width]
             width = round_up(used := plain.shape[-1], panels.lanes)
             panel = result[:, first * rows : (first + width) * rows].reshape(groups, *inner, width)
-            values = narrowed(plain, dtype) if arrange is None else arrange(plain)
+            values = plain if arrange is None else arrange(plain)
             panel[..., top : top + height, :used] = values
             if is_large and not by_rows:
                 release(plain)

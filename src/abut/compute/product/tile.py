@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from abut.compute.halves import widened
 from abut.lang import F32, Builder, Host, Pointer, Type, Value, Variable, fma
 
 MOST_ROWS = 12  # each row needs an address register
@@ -82,7 +81,7 @@ class Sums:
     def add(self, rows: Sequence[Pointer], offset: Value | int, weights: Pointer) -> None:
         """Adds the element at `offset` in each row, times one row of the panel."""
         panel = [weights.load(vector * self.lanes, self.lanes) for vector in range(self.vectors)]
-        panel = [widened(vector, self.type) for vector in panel]
+        panel = [vector.cast(self.type) for vector in panel]
         for row, sums in zip(rows, self.rows, strict=True):
             element = row[offset].splat(self.lanes)
             for weight, total in zip(panel, sums, strict=True):

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 
 from abut.compute.strips import Access, Fused, Fusion, row_at, strips
-from abut.lang import F32, I32, INDEX, Builder, Host, Value, kernel, maximum, minimum, select
+from abut.lang import I32, INDEX, Builder, Host, Value, kernel, maximum, minimum, select
 
 # Sizes are compared as their bits, which puts NaN above infinity and makes a ratio a difference.
 _OCTAVE, _INFINITY = 1 << 23, 0x7F80_0000
@@ -22,7 +22,7 @@ def screen(k: Builder, rank: int, lanes: int, spacing: str, before: Fusion) -> N
     A large value is harmless among others of its order, as in a 16-bit photograph. So the alarm is
     for a task in which few values come near the largest, beside those that lie far below it.
     """
-    source, access = k.reads("source"), Access(F32, spacing)
+    source, access = k.reads("source", before.passing), Access(before.passing, spacing)
     prologue = Fused(k, "before", before, rank + 1)
     for *outer, band, part in k.tasks(rank + 2):
         top, start = band * k.size("rows"), part * k.size("span")

@@ -17,7 +17,9 @@ def lower_screen(context: Context, work: Screen) -> None:
     axes = loop_axes(views, work.source.order())
     *outer, down, across = [Axis(1, (0,) * len(views))] * (2 - len(axes)) + axes
     source, *operands = arrange(views, [*outer, down, across])
-    before, inputs = fuse("before", Chain(work.before.formula, tuple(operands)), len(outer) + 1)
+    before, inputs = fuse(
+        "before", Chain(work.before.formula, tuple(operands)), len(outer) + 1, source.dtype
+    )
     span = device.lanes * (_CPU_VECTORS if device.is_cpu else _GPU_VECTORS)
     # The parts are about equal, since a few values alone would say nothing.
     parts, bands = ceil_divide(across.extent, span), ceil_divide(down.extent * across.extent, span)

@@ -16,7 +16,6 @@ from abut.lang import F32, Builder, Tensor, Type, Value, fma, kernel, maximum, m
 class Slide(NamedTuple):
     """A task makes `outputs` neighbours in a row, and loads each column under them only once."""
 
-    type: Type  # of the source
     outputs: int
     taps: int  # how many of the window's columns are unrolled; it divides the window's width
     stride: int
@@ -38,7 +37,7 @@ class _Column(NamedTuple):
 @kernel
 def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fusion) -> None:
     """`kind` is "maximum", "mean" or "weighted". Views are (image, y, x, channel)."""
-    source, target = k.reads("source", slide.type), k.writes("target", after.result.stored)
+    source, target = k.reads("source", before.passing), k.writes("target", after.result.stored)
     prologue, epilogue = Fused(k, "before", before, 3), Fused(k, "after", after, 3)
     (height, y_stride, y_dilation, top_padding), (width, _, _, left_padding) = windows(k)
     type = before.result.type.vector(slide.lanes)

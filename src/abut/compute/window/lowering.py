@@ -12,7 +12,6 @@ from abut.ir.spec import ceil_divide, round_up
 from abut.ir.step import Argument, Step
 from abut.ir.target import Target
 from abut.ir.view import View
-from abut.lang import type_of
 
 _MOST_UNROLLED_TAPS = 31
 _PASS_TAPS = 16  # take as long as another pass over a map
@@ -76,7 +75,6 @@ def _slide(
     if is_cpu and passing.itemsize == 1 and not is_open([channels]) and parts == 1:
         lanes = min(4 * lanes, max(1 << (channels - 1).bit_length(), lanes))
     slide = Slide(
-        type_of(source.dtype),
         outputs,
         taps,
         across.stride,

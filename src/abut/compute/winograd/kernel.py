@@ -67,7 +67,9 @@ def winograd(
                     k, patch, lanes, is_ragged, before, corner, task.inputs, spread + number * lanes
                 )
 
-        foresight = Foresight(k, patch, panels.width, task, after, (panel + 1).equals(k.grid(2)))
+        foresight = Foresight(
+            k, patch, panels.width, task, before, after, (panel + 1).equals(k.grid(2))
+        )
         planes = patch.taps if method.transforms_weights else patch.points
         weights = k.reads("weights").at(group) + before_panel * k.size("depth") * planes
         # A last vector that is partly used counts as a whole one here.

@@ -130,7 +130,7 @@ def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
     rows = block + MOST_ROWS
     planes = (rows * round_up(channels, lanes), rows * panels.width, CHUNK * panels.width)
     spread_pitch, product_pitch, weight_pitch = map(odd_lines, planes)
-    before, inputs = fuse("before", work.before.map(without_group))
+    before, inputs = fuse("before", work.before.map(without_group), passing=source.dtype)
     after, others = fuse("after", work.after.map(without_group))
     context.steps.append(
         Step(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from abut.compute.product.tile import LINE
 from abut.compute.strips import Fused, Fusion, Strip, row_at, strips
 from abut.compute.winograd.toom_cook import Patch, Transform
-from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, minimum, select
+from abut.lang import INDEX, Builder, Host, Pointer, Tensor, Value, minimum, select
 
 MOST_PATCHES = 64  # in one block
 
@@ -31,11 +31,18 @@ class Foresight:
     """
 
     def __init__(
-        self, k: Builder, patch: Patch, width: int, task: Task, after: Fusion, is_last_panel: Value
+        self,
+        k: Builder,
+        patch: Patch,
+        width: int,
+        task: Task,
+        before: Fusion,
+        after: Fusion,
+        is_last_panel: Value,
     ) -> None:
         self.k, self.patch, self.width, self.count = k, patch, width, task.size
         self.source, self.target, host = (
-            k.reads("source"),
+            k.reads("source", before.passing),
             k.writes("target", after.result.stored),
             Host(k),
         )
@@ -65,7 +72,8 @@ class Foresight:
                     start = host.pointer(self.outputs[row], self.target.pointer.type)
                     host.prefetch(start + written + channel, level=2)
                 for first in k.range(0, self.channels, LINE):
-                    host.prefetch(host.pointer(self.inputs[row], F32) + read + first, level=2)
+                    start = host.pointer(self.inputs[row], self.source.pointer.type)
+                    host.prefetch(start + read + first, level=2)
 
 
 def corners(
@@ -123,14 +131,14 @@ def spread_inputs(
     channels: tuple[Value, Value],
     spread: Pointer,
 ) -> None:
-    host, source, (image, y, x) = Host(k), k.reads("source"), corner
+    host, source, (image, y, x) = Host(k), k.reads("source", before.passing), corner
     (top, left), (spread_pitch, vector_pitch) = k.sizes("padding", 2), k.sizes("pitches", 2)
     zeros = host.address(k.reads("zeros").pointer)
     # Made once for all the channels: the address of each cell, or of zeros for the padding.
     table, (down, across) = k.local(INDEX, patch.points + 16), k.sizes("dilations", 2)
     columns = k.iota(8 if patch.across.products <= 8 else 16) * across + (x - left)
     is_inside = (columns >= 0) & (columns < source.extent(2))
-    offsets = columns * (source.stride(2) * 4)
+    offsets = columns * (source.stride(2) * before.passing.itemsize)
     for row in range(patch.down.products):
         source_y = y - top + down * row
         has_row = (source_y >= 0) & (source_y < source.extent(1))
@@ -142,7 +150,7 @@ def spread_inputs(
         enter = prologue.on(strip)
 
         def cell(point: int, strip: Strip = strip, enter: Callable[..., Value] = enter) -> Value:
-            value = strip.load(host.pointer(table[point], F32))
+            value = strip.load(host.pointer(table[point], before.passing))
             if not before.formula.terms:
                 return value
             is_real = table[point].differs(zeros)

@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
+from abut.compute.halves import HALVES
 from abut.interop.store import Keep, release
 from abut.ir.dtypes import DType
 from abut.ir.errors import ModelError, ShapeError, UnsupportedError
@@ -23,7 +21,6 @@ from abut.operators.limits import MOST_NESTING, check_memory
 from abut.operators.quantization import WIDENINGS
 from abut.operators.registry import Kind, Operator
 
-HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 # These only move or compare elements too, but on a device they need types that it computes with.
 _TAKE_STRINGS = ("Equal", "OneHot", "ScatterElements", "ScatterND", "Where")
 
