@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -30,6 +31,7 @@ def proto():
 
 
 def check_tile(tile, backend, monkeypatch):
+    monkeypatch.setattr(convolution, "choose_fragment_tile", lambda *sizes: None)
     monkeypatch.setattr(convolution, "choose_tile", lambda *sizes: tile)
     constants = {"w": weights(134, 38, 3, 3), "b": normal(134)}
     nodes = [node("Conv", "x w b", "y", pads=[1, 0, 2, 1])]
@@ -54,9 +56,9 @@ def test_every_tile(part, backend, monkeypatch):
     "name", ["residual of the input", "one axis", "3x3", "3x3, unpadded", "3x3 with prologue"]
 )
 def test_winograd(name, choice, gpu, queued, monkeypatch):
-    monkeypatch.setattr(winograd, "choose_patch", lambda work, _: possible_patches(work)[choice])
+    monkeypatch.setattr(winograd, "choose_patch", lambda work, *_: possible_patches(work)[choice])
     check(*CASES[name], gpu)
-    assert any("spread convolve collect" in " ".join(kernels) for kernels in queued)
+    assert any(re.search(r"spread convolve\w* collect", " ".join(kernels)) for kernels in queued)
 
 
 def test_a_run_is_one_submission_and_weights_go_up_once(proto, gpu, queued):

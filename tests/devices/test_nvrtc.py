@@ -23,7 +23,7 @@ class Compiler(GpuBackend):
     """Compiles what it is given as the CUDA back end does, and runs none of it."""
 
     def __init__(self):
-        super().__init__("cuda:0", cuda.target_of(132, 1 << 36), 0)
+        super().__init__("cuda:0", cuda.target_of(132, 1 << 36, 90), 0)
         self.compiled = set()
 
     def _create(self, nbytes):

@@ -28,8 +28,8 @@ from abut.ir.view import Buffer, View
 from abut.lang import trace
 
 
-def plan_of(model):
-    signature = abut.load(model)._parts().usual
+def plan_of(model, **options):
+    signature = abut.load(model, **options)._parts().usual
     assert len(signature.runner.stages) == 1
     return signature.runner.first_plan(signature.specs({})).plan
 
@@ -44,9 +44,9 @@ def test_agrees_with_onnx_runtime(name, device):
     assert_close({output: out}, {output: want})
 
 
-def run_against_guard_pages(model, inputs, side):
+def run_against_guard_pages(model, inputs, side, **options):
     """Each buffer, weights too, touches a page that would crash the process."""
-    plan = plan_of(model)
+    plan = plan_of(model, **options)
     views = [x for step in plan.steps for x in step.arguments.values() if isinstance(x, View)]
     given = {view.buffer: inputs[x.name] for x, view in plan.views.items() if x.name in inputs}
     twins = {view.buffer: Buffer(view.buffer.nbytes) for view in views}

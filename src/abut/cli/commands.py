@@ -23,6 +23,9 @@ AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[
     str, Option(help="cpu, cuda, vulkan, metal, directx or opencl; or several in order: cuda,cpu.")
 ]
+Precision = Annotated[
+    str, Option(help="float32, bfloat16 or float16: what products may round their operands to.")
+]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads.", show_default="every core")]
 Shapes = Annotated[
     list[str] | None,
@@ -93,6 +96,7 @@ def run(
     bgr: Annotated[bool, Option("--bgr", help="Give the model blue first, not red.")] = False,
     device: Device = "cpu",
     threads: Threads = None,
+    precision: Precision = "float32",
     as_json: AsJson = False,
 ) -> None:
     """Run a model on images or arrays."""
@@ -100,7 +104,9 @@ def run(
 
     sides = None if size is None else _sizes("--size", size)
     preparation = Preparation(sides, fit, _numbers("--mean", mean), _numbers("--std", std), bgr)
-    result = run.run(_load(model, device, threads), inputs, preparation, output, top, labels)
+    result = run.run(
+        _load(model, device, threads, precision), inputs, preparation, output, top, labels
+    )
     _print(result, run.show, as_json)
 
 
@@ -120,6 +126,7 @@ def explain(
     ] = None,
     device: Device = "cpu",
     threads: Threads = None,
+    precision: Precision = "float32",
     as_json: AsJson = False,
 ) -> None:
     """Say which joins are free, which copy and why, and how much memory a run takes."""
@@ -127,7 +134,9 @@ def explain(
 
     if (sizes := Sizes.parsed(shapes, named)).vary:
         raise ArgumentError("a size is a range, which only bench takes; expected one number")
-    result = explain.explain(_load(model, device, threads), model.name, sizes, files or [], html)
+    result = explain.explain(
+        _load(model, device, threads, precision), model.name, sizes, files or [], html
+    )
     _print(result, explain.show, as_json)
 
 
@@ -139,6 +148,7 @@ def bench(
     seconds: Annotated[float, Option(min=0.01, help="How long to time each runtime.")] = 2,
     device: Device = "cpu",
     threads: Threads = None,
+    precision: Precision = "float32",
     as_json: AsJson = False,
 ) -> None:
     """Time a model beside ONNX Runtime and OpenVINO, where they are installed.
@@ -148,7 +158,8 @@ def bench(
     from abut.cli import bench
 
     sizes = Sizes.parsed(shapes, named)
-    result = bench.bench(_load(model, device, threads), model, sizes, threads, seconds)
+    models = [_load(model, device, threads, one) for one in dict.fromkeys([precision, "float32"])]
+    result = bench.bench(models, model, sizes, threads, seconds)
     _print(result, bench.show, as_json)
 
 
@@ -180,9 +191,9 @@ def _print(result: dict[str, Any], show: Callable[[dict[str, Any]], None], as_js
         show(result)
 
 
-def _load(path: Path, device: str, threads: int | None) -> "abut.Model":
+def _load(path: Path, device: str, threads: int | None, precision: str) -> "abut.Model":
     with terminal.working(f"Loading {path}"):
-        return abut.load(path, device=device.split(","), threads=threads)
+        return abut.load(path, device=device.split(","), threads=threads, precision=precision)
 
 
 def _sizes(option: str, text: str) -> Shape:

@@ -20,7 +20,7 @@ from abut.ir.move import Move
 from abut.ir.operations import Chain, Lookup, Sweep
 from abut.ir.sizes import NeedsNumber, always, is_open
 from abut.ir.spec import FLOAT32, TRANSLATION, Array, ceil_divide, round_up
-from abut.ir.step import Argument, Step
+from abut.ir.step import Argument, Method, Step
 from abut.ir.target import Target
 from abut.ir.view import View
 from abut.lang import BOOL, Type, type_of
@@ -38,6 +38,7 @@ class Context:
     has_smeared: bool = False
     alarm: View | None = None  # of the screens so far
     copies: dict[View, View] = field(default_factory=dict)  # dense ones that later steps may use
+    method: Method | None = None  # of the product that is being lowered
     steps: list[Step] = field(default_factory=list)
 
     def move(self, moves: list[Move]) -> None:
@@ -96,8 +97,7 @@ def _as_sweep(move: Move, device: Target) -> Sweep:
     if source.dtype == target.dtype:
         rank = len(source.shape)
         return Sweep(source=source.as_words(rank), target=target.as_words(rank))
-    is_plain = {source.dtype.kind, target.dtype.kind} <= set("biuf")
-    if not is_plain or not can_cast(source.dtype, target.dtype, device):
+    if not can_cast(source.dtype, target.dtype, device):
         raise NeedsNumber
     chain = Chain.of(lambda x: x.cast(target.dtype))
     return Sweep(source=source, target=target, before=chain)

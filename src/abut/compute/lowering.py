@@ -76,13 +76,13 @@ def _lower_body(context: Context, body: Block[Operation]) -> Block[Step]:
 
 
 def _lower_operation(context: Context, work: Operation) -> list[Step]:
-    context.steps = []
+    context.steps, context.method = [], None
     try:
         if not context.device.is_cpu:
             check_operation(work, context.device)
         _LOWERINGS[type(work)](context, work)
         for step in context.steps:
-            step.label = work.label
+            step.label, step.method = work.label, context.method
             if not context.device.is_cpu:
                 check_step(step, context.device)
     except Refusal as refusal:

@@ -47,6 +47,10 @@ class Strip:
     def until(k: Builder, start: Value, stop: Value, lanes: int) -> Strip:
         return Strip(k, start, lanes, k.iota(lanes, I32) < minimum(stop - start, lanes).cast(I32))
 
+    @staticmethod
+    def masked_if(is_ragged: bool, k: Builder, start: Value, stop: Value, lanes: int) -> Strip:
+        return Strip.until(k, start, stop, lanes) if is_ragged else Strip(k, start, lanes)
+
     def load(self, row: Pointer) -> Value:
         return row.load(self.start, self.lanes, self.mask)
 

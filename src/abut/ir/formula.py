@@ -22,7 +22,7 @@ _COMPARISONS = frozenset({"less", "less_equal", "equal"})
 
 
 class Term(NamedTuple):
-    function: str  # "literal", "cast", "saturate", or a name in compute/map/functions.py
+    function: str  # "literal", a conversion, or a name in compute/map/functions.py
     slots: tuple[int, ...] = ()  # a literal has one, from which it takes only the type
     literal: float = 0.0
     dtype: str = ""  # that a conversion gives
@@ -106,6 +106,11 @@ def apply(function: str, *operands: Operand) -> Symbol:
 def select(condition: Symbol, chosen: Operand, otherwise: Operand) -> Symbol:
     """At least one of the two choices is a symbol, which gives the type."""
     return Symbol("select", (condition, *apply("select", chosen, otherwise).operands))
+
+
+def quick_cast(x: Symbol, dtype: DType) -> Symbol:
+    """Between float32 and a 16-bit float, where subnormals may be flushed."""
+    return Symbol("quick_cast", (x,), dtype=dtype.name)
 
 
 def clamp(x: Symbol, low: Operand | None, high: Operand | None) -> Symbol:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from abut.ir.dtypes import DType
 from abut.ir.view import View
 
 Argument: TypeAlias = View | int | float | tuple[int, ...]
@@ -22,6 +23,13 @@ class Kernel(NamedTuple):
         return self.build.__name__
 
 
+class Method(NamedTuple):
+    """How a product is computed, as reports tell it."""
+
+    name: str
+    operand: DType
+
+
 @dataclass
 class Step:
     """Runs `kernel` once for each point of `grid`, in any order, after the steps before it."""
@@ -33,6 +41,7 @@ class Step:
     flops: int = 0
     scratch: int = 0  # bytes that each CPU thread needs for itself
     label: str = ""  # the node that the step works for
+    method: Method | None = None  # of the product that it works for
 
     @property
     def cost(self) -> int:

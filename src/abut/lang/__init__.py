@@ -5,8 +5,9 @@ A kernel is a Python function that runs once, while a `Builder` records what it 
 """
 
 from abut.lang.builder import Builder, Function, Parameter, Tensor, kernel, trace
+from abut.lang.fragments import FRAGMENT_ROWS, FRAGMENT_WORDS, Fragment
 from abut.lang.host import Host
-from abut.lang.integers import TILE_BYTES, TILE_ROWS, Tiles, dot, saturate, translate
+from abut.lang.packed import dot, saturate, translate
 from abut.lang.types import (
     BF16,
     BOOL,
@@ -46,18 +47,19 @@ __all__ = [
     "F16",
     "F32",
     "F64",
+    "FRAGMENT_ROWS",
+    "FRAGMENT_WORDS",
     "I8",
     "I16",
     "I32",
     "I64",
     "INDEX",
-    "TILE_BYTES",
-    "TILE_ROWS",
     "U8",
     "U16",
     "U32",
     "U64",
     "Builder",
+    "Fragment",
     "Function",
     "Host",
     "Instruction",
@@ -65,7 +67,6 @@ __all__ = [
     "Parameter",
     "Pointer",
     "Tensor",
-    "Tiles",
     "Type",
     "Value",
     "Variable",

@@ -57,6 +57,7 @@ class Function:
     body: Sequence[Instruction]
     group_size: int
     is_exact: bool
+    awaits_inputs: bool
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Builder(Recorder):
     def __init__(self) -> None:
         super().__init__()
         self.parameters: dict[Parameter, Any] = {}
-        self.group_size = 0
+        self.group_size, self.awaits_inputs = 0, False
         self.is_exact = False  # else a GPU may divide a few bits off, and flush subnormals
 
     def parameter(self, kind: type[_Kind], parameter: Parameter) -> _Kind:
@@ -155,6 +156,14 @@ class Builder(Recorder):
         """On a GPU, waits for the group's threads and their writes to shared arrays."""
         self.record(Instruction, "barrier", BOOL)
 
+    def await_inputs(self) -> None:
+        """On a GPU, what a kernel does before this may overlap earlier steps: it reads constants.
+
+        A kernel that does not say so waits at its start.
+        """
+        self.record(Instruction, "await_inputs", BOOL)
+        self.awaits_inputs = True
+
     def range(
         self, first: Value | int, stop: Value | int | None = None, step: Value | int = 1
     ) -> Iterator[Value]:
@@ -207,5 +216,10 @@ def trace(kernel: Kernel) -> Function:
     builder = Builder()
     kernel.build(builder, *kernel.structure)
     return Function(
-        kernel.name, builder.parameters, builder.block, builder.group_size, builder.is_exact
+        kernel.name,
+        builder.parameters,
+        builder.block,
+        builder.group_size,
+        builder.is_exact,
+        builder.awaits_inputs,
     )

@@ -27,7 +27,7 @@ class Type(NamedTuple):
 
 
 BOOL = Type("bool", 1)
-# 16-bit floats are only stored, cast to and from float32, and given to dot instructions.
+# 16-bit floats are only stored, cast, and multiplied by dot instructions and matrix units.
 BF16 = Type("bfloat", 16)
 F16 = Type("float", 16)
 F32 = Type("float", 32)

@@ -101,6 +101,10 @@ class Value(Instruction):
         type = type.vector(self.type.lanes)
         return self if type == self.type else self.recorder.record(Value, "cast", type, self)
 
+    def quick_cast(self, type: Type) -> Value:
+        """Between float32 and a 16-bit float, by the device's own way. It may flush subnormals."""
+        return self.recorder.record(Value, "quick_cast", type.vector(self.type.lanes), self)
+
     def bitcast(self, type: Type) -> Value:
         """The same bits, as however many lanes of `type` they make."""
         type = type.vector(self.type.bits * self.type.lanes // type.bits)

@@ -9,12 +9,15 @@ from abut.backends import registry
 from abut.backends.cpu.backend import CpuBackend
 from abut.backends.interface import Backend
 from abut.compute.packing import PackedWeights
+from abut.ir.dtypes import DType
+from abut.ir.spec import FLOAT32
 from abut.model.arenas import Arenas
 
 
 @dataclass(eq=False)
 class Device:
     backend: Backend
+    precision: DType = FLOAT32
     is_listed: bool = True  # or else it is the CPU, for the types that the listed ones lack
     packed: PackedWeights = field(default_factory=PackedWeights)
 
@@ -22,8 +25,12 @@ class Device:
         self.arenas = Arenas(self.backend)
 
 
-def open_devices(wanted: str | Sequence[str], threads: int | None) -> list[Device]:
+def open_devices(
+    wanted: str | Sequence[str], threads: int | None, precision: DType
+) -> list[Device]:
     """In order of preference."""
     names = [one.name for one in registry.choose(wanted)]
-    found = [Device(CpuBackend(threads) if x == "cpu" else registry.open_gpu(x)) for x in names]
-    return found if "cpu" in names else [*found, Device(CpuBackend(threads), is_listed=False)]
+    return [
+        Device(CpuBackend(threads) if x == "cpu" else registry.open_gpu(x), precision, x in names)
+        for x in dict.fromkeys([*names, "cpu"])
+    ]

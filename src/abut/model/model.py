@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from abut.compute.halves import precision_named
 from abut.compute.peaks import measure_peaks
 from abut.frontends.builder.graph import Graph
 from abut.frontends.onnx.external import ExternalData
@@ -23,7 +24,7 @@ from abut.ir.errors import (
     UnsupportedError,
 )
 from abut.ir.network import Network, Node, Port, Value
-from abut.ir.spec import Array, Spec
+from abut.ir.spec import FLOAT32, Array, Spec
 from abut.model.collector import paused_collector
 from abut.model.devices import open_devices
 from abut.model.plan import StretchPlan
@@ -57,6 +58,7 @@ def load(
     fallback: bool = True,
     elide: bool | Collection[str] = True,
     external_data: ExternalData = None,
+    precision: str = "float32",
 ) -> Model:
     """Loads an ONNX model from a path, bytes, an `onnx.ModelProto` or an `abut.Graph`.
 
@@ -66,10 +68,11 @@ def load(
         fallback: Whether nodes without a kernel may run through `onnx.reference`, with a warning.
         elide: Whether joins' inputs are written in place; or the names of the joins to do so for.
         external_data: The folder of the weight files, or their contents by name.
+        precision: "bfloat16" or "float16" lets products round their operands to that type.
     """
     source = source.to_onnx() if isinstance(source, Graph) else source
     with paused_collector():
-        return Model(read_model(source, external_data), device, threads, fallback, elide)
+        return Model(read_model(source, external_data), device, threads, fallback, elide, precision)
 
 
 class _Parts(NamedTuple):
@@ -88,8 +91,10 @@ class Model:
         threads: int | None,
         fallback: bool,
         elide: bool | Collection[str],
+        precision: str = "float32",
     ) -> None:
-        self._options = (device, threads, fallback, elide := _frozen(elide))
+        self._options = (device, threads, fallback, elide := _frozen(elide), precision)
+        asked = precision_named(precision)
         with paused_collector():
             imported = _optimised(content, ())
         _check_joins(imported.network, elide)
@@ -98,8 +103,8 @@ class Model:
         self.outputs: tuple[Port, ...] = tuple(imported.outputs)
         self.defaults: tuple[Port, ...] = tuple(imported.defaults)
         self.metadata = {entry.key: entry.value for entry in content.model.metadata_props}
-        devices = open_devices(device, threads)
-        self.device = devices[0].backend.name
+        devices = open_devices(device, threads, imported.precision if asked == FLOAT32 else asked)
+        self.device, self.precision = devices[0].backend.name, devices[0].precision.name
         usual = Signature(imported, Runner(imported.network, devices, elide))
         self._open: _Parts | None = _Parts(content, usual, {})
         if all(port.fixed_shape is not None for port in self.inputs):

@@ -27,6 +27,7 @@ from abut.operators.scope import Room, Scope, scalar
 from abut.passes.arena import arena_bytes, plan_arena
 from abut.passes.bands import in_bands
 from abut.passes.heads import write_heads_in_place
+from abut.passes.narrowing import narrow
 from abut.passes.placement import place
 from abut.passes.screens import SCREEN, with_screens
 from abut.passes.shuffles import fold_shuffles
@@ -99,8 +100,9 @@ class StretchPlan:
         self.obstacles = place(self.operations, scope.given, is_chosen)
         write_heads_in_place(self.operations, is_chosen, {*given, *made})
         self.operations = with_screens(self.operations, given, alarm)
+        narrow(self.operations, device.precision, target, [*given, *made])
         self.operations = in_bands(self.operations, target, [*given, *made])
-        context = new_context(target, device.packed, may_smear)
+        context = new_context(target, device.packed, may_smear, device.precision)
         program = lower(context, self.operations)
         is_screened = context.has_smeared and context.alarm is not None
         self.has_alarm = is_screened and target.is_cpu  # a GPU's kernels heed it themselves

@@ -9,7 +9,7 @@ from typing import Any
 
 from abut.ir.control import Repeat, leaves, walk
 from abut.ir.network import Engine, Network, Node, Value
-from abut.ir.operations import Copy, Sweep
+from abut.ir.operations import BlockProduct, Convolution, Copy, Sweep
 from abut.ir.spec import TRANSLATION
 from abut.model import wording
 from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
@@ -26,6 +26,16 @@ class JoinReport:
     bytes: int
     copied_bytes: int
     reason: str
+
+
+@dataclass(frozen=True)
+class ProductReport:
+    """How a convolution or a matrix product runs."""
+
+    name: str
+    method: str
+    operands: str  # the type that it multiplies
+    result: str  # the type that it stores
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,7 @@ class Report:
     blocks: list[BlockReport]
     placement: dict[str, str]  # the device of each node, by name
     transfers: list[TransferReport]
+    products: list[ProductReport]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -109,7 +120,21 @@ def report(
             for node in Network([], [], plan.stretch.nodes).all_nodes()
         },
         transfers=[transfer for plan in plans for transfer in _transfers(plan, staying)],
+        products=[product for plan in plans for product in _products(plan)],
     )
+
+
+def _products(plan: StretchPlan) -> list[ProductReport]:
+    stored = {
+        work.label: work.target.dtype.name
+        for work in leaves(plan.operations)
+        if isinstance(work, Convolution | BlockProduct)
+    }
+    methods = {step.label: step.method for step in plan.steps if step.method}
+    return [
+        ProductReport(name, method, operand.name, stored[name])
+        for name, (method, operand) in methods.items()
+    ]
 
 
 def _transfers(plan: StretchPlan, staying: Collection[Value]) -> list[TransferReport]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,9 @@ def findings(report: dict[str, Any]) -> Iterator[str]:
         f"Memory: an arena of {size(report['arena_bytes'])} for {len(report['steps'])} steps on "
         f"{report['device']}. At most {size(report['live_bytes'])} is alive at once."
     )
+    kinds = Counter((x["operands"], x["method"], x["result"]) for x in report["products"])
+    for (operands, method, result), count in kinds.most_common():
+        yield f"Products: {count} in {operands} ({method}), stored as {result}."
     yield f"Fallbacks to onnx.reference: {_listed(report['fallbacks'])}."
     if report["numpy_nodes"]:
         yield f"Run by NumPy: {_listed(report['numpy_nodes'])}."

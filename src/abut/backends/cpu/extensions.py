@@ -6,9 +6,16 @@ from collections.abc import Sequence
 
 from abut.backends.cpu.processor import Processor
 from abut.backends.cpu.render import Renderer, type_name
-from abut.lang import BF16, I16, U8, U32, Function, Instruction, Type
+from abut.lang import BF16, I16, U8, U32, Fragment, Function, Instruction, Type
 
 _WORD_PAIRS = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+_AMX = {
+    "configure": "ldtilecfg",
+    "clear": "tilezero",
+    "load": "tileloadd64",
+    "store": "tilestored64",
+}
+_AMX_PRODUCTS = {U8: "tdpbusd", BF16: "tdpbf16ps"}
 _PACKS = {128: "sse2.{}.128", 256: "avx2.{}", 512: "avx512.{}.512"}
 
 
@@ -30,21 +37,27 @@ class _Extended(Renderer):
         )
 
     def instruction(self, instruction: Instruction) -> str:
+        operands = instruction.operands
         match instruction.op:
             case "dot":
                 return self.dot(instruction)
-            case "cast" if BF16 in (instruction.type.scalar, instruction.operands[0].type.scalar):
+            case "cast" | "quick_cast" if BF16 in (x.type.scalar for x in (instruction, *operands)):
                 return self.cast_bfloat(instruction)
             case "saturate":
                 return self.saturate(instruction)
             case "gather" if instruction.detail is not None and self.shuffles_bytes:
                 return self.translate(instruction)
-            case "tiles":
-                name, tiles = instruction.detail
-                operands = (self.typed(operand).partition(" ") for operand in instruction.operands)
-                arguments = [*(("i8", str(tile)) for tile in tiles), *(x[::2] for x in operands)]
-                return self.call(f"llvm.x86.{name}", "void", *arguments)
+            case "fragment":
+                return self.fragment(instruction)
         return super().instruction(instruction)
+
+    def fragment(self, instruction: Instruction) -> str:
+        name = _AMX.get(instruction.detail) or _AMX_PRODUCTS[instruction.type]
+        arguments = (
+            ("i8", str(x.detail)) if isinstance(x, Fragment) else self.typed(x).partition(" ")[::2]
+            for x in instruction.operands
+        )
+        return self.call(f"llvm.x86.{name}", "void", *arguments)
 
     def pick(self, vector: tuple[str, str], lanes: Sequence[int]) -> str:
         indices = ", ".join(f"i32 {lane}" for lane in lanes)
@@ -59,6 +72,12 @@ class _Extended(Renderer):
         left, right, sums = map(self.as_vector, instruction.operands)
         if operand == U8:
             return self.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", sums[0], sums, left, right)
+        if operand == BF16:
+            pairs = f"<{2 * lanes} x bfloat>"
+            halves = (
+                (pairs, self.emit(f"bitcast {' '.join(x)} to {pairs}")) for x in (right, left)
+            )
+            return self.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}", sums[0], sums, *halves)
         narrow = operand.vector(lanes * 32 // operand.bits)
         factors = [self.recast(words, narrow) for words in (left, right)]
         if operand != I16:

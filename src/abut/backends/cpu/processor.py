@@ -61,7 +61,7 @@ def host_processor() -> Processor:
             )
         return Processor.with_features(triple, *_LIMITS[limit])
     if "amx-int8" in features and not _may_use_tiles():
-        features -= {"amx-int8"}
+        features -= {"amx-int8", "amx-bf16"}
     if triple.startswith(("aarch64", "arm64")) and _has_dot_products():
         features, settings = features | {"dotprod"}, f"{settings},+dotprod".lstrip(",")
     return Processor(triple, name, features, settings)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from typing import ClassVar
 
 from abut.backends.gpu.render import ENTRY, Address, Renderer
-from abut.lang import BOOL, F32, U32, Function, Instruction, Type
+from abut.lang import BF16, BOOL, F16, F32, U32, Function, Instruction, Type
 
 _MEMORY_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 _FUNCTIONS = {"abs": "fabs", "round": "rint", "dot": "dot_bytes"}
+# Functions that a kernel's source gets if it calls them.
 _OPENCL_DOT = """int dot_bytes(int left, int right, int sum) {
 #if defined(__opencl_c_integer_dot_product_4x8bit_packed)
 return sum + dot_4x8packed_ss_int((uint)left, (uint)right);
@@ -23,6 +25,31 @@ return sum + terms.x + terms.y + terms.z + terms.w;
 #endif
 }
 """
+_OPENCL_HELPERS = (
+    _OPENCL_DOT,
+    "float from_half(ushort bits) { return vload_half(0, (__private half *)&bits); }\n",
+    "uint to_half(float x) { ushort bits; vstore_half_rte(x, 0, (__private half *)&bits); "
+    "return bits; }\n",
+)
+_CUDA_HELPERS = (
+    'float from_half(unsigned short bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : '
+    '"h"(bits)); return x; }\n',
+    'unsigned to_half(float x) { unsigned short bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : '
+    '"f"(x)); return bits; }\n',
+    """unsigned to_bfloat(float x) {
+#if __CUDA_ARCH__ >= 800
+unsigned short bits; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits;
+#else
+unsigned bits = __float_as_uint(x); return x == x ? bits + 0x7FFF + (bits >> 16 & 1) >> 16 : 0x7FC0;
+#endif
+}
+""",
+)
+_PRODUCT_SHAPES = {F16: ("k16", "f16"), BF16: ("k16", "bf16"), F32: ("k8", "tf32")}
+
+
+def _called(helpers: Sequence[str], source: str) -> list[str]:
+    return [one for one in helpers if one.partition("(")[0].split()[-1] + "(" in source]
 
 
 class _C(Renderer):
@@ -30,6 +57,7 @@ class _C(Renderer):
     GLOBAL: str  # the qualifiers of a pointer to each kind of memory
     SHARED: str
     VECTOR: str  # makes a vector of `type` from `words`
+    QUICK_CASTS: ClassVar = {(F16, F32): "from_half({})", (F32, F16): "to_half({})"}
 
     def __init__(self, function: Function, aligned: Sequence[bool]) -> None:
         super().__init__(function, aligned)
@@ -128,7 +156,7 @@ class OpenClC(_C):
         header = f"__kernel __attribute__((reqd_work_group_size({self.group_size}, 1, 1))) void"
         buffers = [f"{self.pointer_type(p)}restrict memory{n}" for n, p in enumerate(self.pointers)]
         source = self.source(header, buffers)
-        return _OPENCL_DOT * ("dot_bytes(" in source) + source
+        return "".join(_called(_OPENCL_HELPERS, source)) + source
 
     def reinterpret(self, name: str, source: Type, target: Type) -> str:
         return f"as_{self.type_name(target).replace('unsigned ', 'u')}({name})"
@@ -137,30 +165,54 @@ class OpenClC(_C):
 class CudaC(_C):
     """The kernel takes the arguments, an address for each pointer, and `table_bytes` of tables.
 
-    The pointers that are `carried` lie in those tables instead.
+    The pointers that are `carried` lie in those tables instead. A kernel that `overlaps` starts
+    while the one before it still runs, and lets the next one start in turn.
     """
 
     GROUP, THREAD = "blockIdx.x", "threadIdx.x"
     ZERO, DIVIDES_EXACTLY = "blockIdx.z", True
     BARRIER = "__syncthreads();"
     LONG, GLOBAL, SHARED, VECTOR = "long long", "", "", "make_{type}({words})"
+    QUICK_CASTS: ClassVar = _C.QUICK_CASTS | {(F32, BF16): "to_bfloat({})"}
 
     def __init__(
-        self, function: Function, aligned: Sequence[bool], carried: Sequence[bool], table_bytes: int
+        self,
+        function: Function,
+        aligned: Sequence[bool],
+        carried: Sequence[bool],
+        overlaps: bool,
+        table_bytes: int,
     ) -> None:
         super().__init__(function, aligned)
-        self._carried, self._table_bytes = carried, table_bytes
+        self._carried, self._overlaps, self._table_bytes = carried, overlaps, table_bytes
+        if overlaps:
+            self.lines.append('asm volatile("griddepcontrol.launch_dependents;");')
 
     def render(self) -> str:
         header = f'extern "C" __global__ void __launch_bounds__({self.group_size})'
+        # The compiler would move loads through a restricted pointer ahead of the wait.
+        restrict = "" if self._overlaps else "__restrict__ "
         parameters = [
-            f"{self.pointer_type(pointer)}__restrict__ memory{number}"
+            f"{self.pointer_type(pointer)}{restrict}memory{number}"
             for number, pointer in enumerate(self.pointers)
         ]
         if self._table_bytes:
             header = f"struct Tables {{ uint4 words[{self._table_bytes // 16}]; }};\n{header}"
             parameters.append("const __grid_constant__ Tables tables")
-        return self.source(header, parameters)
+        source = self.source(header, parameters)
+        return "".join(f"__device__ {one}" for one in _called(_CUDA_HELPERS, source)) + source
+
+    def await_inputs(self) -> None:
+        if self._overlaps:
+            self.lines.append('asm volatile("griddepcontrol.wait;" ::: "memory");')
+
+    def multiply_fragments(self, operand: Type, *fragments: Sequence[str]) -> None:
+        (sums, left, right), (depth, name) = fragments, _PRODUCT_SHAPES[operand]
+        instruction = f"mma.sync.aligned.m16n8{depth}.row.col.f32.{name}.{name}.f32"
+        registers = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
+        outputs = ", ".join(f'"+f"({one})' for one in sums)
+        inputs = ", ".join(f'"r"({one})' for one in (*left, *right))
+        self.lines.append(f'asm volatile("{instruction} {registers};" : {outputs} : {inputs});')
 
     def memory(self, number: int) -> str:
         return "(const char *)&tables" if self._carried[number] else super().memory(number)

@@ -28,7 +28,9 @@ from abut.ir.view import Table
 # Tables travel among a kernel's parameters, which the driver copies at the launch. They need no
 # memory that must outlive it, then, not even while a graph is captured.
 _TABLE_SIZES = (0, 512, 3 << 10, 9 << 10, 17 << 10, 31 << 10)
-_Variant = tuple[Kernel, tuple[bool, ...], tuple[bool, ...], int]  # as `CudaC` takes them
+_Variant = tuple[Kernel, tuple[bool, ...], tuple[bool, ...], bool, int]  # as `CudaC` takes them
+# Elsewhere three products of TF32 take longer than one of float32.
+_DATA_CENTRE_CAPABILITIES = (80, 90, 100, 103)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -82,14 +84,18 @@ def obstacle(capability: int) -> str:
     )
 
 
-def target_of(multiprocessors: int, memory_bytes: int) -> Target:
+def target_of(multiprocessors: int, memory_bytes: int, capability: int) -> Target:
+    features = {"long pointers", "carried tables", "graphs", "math library", "int64", "float64"}
+    recent = {
+        "fragments": capability >= 80,
+        "fast TF32": capability in _DATA_CENTRE_CAPABILITIES,
+        "overlap": capability >= 90,
+    }
     return Target(
         "cuda",
         16,
         multiprocessors,
-        features=frozenset(
-            {"long pointers", "carried tables", "graphs", "math library", "int64", "float64"}
-        ),
+        features=frozenset(features.union(filter(recent.get, recent))),
         group_threads=256,
         group_bytes=48 << 10,
         bindings=128,
@@ -99,10 +105,16 @@ def target_of(multiprocessors: int, memory_bytes: int) -> Target:
     )
 
 
-def variant_of(call: Call) -> _Variant:
+def variant_of(call: Call, overlaps: bool = False) -> _Variant:
     carried = tuple(isinstance(view.buffer, Table) for view in call.views)
     needed = sum(_room(view) for view in call.views if isinstance(view.buffer, Table))
-    return call.step.kernel, call.aligned, carried, next(n for n in _TABLE_SIZES if n >= needed)
+    return (
+        call.step.kernel,
+        call.aligned,
+        carried,
+        overlaps,
+        next(n for n in _TABLE_SIZES if n >= needed),
+    )
 
 
 def _room(view: Any) -> int:
@@ -172,7 +184,9 @@ class CudaBackend(GpuBackend):
         self._architecture = f"sm_{_capability(device)}"
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
         memory_bytes = _checked(driver.cuDeviceTotalMem(device))
-        target = target_of(_attribute(device, "MULTIPROCESSOR_COUNT"), memory_bytes)
+        target = target_of(
+            _attribute(device, "MULTIPROCESSOR_COUNT"), memory_bytes, _capability(device)
+        )
         super().__init__(name, target, memory_bytes)
         with self._current():
             alone = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
@@ -222,7 +236,8 @@ class CudaBackend(GpuBackend):
 
     def bind(self, calls: Sequence[Call], table: Table | None, is_open: bool = False) -> Holder:
         """Calls that never change become one graph, whose handle a `Block` holds."""
-        variants = list(map(variant_of, calls))
+        overlaps = "overlap" in self.target.features and table is None and not is_open
+        variants = [variant_of(call, overlaps) for call in calls]
         kernels = self.kernels(variants)
         launches = list(map(_launch, calls, kernels, (variant[-1] for variant in variants)))
         if is_open:
@@ -234,7 +249,7 @@ class CudaBackend(GpuBackend):
             mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             _checked(driver.cuStreamBeginCapture(self._capturing, mode))
             try:
-                _launch_all(launches, self._capturing)
+                (_overlap_all if overlaps else _launch_all)(launches, self._capturing)
             finally:
                 graph = _checked(driver.cuStreamEndCapture(self._capturing))
             replay = _checked(driver.cuGraphInstantiate(graph, 0))
@@ -323,6 +338,19 @@ def _launch_all(launches: Sequence[_Launch], stream: Any) -> None:
     for launch in launches:
         _fill_tables(launch)
         _checked(driver.cuLaunchKernel(*launch.shape, stream, launch.parameters, 0))
+
+
+def _overlap_all(launches: Sequence[_Launch], stream: Any) -> None:
+    """As programmatic dependent launches: each may start before the one before it has ended."""
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.hStream, config.attrs, config.numAttrs = stream, [attribute], 1
+    for launch in launches:
+        kernel, config.gridDimX, _, _, config.blockDimX, *_ = launch.shape
+        _checked(driver.cuLaunchKernelEx(config, kernel, launch.parameters, 0))
 
 
 def _copy_all(copies: Sequence[Copy], stream: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -32,18 +32,23 @@ _LEAST_NORMAL, _LEAST_SUBNORMAL = 2.0**-126, 2.0**-149
 
 
 def replacement(
-    instruction: Instruction, is_exact: bool, divides_exactly: bool
+    instruction: Instruction,
+    is_exact: bool,
+    divides_exactly: bool,
+    native: Collection[tuple[Type, Type]],
 ) -> Callable[..., Value] | None:
     """A function of the operands that stands in for the instruction, if it needs one.
 
-    A float16 always does, since not every GPU has the type, and so does saturating. The rest
-    do in an exact kernel.
+    A cast of a 16-bit float does, unless it is a quick one that is `native`, and so does
+    saturating. The rest do in an exact kernel.
     """
     op, target = instruction.op, instruction.type.scalar
     source = instruction.operands[0].type.scalar
     if op == "saturate":
         limits = np.iinfo(dtype_of(target))
         return lambda whole: minimum(maximum(whole, limits.min), limits.max).cast(target)
+    if op == "quick_cast" and (source, target) not in native:
+        op = "cast"
     if op == "cast" and source == BF16:
         return lambda half: (half.bitcast(U16).cast(U32) << 16).bitcast(F32)
     if op == "cast" and target == BF16:

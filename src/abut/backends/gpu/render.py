@@ -11,7 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -84,6 +84,7 @@ class Renderer(ABC):
     THREAD: str
     BARRIER: str
     ZERO: str  # an unsigned word that no compiler knows to be 0
+    QUICK_CASTS: ClassVar[dict[tuple[Type, Type], str]]  # the spelling of each that there is
     DIVIDES_EXACTLY = False
     KEEPS_NAN = True  # where a selection picks the larger or the smaller of two floats
     HAS_SPARE_GROUPS = False  # a launch may have more groups than it needs
@@ -124,12 +125,20 @@ class Renderer(ABC):
     @abstractmethod
     def write(self, address: Address, nbytes: int, words: Sequence[str]) -> None: ...
 
+    def await_inputs(self) -> None:  # noqa: B027 (elsewhere, steps never overlap)
+        """Waits for the steps before this one."""
+
+    def multiply_fragments(self, operand: Type, *fragments: Sequence[str]) -> None:
+        raise TypeError("this GPU has no matrix units")
+
     def body(self) -> str:
         for pointer in self.pointers:
             self._addresses[pointer] = Address(pointer, self.start(pointer))
         for number, scalar in enumerate(self.scalars):
             type = held_as(scalar.type)
             self._names[scalar] = [self.let(type, self._bits(self.word(number), I32, type))]
+        if not self.function.awaits_inputs:
+            self.await_inputs()
         self._block(self.function.body)
         return "\n".join(self.lines)
 
@@ -184,6 +193,10 @@ class Renderer(ABC):
                     self.lines.append(f"if ({self._lanes(operands[0])[0]}) {{ break; }}")
                 case "barrier":
                     self.lines.append(self.BARRIER)
+                case "await_inputs":
+                    self.await_inputs()
+                case "fragment":
+                    self.multiply_fragments(instruction.type, *map(self._lanes, operands))
                 case "assign":
                     for variable, value in zip(*map(self._lanes, operands), strict=True):
                         self.lines.append(f"{variable} = {value};")
@@ -231,8 +244,13 @@ class Renderer(ABC):
                 return [both[lane] for lane in instruction.detail]
             case "load" | "gather":
                 return self._load(instruction)
+            case "bitcast" if type.bits != operands[0].type.bits:
+                words = self._packed(self._lanes(operands[0]), operands[0].type)
+                return self._from_words(words, lanes, type)
         if not self._is_replacing and (
-            how := exact.replacement(instruction, self.function.is_exact, self.DIVIDES_EXACTLY)
+            how := exact.replacement(
+                instruction, self.function.is_exact, self.DIVIDES_EXACTLY, self.QUICK_CASTS
+            )
         ):
             return self._replaced(instruction, how)
         columns = [self._lanes(operand) for operand in operands]
@@ -268,7 +286,9 @@ class Renderer(ABC):
                 return f"-({names[0]})"
             case "cast":
                 return self._wrapped(self.convert(names[0], source, held_as(type)), type)
-            case "bitcast" if type.lanes == 1 and type.bits == operands[0].type.bits:
+            case "quick_cast":
+                return self.QUICK_CASTS[operands[0].type.scalar, type].format(*names)
+            case "bitcast":
                 return self._wrapped(self._bits(names[0], source, held_as(type)), type)
             case "abs" | "sqrt" | "floor" | "ceil" | "round" | "fma" | "dot":
                 return self.call(op, type, names)
@@ -343,8 +363,11 @@ class Renderer(ABC):
         return results
 
     def _unpacked(self, address: Address, lanes: int, type: Type) -> list[str]:
+        return self._from_words(self.read(address, lanes * _itemsize(type)), lanes, type)
+
+    def _from_words(self, words: Sequence[str], lanes: int, type: Type) -> list[str]:
         held, bits = held_as(type), 8 * _itemsize(type)
-        words = [self.let(U32, word) for word in self.read(address, lanes * bits // 8)]
+        words = [self.let(U32, word) for word in words]
         if bits == 64:
             wide = [self.convert(word, U32, U64) for word in words]
             pairs = zip(wide[::2], wide[1::2], strict=True)

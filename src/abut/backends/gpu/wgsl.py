@@ -10,11 +10,11 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from abut.backends.gpu.render import ENTRY, Address, Renderer
 from abut.ir.spec import ceil_divide
-from abut.lang import BOOL, I32, I64, U32, U64, Function, Instruction, Type
+from abut.lang import BOOL, F16, F32, I32, I64, U32, U64, Function, Instruction, Type
 
 _ELEMENTS = {4: "u32", 8: "vec2<u32>", 16: "vec4<u32>"}
 _ATOMIC = "atomic<u32>"
@@ -44,6 +44,8 @@ class _Wgsl(Renderer):
     GROUP, THREAD = "(group.y * groups.x + group.x)", "thread"
     BARRIER = "workgroupBarrier();"
     ZERO = "group.z"
+    # pack2x16float may round towards zero.
+    QUICK_CASTS: ClassVar = {(F16, F32): "unpack2x16float({}).x"}
     KEEPS_NAN, HAS_SPARE_GROUPS = False, True
 
     def __init__(self, function: Function, aligned: Sequence[bool], memories: Sequence[Memory]):

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from abut.compute.integer.kernel import finish
-from abut.compute.integer.patch import Block
+from abut.compute.dot.kernel import finish
+from abut.compute.dot.patch import Block
 from abut.compute.map.functions import FUNCTIONS
 from abut.compute.product.tile import LINE, Panels, Sums, row_tiles
 from abut.compute.strips import Fusion

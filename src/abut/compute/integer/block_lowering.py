@@ -5,17 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from abut.compute.context import Context, fuse, traffic
+from abut.compute.dot.instruction import dot_of
 from abut.compute.halves import narrowest
 from abut.compute.integer.block_kernel import Blocks, multiply_blocks
-from abut.compute.integer.dots import dot_of
-from abut.compute.product.gpu_kernel import LANES, Fields
+from abut.compute.product.gpu_kernel import Fields
 from abut.compute.product.gpu_lowering import emit_tiled
+from abut.compute.product.gpu_pixels import LANES
 from abut.compute.product.panels import packed
 from abut.compute.product.tile import Panels
 from abut.ir.operations import BlockProduct, Convolution
 from abut.ir.sizes import is_open, least
-from abut.ir.spec import ceil_divide
-from abut.ir.step import Step
+from abut.ir.spec import FLOAT32, ceil_divide
+from abut.ir.step import Method, Step
 from abut.ir.view import View
 from abut.lang import Type, type_of
 
@@ -24,13 +25,14 @@ _MOST_ROWS = 48  # that share one reading of the weights
 
 
 def lower_block_product(context: Context, work: BlockProduct) -> None:
+    context.method = Method(f"{work.bits}-bit weights", FLOAT32)
     if context.device.is_cpu:
-        _lower_for_cpu(context, work)
+        _lower_in_words(context, work)
     else:
         _lower_for_gpu(context, work)
 
 
-def _lower_for_cpu(context: Context, work: BlockProduct) -> None:
+def _lower_in_words(context: Context, work: BlockProduct) -> None:
     device, source, target = context.device, context.contiguous(work.source), work.target
     (count, words, outputs), rows = work.weights.shape, target.shape[2]
     operand = dot_of(device).operand
@@ -41,6 +43,8 @@ def _lower_for_cpu(context: Context, work: BlockProduct) -> None:
         type_of(narrowest(work.scales, device)),
         _zero_type(work),
     )
+    if blocks.operand and context.method:
+        context.method = context.method._replace(operand=operand)
     total = ceil_divide(outputs, device.lanes)
     vectors = min(_VECTORS, total)
     last, is_ragged = total % vectors or vectors, outputs % device.lanes > 0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.compute.context import Context, fuse, traffic
-from abut.compute.integer.dots import Dot
+from abut.compute.dot.instruction import Dot
 from abut.compute.map.functions import evaluate
 from abut.compute.strips import Fused, Fusion, Strip, row_at, windows
 from abut.compute.window.lowering import by_group, lower_depthwise
@@ -120,7 +120,7 @@ def has_kernel(context: Context, work: IntegerConvolution, instruction: Dot) -> 
     return is_small and context.device.is_cpu and instruction.operand.itemsize == 1
 
 
-def lower_in_words(context: Context, work: IntegerConvolution, instruction: Dot) -> None:
+def lower_by_rows(context: Context, work: IntegerConvolution, instruction: Dot) -> None:
     """There is nothing to do `before`."""
     source, target = context.contiguous(by_group(work.source)), by_group(work.target)
     (channels, height, width, _, _), lanes = work.weights.shape, context.device.lanes

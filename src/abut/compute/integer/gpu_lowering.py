@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from abut.compute.context import Context
-from abut.compute.integer.dots import Dot
-from abut.compute.product.gpu_kernel import LANES, Packing
+from abut.compute.dot.instruction import Dot
+from abut.compute.product.gpu_kernel import Packing
 from abut.compute.product.gpu_lowering import emit_tiled, has_window
+from abut.compute.product.gpu_pixels import LANES
 from abut.ir.operations import NO_CHAIN, Chain, IntegerConvolution, Sweep
 from abut.ir.sizes import is_multiple
 from abut.ir.spec import INT32, Array, ceil_divide, round_up
@@ -39,9 +40,9 @@ def lower_for_gpu(context: Context, work: IntegerConvolution, instruction: Dot) 
         source = source.restride((*source.shape[:4], words), (*source.strides[:4], 4))
         before = Chain.of(lambda x: x ^ _SIGN_BITS) if instruction.shift(source.dtype) else NO_CHAIN
         work = replace(work, source=source._replace(dtype=INT32), before=before)
-        packing = Packing(None, type_of(work.zero.dtype))
+        packing = Packing(False, type_of(work.zero.dtype))
     else:
         work = replace(work, before=work.before.then(instruction.fitting(work.zero.dtype)))
-        packing = Packing(type_of(source.dtype), type_of(work.zero.dtype))
+        packing = Packing(True, type_of(work.zero.dtype))
     weights = context.pack(work.weights, instruction, in_words)
     emit_tiled(context, work, weights, has_window(work), {"zero": work.zero}, packing)

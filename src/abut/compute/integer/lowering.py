@@ -7,21 +7,22 @@ from dataclasses import replace
 import numpy as np
 
 from abut.compute.context import Context, access
+from abut.compute.dot.instruction import dot_of, signed
+from abut.compute.dot.lowering import lower_in_words, without_gaps
 from abut.compute.integer import depthwise
-from abut.compute.integer.cpu_lowering import lower_for_cpu
-from abut.compute.integer.dots import dot_of, signed
 from abut.compute.integer.gpu_lowering import lower_for_gpu
 from abut.compute.product.reshaping import with_long_rows
 from abut.ir.formula import Symbol
-from abut.ir.operations import NO_CHAIN, Chain, IntegerConvolution, Sweep, Window
-from abut.ir.sizes import always, is_open
+from abut.ir.operations import NO_CHAIN, Chain, IntegerConvolution, Sweep
 from abut.ir.spec import INT8, INT32, Array
-from abut.ir.view import Interval, View
+from abut.ir.step import Method
+from abut.ir.view import View
 
 
 def lower_integer_convolution(context: Context, work: IntegerConvolution) -> None:
     groups, height, width, channels, outputs = work.weights.shape
     instruction, rests = dot_of(context.device), signed(work.weight_zeros.values()).astype(INT32)
+    context.method = Method("dot products", INT8)
     is_single = channels == outputs == 1 < groups and work.target.is_contiguous_along(3)
     is_depthwise = is_single and height * width <= depthwise.MOST_EXACT_TAPS
     is_uniform = all(access(operand, 3).is_uniform for operand in work.before.operands)
@@ -29,6 +30,7 @@ def lower_integer_convolution(context: Context, work: IntegerConvolution) -> Non
         work = _without_prologue(context, work)
     if is_depthwise and (rests.any() or not depthwise.has_kernel(context, work, instruction)):
         depthwise.lower_in_floats(context, work)
+        context.method = Method("sliding window", INT8)
         return
     if rests.any():
         work = replace(work, after=_less_windows(context, work, rests).then(work.after))
@@ -43,10 +45,10 @@ def lower_integer_convolution(context: Context, work: IntegerConvolution) -> Non
     else:
         after = Chain.of(lambda x, n, zero: x - n * (zero.cast(INT32) + shift), totals, work.zero)
     after = after.map(lambda operand: operand.broadcast(work.target.shape))
-    work = replace(_without_gaps(work), after=after.then(work.after))
-    lower = lower_for_cpu if context.device.is_cpu else lower_for_gpu
+    work = replace(without_gaps(work), after=after.then(work.after))
+    lower = lower_in_words if context.device.is_cpu else lower_for_gpu
     if is_depthwise:
-        depthwise.lower_in_words(context, work, instruction)
+        depthwise.lower_by_rows(context, work, instruction)
     else:
         lower(context, with_long_rows(work), instruction)
 
@@ -74,15 +76,3 @@ def _less_windows(context: Context, work: IntegerConvolution, rests: Array) -> C
     lower_integer_convolution(context, summing)
     operands = (view.broadcast(work.target.shape) for view in (sums, View.of_constant(rests)))
     return Chain.of(lambda x, total, rest: x - total * rest, *operands)
-
-
-def _without_gaps(work: IntegerConvolution) -> IntegerConvolution:
-    """Along an axis with one tap and no padding, the stride becomes the source's."""
-    source, windows = work.source, list(work.windows)
-    for axis, window in enumerate(windows, 1):
-        extent = work.target.shape[axis]
-        if window.size == 1 and not is_open(window) and window.before == window.after == 0:
-            if not always(window.stride, 1):
-                source = source.cut(axis, Interval(0, extent, window.stride))
-            windows[axis - 1] = Window()
-    return replace(work, source=source, windows=(windows[0], windows[1]))

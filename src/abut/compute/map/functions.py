@@ -163,10 +163,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 
 def _cast(x: Value, dtype: DType) -> Value:
+    x = x.cast(F32) if x.type.scalar == BF16 else x
     if dtype.kind == "b":
         return x if x.type.scalar == BOOL else x.differs(0)
-    if dtype.name == "bfloat16":
-        return x.cast(BF16)
     return encode(select(x, 1, 0) if x.type.scalar == BOOL else x, dtype).bitcast(type_of(dtype))
 
 
@@ -177,6 +176,8 @@ def evaluate(formula: Formula, inputs: Sequence[Value]) -> Value:
             return _number(operands[0], term.literal)
         if term.function == "cast":
             return _cast(operands[0], np.dtype(term.dtype))
+        if term.function == "quick_cast":
+            return operands[0].quick_cast(type_of(np.dtype(term.dtype)))
         if term.function == "saturate":
             return saturate(operands[0], type_of(np.dtype(term.dtype)))
         return FUNCTIONS[term.function](*operands)

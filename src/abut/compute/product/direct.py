@@ -50,7 +50,7 @@ def lower_direct(context: Context, work: Convolution) -> None:
     narrow = replace(device, vector_bytes=device.vector_bytes * 4 // dtype.itemsize)
     held = held_panels(context, work.weights).get(None, ())
     panels, block, grid = share(product, narrow, held)
-    stored = held[0].stored if held else type_of(narrowest(work.weights, device))
+    stored = held[0].stored if held else type_of(narrowest(work.weights, device, context.precision))
     panels = panels._replace(type=type_of(dtype), stored=stored)
     weights = (pack_weights if work.weights.is_fixed else pack_open)(context, work.weights, panels)
     if not is_open([pixels]) and pixels < _FEW_ROWS:

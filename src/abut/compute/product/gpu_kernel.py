@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from abut.compute.counting import digits, divide
 from abut.compute.map.functions import evaluate
+from abut.compute.product.gpu_pixels import LANES, corner_of, offset_of, position_of
 from abut.compute.strips import Access, Fused, Fusion, Strip, row_at, windows
 from abut.lang import (
     BOOL,
@@ -32,7 +33,6 @@ from abut.lang import (
     select,
 )
 
-LANES = 4  # channels and outputs are padded to a multiple
 _MOST_PARTIAL_SUMS = 16  # that one thread puts into shared memory at a time
 
 
@@ -67,7 +67,7 @@ class Tile(NamedTuple):
 class Packing(NamedTuple):
     """Of a product of bytes, whose terms are words of four channels."""
 
-    source: Type | None  # if its channels are read one by one, and packed after the prologue
+    is_single: bool  # the source's channels are read one by one, and packed after the prologue
     zero: Type
 
 
@@ -119,7 +119,9 @@ def convolve(k: Builder, tile: Tile, form: Form, before: Fusion, after: Fusion) 
         first_row, vector = divide(thread, tile.columns // LANES)
         column = left + vector * LANES
         last = (target.extent(4) - 1) & -LANES
-        strip = _strip(k, minimum(column, last), target.extent(4), form.has_ragged_outputs)
+        strip = Strip.masked_if(
+            form.has_ragged_outputs, k, minimum(column, last), target.extent(4), LANES
+        )
         leave = epilogue.on(strip, row_at(0, 0, 0, group))
 
         own_slice, own_row, own_vector = digits(thread, [down, across])
@@ -155,7 +157,7 @@ def convolve(k: Builder, tile: Tile, form: Form, before: Fusion, after: Fusion) 
                 with k.when((pixel < k.size("pixels")) & (column <= last)):
                     found = shared + (row * tile.columns + vector * LANES)
                     parts = [found.load(n * rows * tile.columns, LANES) for n in range(tile.slices)]
-                    place = (*_position(k, form, pixel), group)
+                    place = (*position_of(k, form.has_window, pixel), group)
                     strip.store(target.at(*place), leave(_sum(parts), row_at(*place)))
 
 
@@ -282,31 +284,30 @@ class _Pixels(_Feed):
         group: Value,
         top: Value,
     ) -> None:
-        super().__init__(k, tile, staged, thread, (tile.rows, tile.depth), form.type)
+        super().__init__(
+            k,
+            tile,
+            staged,
+            thread,
+            (tile.rows, tile.depth),
+            I32 if form.packing else before.passing,
+        )
         self._form, self._group, self._pitch = form, group, tile.pitch
-        self._single = form.packing and form.packing.source
-        self._source = k.reads("source", self._single or form.type)
+        self._single = form.packing and form.packing.is_single
+        self._source = k.reads("source", before.passing)
         self._prologue = Fused(k, "before", before, 4)
-        operands = () if form.packing else self._prologue.operands
-        self._operands = [k.variable(0.0, F32.vector(LANES)) for _ in operands]
+        operands = () if form.packing else self._prologue.operands.values()
+        self._operands = [k.variable(0, one.type.vector(LANES)) for one in operands]
         self._padding: Value | int = 0
         if form.packing:
             zero = k.reads("zero", form.packing.zero).pointer[0].cast(I32)
             self._padding = ((zero - 128 * (form.packing.zero == U8)) & 255) * 0x0101_0101
         self._is_inside = [k.variable(0, BOOL) for _ in self.rows]
         self._is_channel = k.variable(1, BOOL.vector(LANES))
-        self._corners = []
-        for row in self.rows:
-            pixel = minimum(top + self.first_row + row, k.size("pixels") - 1)
-            image, y, x = _position(k, form, pixel)
-            if form.has_window:
-                down, across = windows(k)
-                y, x = y * down.stride - down.before, x * across.stride - across.before
-            self._corners.append((self._offset(image, y, x), y, x))
-
-    def _offset(self, *position: Value | int) -> Value:
-        first, *others = (self._source.stride(axis) * n for axis, n in enumerate(position))
-        return sum(others, first)
+        self._corners = [
+            corner_of(k, self._source, form.has_window, top + self.first_row + row)
+            for row in self.rows
+        ]
 
     def fetch(self, start: Value | int) -> None:
         k, source, form = self.k, self._source, self._form
@@ -316,9 +317,11 @@ class _Pixels(_Feed):
             y_window, x_window = windows(k)
             row, column, channel = digits(channel, [x_window.size, k.size("padded_channels")])
             down, across = row * y_window.dilation, column * x_window.dilation
-            tap = self._offset(0, down, across)
+            tap = offset_of(source, 0, down, across)
         each = 4 if self._single else 1
-        strip = _strip(k, channel * each, source.extent(4), form.has_ragged_channels, each * LANES)
+        strip = Strip.masked_if(
+            form.has_ragged_channels, k, channel * each, source.extent(4), each * LANES
+        )
         if self._single:
             enter = self._prologue.on(strip, row_at(0, 0, 0, self._group))
         elif strip.mask is not None:
@@ -351,18 +354,6 @@ class _Pixels(_Feed):
 def _in_words(values: Value) -> Value:
     parts = (values.shuffle(range(n, 4 * LANES, 4)).cast(I32) & 255 for n in range(4))
     return _sum([part << 8 * n for n, part in enumerate(parts)])
-
-
-def _strip(k: Builder, start: Value, stop: Value, is_ragged: bool, lanes: int = LANES) -> Strip:
-    return Strip.until(k, start, stop, lanes) if is_ragged else Strip(k, start, lanes)
-
-
-def _position(k: Builder, form: Form, pixel: Value) -> tuple[Value | int, ...]:
-    """A pixel's image, y and x in the target."""
-    target = k.writes("target")
-    return tuple(
-        digits(pixel, [target.extent(1), target.extent(2)]) if form.has_window else [0, 0, pixel]
-    )
 
 
 def _sum(values: list[Value]) -> Value:

@@ -9,7 +9,10 @@ import numpy as np
 
 from abut.compute.context import Context, access, fuse, traffic
 from abut.compute.halves import narrowest
-from abut.compute.product.gpu_kernel import LANES, Fields, Form, Packing, convolve
+from abut.compute.product.fragment_lowering import lower_fragments
+from abut.compute.product.fragment_tiles import choose_fragment_tile
+from abut.compute.product.gpu_kernel import Fields, Form, Packing, convolve
+from abut.compute.product.gpu_pixels import LANES
 from abut.compute.product.gpu_tiles import Product, choose_tile
 from abut.compute.product.reshaping import is_pointwise
 from abut.ir.dtypes import DType
@@ -30,8 +33,15 @@ def has_window(work: Convolution) -> bool:
     return not is_pointwise(work) or not all_always(work.target.shape[:2], (1, 1))
 
 
-def lower_tiled(context: Context, work: Convolution, has_window: bool) -> None:
-    """The operands of `work.before` are the same for every pixel."""
+def lower_tiled(
+    context: Context, work: Convolution, has_window: bool, operand: DType | None
+) -> None:
+    """The operands of `work.before` are the same for every pixel. `operand` is matrix units'."""
+    if operand is not None:
+        product = Product.of(work, has_window)
+        if tile := choose_fragment_tile(product, context.device, operand.itemsize):
+            lower_fragments(context, work, has_window, operand, tile)
+            return
     emit_tiled(context, work, _as_matrices(context, work.weights), has_window, {})
 
 
@@ -45,7 +55,7 @@ def emit_tiled(
     fields: Fields | None = None,
 ) -> None:
     """With `packing`, zeros among the weights meet whatever lies beyond the channels."""
-    source, target, each = work.source, work.target, 4 if packing and packing.source else 1
+    source, target, each = work.source, work.target, 4 if packing and packing.is_single else 1
     groups, height, width, channels, outputs = work.weights.shape
     pixels, terms = (
         math.prod(target.shape[:3]),
@@ -87,7 +97,7 @@ def _as_matrices(context: Context, weights: View) -> View:
     groups, height, width, channels, outputs = weights.shape
     is_constant, held = weights.is_constant, context.packed.layouts(weights)
     dtypes = [layout.dtype for layout in held if isinstance(layout, _Matrices)]
-    dtype = dtypes[0] if dtypes else narrowest(weights, context.device)
+    dtype = dtypes[0] if dtypes else narrowest(weights, context.device, context.precision)
     pitch = channels if height * width == 1 else round_up(channels, LANES)
     shape = (groups, height, width, pitch, round_up(outputs, LANES))
     matrices = (groups, height * width * pitch, shape[4])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from typing import NamedTuple
 
 from abut.compute.move.gpu_kernel import WARP
-from abut.compute.product.gpu_kernel import LANES, Tile
+from abut.compute.product.gpu_kernel import Tile
+from abut.compute.product.gpu_pixels import LANES
+from abut.ir.operations import Convolution
 from abut.ir.sizes import typical
-from abut.ir.spec import ceil_divide
+from abut.ir.spec import ceil_divide, round_up
 from abut.ir.target import Target
 
 _OWN_SHAPES = ((2, 4), (4, 4), (8, 4), (8, 8))
@@ -30,6 +33,12 @@ class Product(NamedTuple):
         return Product(
             typical(groups), typical(pixels), typical(outputs), typical(terms), has_window
         )
+
+    @staticmethod
+    def of(work: Convolution, has_window: bool) -> Product:
+        groups, height, width, channels, outputs = work.weights.shape
+        pixels, terms = math.prod(work.target.shape[:3]), height * width * round_up(channels, LANES)
+        return Product.typical(groups, pixels, outputs, terms, has_window)
 
 
 @functools.cache

@@ -6,8 +6,11 @@ import math
 from dataclasses import replace
 
 from abut.compute.context import Context, access
+from abut.compute.dot.choice import choose_dot
+from abut.compute.dot.lowering import lower_in_words, without_gaps
 from abut.compute.map.lowering import lower_sweep
 from abut.compute.product.direct import is_few, lower_direct
+from abut.compute.product.fragment_lowering import operand_of
 from abut.compute.product.gpu_lowering import has_window, lower_tiled
 from abut.compute.product.reshaping import (
     is_pointwise,
@@ -23,6 +26,7 @@ from abut.compute.winograd.lowering import choose_method, lower_winograd
 from abut.ir.operations import Chain, Convolution, Sweep
 from abut.ir.sizes import always, mean
 from abut.ir.spec import FLOAT32
+from abut.ir.step import Method
 from abut.ir.view import View
 
 _FEW_ROWS = 4
@@ -33,6 +37,7 @@ def lower_convolution(context: Context, work: Convolution) -> None:
     is_single = always(channels, 1) and always(outputs, 1) and not always(groups, 1)
     is_depthwise = is_single and work.target.is_contiguous_along(3)
     is_float = work.weights.dtype == FLOAT32
+    context.method = Method("sliding window" if is_depthwise else "direct", work.weights.dtype)
     # Run-time weights that meet only a few rows would take longer to pack than to use.
     is_plain = is_pointwise(work) and not work.before.formula.terms
     is_from_data = is_plain and not work.weights.is_constant
@@ -41,41 +46,54 @@ def lower_convolution(context: Context, work: Convolution) -> None:
     is_brief = is_from_data and mean(math.prod(work.target.shape[:3])) <= _FEW_ROWS
     if is_brief or not (is_float or (context.device.is_cpu and not is_depthwise)):
         lower_as_sweep(context, work)
-        return
-    if not is_float:
+    elif not is_float:
         lower_direct(context, with_long_rows(replace(work, source=context.contiguous(work.source))))
-        return
-    if is_depthwise:
+    elif is_depthwise:
         lower_depthwise(context, work)
-        return
-    if context.device.is_cpu and context.may_smear:
-        work = with_wide_groups(context, work)
-        context.has_smeared |= not always(work.source.shape[3], groups)
-        groups, channels = work.source.shape[3:]
-    can_stage = not context.device.is_cpu or (always(groups, 1) and not is_few(channels))
+    elif context.device.is_cpu:
+        _lower_for_cpu(context, work)
+    else:
+        _lower_for_gpu(context, _readable(context, work, can_stage=True))
+
+
+def _readable(context: Context, work: Convolution, can_stage: bool) -> Convolution:
+    """With a prologue that a kernel can take, and dense channels unless they are few."""
     is_uniform = all(access(operand, 3).is_uniform for operand in work.before.operands)
     if work.before.formula.terms and not (can_stage and is_uniform):
         source = View.dense(work.source.shape, FLOAT32)
         lower_sweep(context, Sweep(source=work.source, target=source, before=work.before))
         work = replace(work, source=source, before=Chain())
-    if not is_few(channels) or any(stride < 0 for stride in work.source.strides):
-        work = replace(work, source=context.contiguous(work.source))
-    elif context.device.is_cpu and context.may_smear and channels > 1:
+    if is_few(work.source.shape[4]) and all(stride >= 0 for stride in work.source.strides):
+        return work
+    return replace(work, source=context.contiguous(work.source))
+
+
+def _lower_for_cpu(context: Context, work: Convolution) -> None:
+    if context.may_smear:
+        groups, work = work.source.shape[3], with_wide_groups(context, work)
+        context.has_smeared |= not always(work.source.shape[3], groups)
+    groups, channels = work.source.shape[3:]
+    if instruction := choose_dot(context, work):
+        lower_in_words(
+            context, with_long_rows(without_gaps(_readable(context, work, True))), instruction
+        )
+        return
+    work = _readable(context, work, always(groups, 1) and not is_few(channels))
+    if is_few(channels) and context.may_smear and channels > 1:
         work = with_phases_as_channels(context, work)
         context.has_smeared |= work.source.shape[4] > channels
-    if not context.device.is_cpu:
-        _lower_for_gpu(context, work)
-    elif context.may_smear and (method := choose_method(context, work)):
-        context.has_smeared = True
+    if context.may_smear and (method := choose_method(context, work)):
+        context.has_smeared, context.method = True, Method("Winograd", FLOAT32)
         lower_winograd(context, work, method)
     else:
         lower_direct(context, with_long_rows(work))
 
 
 def _lower_for_gpu(context: Context, work: Convolution) -> None:
-    if patch := gpu_winograd.choose_patch(work, context.device):
-        context.has_smeared = True
+    operand = operand_of(context, work)
+    if patch := gpu_winograd.choose_patch(work, context.device, operand):
         gpu_winograd.lower_winograd(context, work, patch)
+        context.has_smeared, context.method = True, Method("Winograd", FLOAT32)
         return
     work = with_long_rows(work)
-    lower_tiled(context, work, has_window(work))
+    lower_tiled(context, work, has_window(work), operand)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from abut.compute.strips import Strip, strips
+from abut.compute.map.functions import evaluate
+from abut.compute.strips import Fusion, Strip, strips
 from abut.lang import I32, INDEX, Builder, Value, fma, kernel, minimum
 
 
 @kernel
-def resample(k: Builder, lanes: int, is_ragged: bool, is_linear: bool) -> None:
+def resample(
+    k: Builder, lanes: int, is_ragged: bool, is_linear: bool, before: Fusion, after: Fusion
+) -> None:
     """A task is a `run` of pixels in a row, and a `span` of their channels.
 
     For each target y and x, `cells` holds the two source cells, and `shares` the second's weight.
-    One lane is for images of one channel.
+    One lane is for images of one channel. `before` and `after` are at most casts.
     """
-    source, target = k.reads("source"), k.writes("target")
+    source, target = k.reads("source", before.passing), k.writes("target", after.result.stored)
 
     def neighbours(axis: str, position: Value) -> list[Value]:
         cells = k.reads(f"{axis}_cells", I32).at(position)
@@ -36,5 +39,6 @@ def resample(k: Builder, lanes: int, is_ragged: bool, is_linear: bool) -> None:
             offsets = [column * source.stride(2) for column in neighbours("x", x)]
             across, lone = blender("x", x), Strip(k, k.constant(0, INDEX), 1)
             for strip in strips(k, start, stop, lanes, is_ragged) if lanes > 1 else [lone]:
-                values = [across(*(strip.load(row + one) for one in offsets)) for row in rows]
-                strip.store(target.at(image, y, x), down(*values))
+                cells = [[strip.load(row + one) for one in offsets] for row in rows]
+                lines = (across(*(evaluate(before.formula, [x]) for x in row)) for row in cells)
+                strip.store(target.at(image, y, x), evaluate(after.formula, [down(*lines)]))

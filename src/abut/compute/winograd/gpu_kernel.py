@@ -1,7 +1,7 @@
 """The transforms of Winograd convolution on a GPU. The products between them are a convolution.
 
-A thread takes one channel of one patch. Images are (image, y, x, channel), and `points` is
-(image, patch's row, patch's column, point, channel).
+A thread takes one channel of one patch, or two of 16 bits. Images are (image, y, x, channel),
+and `points` is (image, patch's row, patch's column, point, channel).
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _Cells = list[tuple[Value, Value]]
 
 @kernel
 def spread(k: Builder, patch: Patch, before: Fusion) -> None:
-    source, points = k.reads("source"), k.writes("points")
+    source, points = k.reads("source", before.passing), k.writes("points")
     prologue, (top, left) = Fused(k, "before", before, 3), k.sizes("padding", 2)
     for image, row, column, channel in k.tasks(4):
         strip = Strip(k, channel, 1)
@@ -48,7 +48,7 @@ def _cells(source: Tensor, axis: int, first: Value, count: int) -> _Cells:
 
 
 @kernel
-def collect(k: Builder, patch: Patch, after: Fusion, screened: Fusion | None) -> None:
+def collect(k: Builder, patch: Patch, lanes: int, after: Fusion, screened: Fusion | None) -> None:
     """With the prologue of a `screened` source, an alarm makes it convolve that directly instead.
 
     The host would have to wait for the device to choose another program.
@@ -57,7 +57,7 @@ def collect(k: Builder, patch: Patch, after: Fusion, screened: Fusion | None) ->
     epilogue = Fused(k, "after", after, 3)
     for image, row, column, channel in k.tasks(4):
         strip, top, left = (
-            Strip(k, channel, 1),
+            Strip(k, channel * lanes, lanes),
             row * patch.down.outputs,
             column * patch.across.outputs,
         )
@@ -68,7 +68,7 @@ def collect(k: Builder, patch: Patch, after: Fusion, screened: Fusion | None) ->
         results = [k.variable(value) for values in rows for value in values]
         if screened is not None and is_spoilt is not None:
             with k.when(is_spoilt):
-                _convolve(k, patch, screened, (image, top, left, channel), results)
+                _convolve(k, patch, screened, (image, top, left, strip.start), results)
         for number, result in enumerate(results):
             y, x = top + number // patch.across.outputs, left + number % patch.across.outputs
             with k.when((y < target.extent(1)) & (x < target.extent(2))):
@@ -78,8 +78,12 @@ def collect(k: Builder, patch: Patch, after: Fusion, screened: Fusion | None) ->
 def _convolve(
     k: Builder, patch: Patch, before: Fusion, corner: Sequence[Value], totals: list[Variable]
 ) -> None:
-    """One output channel of one patch. The weights are (y, x, channel, output)."""
-    source, weights, prologue = k.reads("source"), k.reads("weights"), Fused(k, "before", before, 3)
+    """A thread's outputs of one patch. The weights are (y, x, channel, output)."""
+    source, weights, prologue = (
+        k.reads("source", before.passing),
+        k.reads("weights"),
+        Fused(k, "before", before, 3),
+    )
     (image, y, x, output), (top, left) = corner, k.sizes("padding", 2)
     for total in totals:
         total.value = 0.0
@@ -88,7 +92,10 @@ def _convolve(
             rows = _cells(source, 1, y - top + down, patch.down.outputs)
             columns = _cells(source, 2, x - left + across, patch.across.outputs)
             for channel in k.range(source.extent(3)):
-                strip, weight = Strip(k, channel, 1), weights.at(down, across, channel)[output]
+                strip, weight = (
+                    Strip(k, channel, 1),
+                    weights.at(down, across, channel).load(output, totals[0].type.lanes),
+                )
                 values = _loaded(source, strip, prologue, image, rows, columns)
                 for total, value in zip(totals, values, strict=True):
                     total.value = fma(value, weight, total.value)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from abut.compute.context import Context, fuse, traffic
-from abut.compute.product.gpu_kernel import LANES
+from abut.compute.product.fragment_lowering import operand_of
+from abut.compute.product.fragment_tiles import least_cycles
 from abut.compute.product.gpu_lowering import lower_tiled
-from abut.compute.product.gpu_tiles import Product, least_cycles
+from abut.compute.product.gpu_pixels import LANES
+from abut.compute.product.gpu_tiles import Product
 from abut.compute.product.reshaping import is_dilated
 from abut.compute.winograd.gpu_kernel import collect, spread
 from abut.compute.winograd.patches import (
@@ -17,8 +20,9 @@ from abut.compute.winograd.patches import (
     without_group,
 )
 from abut.compute.winograd.toom_cook import Patch
+from abut.ir.dtypes import DType
 from abut.ir.operations import Convolution
-from abut.ir.sizes import always, mean, typical
+from abut.ir.sizes import always, is_multiple, mean, typical
 from abut.ir.spec import FLOAT32, round_up
 from abut.ir.step import Argument, Step
 from abut.ir.target import Target
@@ -29,14 +33,14 @@ _STEP_CYCLES, _REPLAYED_STEP_CYCLES = 6500, 2500  # for a transform to start and
 _BYTES_PER_CYCLE = 10
 
 
-def choose_patch(work: Convolution, device: Target) -> Patch | None:
+def choose_patch(work: Convolution, device: Target, operand: DType | None) -> Patch | None:
     """The patch that costs least, or None if direct convolution does."""
     if not always(work.weights.shape[0], 1) or is_dilated(work):
         return None
     patches = [patch for patch in possible_patches(work) if _fits(work, patch, device)]
     if not patches:
         return None
-    return min([None, *patches], key=lambda patch: _cycles(work, patch, device))
+    return min([None, *patches], key=lambda patch: _cycles(work, patch, device, operand))
 
 
 def _count(work: Convolution, patch: Patch) -> int:
@@ -50,17 +54,20 @@ def _fits(work: Convolution, patch: Patch, device: Target) -> bool:
     return 4 * patch.points * floats <= min(device.binding_bytes, device.block_bytes) // 4
 
 
-def _cycles(work: Convolution, patch: Patch | None, device: Target) -> float:
-    _, height, width, channels, outputs = work.weights.shape
+def _cycles(work: Convolution, patch: Patch | None, device: Target, operand: DType | None) -> float:
+    channels, outputs = work.weights.shape[3:]
     terms, rate = round_up(channels, LANES), _BYTES_PER_CYCLE * device.threads
     if patch is None:
-        pixels = typical(math.prod(work.target.shape[:3]))
-        return least_cycles(Product(1, pixels, outputs, height * width * terms, True), device)
+        return least_cycles(Product.of(work, True), device, operand)
     count = _count(work, patch)
     points, weights = (
         4 * patch.points * n for n in (count * (channels + outputs), terms * outputs)
     )
-    products = least_cycles(Product(patch.points, count, outputs, terms, False), device)
+    products = least_cycles(
+        Product(patch.points, count, outputs, terms, False),
+        device,
+        operand if operand == FLOAT32 else None,
+    )
     step = _REPLAYED_STEP_CYCLES if "graphs" in device.features else _STEP_CYCLES
     transforms = 2 * step + (points + mean(work.source.nbytes + work.target.nbytes)) / rate
     return transforms + max(products, (points + weights) / rate)
@@ -73,7 +80,7 @@ def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:
     weights = context.pack(
         work.weights, patch, lambda values: transformed(values, patch)[0, :, None, None]
     )
-    before, operands = fuse("before", work.before.map(without_group))
+    before, operands = fuse("before", work.before.map(without_group), passing=source.dtype)
     padding = (work.windows[0].before, work.windows[1].before)
     arguments: dict[str, Argument] = {
         "source": source,
@@ -89,7 +96,12 @@ def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:
     rows, results = (
         x.regroup((1, 1, math.prod(patches), *x.shape[3:])) for x in (inputs, products)
     )
-    lower_tiled(context, Convolution(source=rows, target=results, weights=weights), False)
+    # The transforms magnify rounding errors, so these products keep all of float32's digits.
+    product, exact = (
+        Convolution(source=rows, target=results, weights=weights),
+        replace(context, precision=FLOAT32),
+    )
+    lower_tiled(exact, product, False, operand_of(exact, product))
     context.steps[-1].flops = 2 * target.size * patch.taps * source.shape[3]  # as if direct
 
     after, others = fuse("after", work.after.map(without_group))
@@ -98,8 +110,10 @@ def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:
         plain = context.pack(work.weights, "plain", lambda values: values[0])
         arguments |= {"alarm": context.alarm, "source": source, "weights": plain}
         arguments |= {"padding": padding, **operands}
-    kernel = collect(patch, after, None if context.alarm is None else before)
-    grid, moved = (*patches, target.shape[3]), traffic(products, target, work.after)
+    # A thread writes whole words, since WGSL needs atomics for less.
+    lanes = 4 // target.dtype.itemsize if is_multiple(target.shape[3], 2) else 1
+    kernel = collect(patch, lanes, after, None if context.alarm is None else before)
+    grid, moved = (*patches, target.shape[3] // lanes), traffic(products, target, work.after)
     context.steps.append(Step(kernel, grid, arguments, moved))
 
 

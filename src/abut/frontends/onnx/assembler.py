@@ -21,6 +21,7 @@ from abut.operators.limits import MOST_NESTING, check_memory
 from abut.operators.quantization import WIDENINGS
 from abut.operators.registry import Kind, Operator
 
+_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
 # These only move or compare elements too, but on a device they need types that it computes with.
 _TAKE_STRINGS = ("Equal", "OneHot", "ScatterElements", "ScatterND", "Where")
 
@@ -38,7 +39,7 @@ class Totals:
     """Of all the networks of a model."""
 
     keep: Keep
-    has_widened: bool = False
+    product_types: set[DType | None] = field(default_factory=set)  # as the file has them
     folded_bytes: int = 0
     names: Counter[str] = field(default_factory=Counter)
     waiting: dict[Value, Node] = field(default_factory=dict)  # weights that are not widened yet
@@ -110,6 +111,8 @@ class Assembler:
         operator = OPERATORS[node.op]
         node.inputs = [value and self.own(value) for value in node.inputs]
         self._check_types(node, operator)
+        if node.op in _PRODUCTS and not node.data.is_kind("iu"):
+            self.totals.product_types.add(node.data.dtype)
         halves = self._widen(node, operator)
         asked = {"op": node.op, "dtype": (node.writes() or [node.data])[0].dtype}
         given = asked | {"outputs": len(node.outputs)}
@@ -164,7 +167,6 @@ class Assembler:
         keeps_types = operator.kind is Kind.HOST or node.bodies or "dtype" in operator.keywords
         if operator.moves and (keeps_types or self._twins.keys().isdisjoint(node.reads())):
             return {}
-        self.totals.has_widened |= any(map(is_half, node.reads()))
         node.inputs = [self._wide(x) if x and is_half(x) else x for x in node.inputs]
         twins = {x: Value(x.name, FLOAT32, x.rank) for x in node.writes() if is_half(x)}
         node.outputs = [x and twins.get(x, x) for x in node.outputs]

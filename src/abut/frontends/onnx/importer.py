@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from abut.compute.halves import HALVES
 from abut.frontends.onnx import (  # noqa: F401 (some only fill the table of rewrites)
     functions,
     legacy,
@@ -28,6 +29,7 @@ from abut.frontends.onnx.reading import Content, weights_of
 from abut.frontends.onnx.shortcuts import Shortcuts
 from abut.frontends.onnx.upgrades import has_operator, upgrade
 from abut.interop.store import Keep
+from abut.ir.dtypes import DType
 from abut.ir.errors import ModelError, UnsupportedError
 from abut.ir.forks import imported
 from abut.ir.network import Engine, Network, Node, Port, Value, blamed_on
@@ -45,6 +47,7 @@ class Imported(NamedTuple):
     outputs: list[Port]
     defaults: list[Port]  # the initializers that a caller may replace
     notes: list[str]
+    precision: DType  # the 16-bit type of all its products of floats, or else float32
 
 
 class _Place(NamedTuple):
@@ -85,10 +88,9 @@ def import_model(content: Content, fed: Collection[str] = (), keep: Keep = np.as
         importer.completed(port, value)
         for port, value in zip(declared.values(), results, strict=True)
     ]
-    network, notes = assembler.network(results), []
-    if assembler.totals.has_widened:
-        notes.append("16-bit floats are computed in float32")
-    return Imported(network, inputs, outputs, defaults, notes)
+    types = assembler.totals.product_types
+    precision = next((half for half in HALVES if types == {half}), FLOAT32)
+    return Imported(assembler.network(results), inputs, outputs, defaults, [], precision)
 
 
 def _opsets(entries: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -3,6 +3,7 @@
 Pixels lie `pitch` apart, so the taps in one row of a window are a single run of terms, whatever the
 number of channels. Rows lie in a plane for each phase of the stride, so that AMX finds the windows
 of a whole block evenly spaced. Weights of zero meet whatever lies between and after the channels.
+Among floats that could be NaN, so there the gaps hold zeros, and a run ends with its last pixel.
 """
 
 from __future__ import annotations
@@ -11,20 +12,18 @@ from typing import NamedTuple
 
 from abut.compute.map.functions import evaluate
 from abut.compute.strips import Fused, Fusion, Strip, row_at, strips, windows
-from abut.ir.formula import Formula
-from abut.lang import INDEX, Builder, Host, Pointer, Type, Value, maximum, minimum, select
+from abut.lang import INDEX, Builder, Host, Pointer, Value, maximum, minimum, select
 
 SLACK = 256  # elements after each plane, for vectors that overshoot
 _FILL_LANES = 64
 
 
 class Staging(NamedTuple):
-    type: Type  # of the source
     lanes: int
     planes: int  # the channels of an image that keeps them apart, or 0 if lanes follow channels
     before: Fusion  # which gives operands
-    zero: Type
-    fitting: Formula  # makes an operand of the zero point
+    padding: Fusion  # makes an operand of the argument `zero`
+    gap: int  # zeros that follow the channels of each pixel
 
 
 class Block(NamedTuple):
@@ -50,7 +49,7 @@ class Patch:
 
     def stage(self, block: Block) -> None:
         k, (down, across) = self.k, windows(self.k)
-        source = k.reads("source", self._staging.type)
+        source = k.reads("source", self._staging.before.passing)
         top, left = (
             block.top * down.stride - down.before,
             block.left * across.stride - across.before,
@@ -68,16 +67,20 @@ class Patch:
             copy(pixels, line + first * self.pitch, stop - first, block.group)
             self._pad(line + stop * self.pitch, columns - stop)
 
+    def _zero(self) -> Value:
+        padding = self._staging.padding
+        return evaluate(padding.formula, [self.k.reads("zero", padding.passing).pointer[0]])
+
     def _pad(self, start: Pointer, pixels: Value) -> None:
-        zero = evaluate(
-            self._staging.fitting, [self.k.reads("zero", self._staging.zero).pointer[0]]
-        )
+        zero = self._zero()
         for offset in self.k.range(0, pixels * self.pitch, _FILL_LANES):
             start.store(offset, zero.splat(_FILL_LANES))
 
     def _copy_pixels(self, pixels: Pointer, line: Pointer, count: Value, group: Value) -> None:
-        k, (type, lanes, _, before, *_) = self.k, self._staging
-        source, prologue = k.reads("source", type), Fused(k, "before", before, 4)
+        k, (lanes, _, before, _, gap) = self.k, self._staging
+        source, prologue = k.reads("source", before.passing), Fused(k, "before", before, 4)
+        for x in k.range(count) if gap else ():
+            line.store(x * self.pitch + source.extent(4), self._zero().splat(gap))
         for channel in k.range(0, source.extent(4), lanes):
             # The last strip overlaps the one before, since masks on bytes are slow without AVX-512.
             strip = Strip(k, minimum(channel, source.extent(4) - lanes), lanes)
@@ -88,13 +91,13 @@ class Patch:
 
     def _copy_planes(self, pixels: Pointer, line: Pointer, count: Value, group: Value) -> None:
         """The operands of the prologue are scalars."""
-        k, (type, lanes, planes, before, *_) = self.k, self._staging
-        source, prologue = k.reads("source", type), Fused(k, "before", before, 4)
-        enter = prologue.on(Strip(k, k.constant(0, INDEX), lanes))
+        k, (lanes, planes, before, _, gap) = self.k, self._staging
+        source, prologue = k.reads("source", before.passing), Fused(k, "before", before, 4)
+        enter, pitch = prologue.on(Strip(k, k.constant(0, INDEX), lanes)), planes + gap
         for strip in strips(k, k.constant(0, INDEX), count, lanes, True):
             rows = (pixels + source.stride(4) * plane for plane in range(planes))
             parts = [enter(strip.load(row), row_at()) for row in rows]
-            parts += parts[-1:] * (4 - planes)
+            parts += [self._zero().splat(lanes)] * (4 - planes)
             low, high = (parts[n].shuffle(range(2 * lanes), parts[n + 1]) for n in (0, 2))
-            order = [n % planes * lanes + n // planes for n in range(planes * lanes)]
-            line.store(strip.start * planes, low.shuffle(order, high))
+            order = [n % pitch * lanes + n // pitch for n in range(pitch * lanes)]
+            line.store(strip.start * pitch, low.shuffle(order, high))

@@ -1,4 +1,4 @@
-"""Convolution and matrix products of bytes on the CPU.
+"""Convolution and matrix products on the CPU, of operands that are packed in words.
 
 A task multiplies one block of pixels by one panel of weights. Its sums wait in scratch, so that the
 epilogue is one short loop, which narrows several vectors at a time.
@@ -8,19 +8,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from abut.compute.integer.dots import Dot
-from abut.compute.integer.patch import Block, Patch, Staging
+from abut.compute.dot.instruction import Dot
+from abut.compute.dot.patch import Block, Patch, Staging
 from abut.compute.product.tile import LINE, Lookahead, Panels, row_tiles
 from abut.compute.strips import Fused, Fusion, Strip, row_at, windows
 from abut.lang import (
+    FRAGMENT_ROWS,
+    FRAGMENT_WORDS,
     I32,
     INDEX,
-    TILE_BYTES,
-    TILE_ROWS,
     Builder,
+    Fragment,
     Host,
     Pointer,
-    Tiles,
     Type,
     Value,
     dot,
@@ -30,7 +30,7 @@ from abut.lang import (
 )
 
 TILE_HEIGHTS = 4
-OVERHANG = 2 * TILE_ROWS  # pixels past a block's end, that a tile may read and add up
+OVERHANG = 2 * FRAGMENT_ROWS  # pixels past a block's end, that a tile may read and add up
 _ADDRESSES = 8  # made at a time
 
 
@@ -43,7 +43,7 @@ class Loop(NamedTuple):
 
 
 @kernel
-def convolve_bytes(
+def convolve_words(
     k: Builder, instruction: Dot, panels: Panels, loop: Loop, staging: Staging | None, after: Fusion
 ) -> None:
     """Views are (image, y, x, group, channel); weights are (group, panel, run, word, lane).
@@ -55,7 +55,7 @@ def convolve_bytes(
     target, patch = k.writes("target", after.result.stored), staging and Patch(k, staging)
     lines, columns = k.sizes("block", 2)
     runs, words = k.sizes("terms", 2)
-    sums, offsets = host.scratch(I32), host.scratch(INDEX) + k.size("tables_start")
+    sums, offsets = host.scratch(after.passing), host.scratch(INDEX) + k.size("tables_start")
 
     for image, down, across, group, panel in k.tasks(5):
         top, left = down * lines, across * columns
@@ -67,24 +67,26 @@ def convolve_bytes(
         else:
             source = k.reads("source", operand)
             corner, steps = source.at(image, top, left, group), (source.stride(1), source.stride(2))
-        if instruction.has_tiles:
+        if instruction.has_fragments:
             with k.when(host.memo()[0] < 0):
-                Tiles(k).configure(k.reads("tile_shapes").pointer)
+                Fragment.configure(k, k.reads("fragment_shapes").pointer)
         with k.when(host.memo()[0].differs(number)):
             host.memo()[0] = number
             _list_runs(k, patch, offsets)
             if patch:
                 patch.stage(block)
-            if not instruction.has_tiles:
+            if not instruction.has_fragments:
                 _list_pixels(k, offsets + runs, corner, steps, block)
 
         # AMX runs through the ends of the patch's rows too.
-        sums_pitch = k.size("patch_columns") if instruction.has_tiles else block.width
+        sums_pitch = k.size("patch_columns") if instruction.has_fragments else block.width
         count, first_output = (block.height - 1) * sums_pitch + block.width, panel * panels.width
         weights = k.reads("weights", I32).at(group) + first_output * runs * words
         for vectors, masked in panels.shapes(k, target.extent(4) - first_output):
-            if instruction.has_tiles:
-                _multiply_tiles(k, loop, vectors, corner, steps[1], offsets, weights, sums, count)
+            if instruction.has_fragments:
+                _multiply_fragments(
+                    k, loop, vectors, corner, steps[1], offsets, weights, sums, count
+                )
             else:
                 _multiply(k, loop, panels, vectors, offsets, weights, sums, count)
             finish(k, after, block, sums, sums_pitch, first_output, vectors, panels, masked)
@@ -133,7 +135,9 @@ def _multiply(
         Lookahead(k, weights + size, size, tiles * runs * words) if loop.prefetches else None
     )
     for first, height in row_tiles(k, count, heights):
-        totals = [[k.variable(0, I32.vector(lanes)) for _ in range(vectors)] for _ in range(height)]
+        totals = [
+            [k.variable(0, sums.type.vector(lanes)) for _ in range(vectors)] for _ in range(height)
+        ]
         rows = [host.pointer(offsets[runs + first + row], loop.operand) for row in range(height)]
         for run in k.range(runs):
             start, run_weights = offsets[run], weights + run * words * width
@@ -151,7 +155,7 @@ def _multiply(
             (sums + first * width).store(number * lanes, total.value)
 
 
-def _multiply_tiles(
+def _multiply_fragments(
     k: Builder,
     loop: Loop,
     vectors: int,
@@ -162,34 +166,37 @@ def _multiply_tiles(
     sums: Pointer,
     count: Value,
 ) -> None:
-    """Tiles 0 to 3 hold sums, 4 and 5 pixels, and 6 and 7 weights."""
-    tiles, (runs, words), side = Tiles(k), k.sizes("terms", 2), TILE_BYTES // 4
-    width, rounds = vectors * side, (count + (2 * TILE_ROWS - 1)) // (2 * TILE_ROWS)
+    """Registers 0 to 3 hold sums, 4 and 5 pixels, and 6 and 7 weights, `depth` words of each."""
+    (runs, words, depth), side = k.sizes("terms", 3), FRAGMENT_WORDS
+    fragments, itemsize = [Fragment.in_register(k, n) for n in range(8)], loop.operand.itemsize
+    width, rounds = vectors * side, (count + (2 * FRAGMENT_ROWS - 1)) // (2 * FRAGMENT_ROWS)
     # Each turn prefetches an even share of the next panel.
-    lines = (TILE_ROWS * min(vectors, 2) + (rounds - 1)) // rounds
+    lines = (depth * min(vectors, 2) + (rounds - 1)) // rounds
     ahead = k.variable(runs * words * width)
     for left in range(0, vectors, 2):
         across = range(min(vectors - left, 2))
-        for first, height in row_tiles(k, count, (2 * TILE_ROWS, TILE_ROWS)):
-            places = [(row, column) for row in range(height // TILE_ROWS) for column in across]
+        for first, height in row_tiles(k, count, (2 * FRAGMENT_ROWS, FRAGMENT_ROWS)):
+            places = [(row, column) for row in range(height // FRAGMENT_ROWS) for column in across]
             for row, column in places:
-                tiles.clear(2 * row + column)
+                fragments[2 * row + column].clear()
             for run in k.range(runs):
                 pixels = corner + offsets[run] + first * step
-                for word in k.range(0, words, side):
+                for word in k.range(0, words, depth):
                     factors = weights + (run * words + word) * width + left * side
                     for row, column in places:
                         if not column:
-                            tiles.load(4 + row, pixels + step * (row * TILE_ROWS) + word * 4, step)
+                            terms = pixels + step * (row * FRAGMENT_ROWS) + word * (4 // itemsize)
+                            fragments[4 + row].load(terms, step * itemsize)
                         if not row:
-                            tiles.load(6 + column, factors + column * side, 4 * width)
-                        tiles.dot(2 * row + column, 4 + row, 6 + column)
+                            fragments[6 + column].load(factors + column * side, 4 * width)
+                        operands = fragments[4 + row], fragments[6 + column]
+                        fragments[2 * row + column].add_product(*operands, loop.operand)
                     for _ in k.range(lines) if loop.prefetches else ():
                         Host(k).prefetch(weights + ahead.value, level=2)
                         ahead.value += LINE
             for row, column in places:
-                place = sums + (first + row * TILE_ROWS) * width + (left + column) * side
-                tiles.store(2 * row + column, place, 4 * width)
+                place = sums + (first + row * FRAGMENT_ROWS) * width + (left + column) * side
+                fragments[2 * row + column].store(place, 4 * width)
 
 
 def finish(

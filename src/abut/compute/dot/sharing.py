@@ -1,16 +1,18 @@
-"""Cuts a convolution of bytes into CPU tasks: rectangles of pixels, by panels of outputs."""
+"""Cuts a dot convolution into CPU tasks: rectangles of pixels, by panels of outputs."""
 
 from __future__ import annotations
 
 import functools
 from typing import NamedTuple
 
-from abut.compute.integer.dots import Dot
+import numpy as np
+
+from abut.compute.dot.instruction import Dot
 from abut.compute.product.tile import Panels
 from abut.ir.sizes import derived, typical
 from abut.ir.spec import ceil_divide, round_up
 from abut.ir.target import Target
-from abut.lang import I32, TILE_ROWS
+from abut.lang import FRAGMENT_ROWS, I32
 
 _MOST_ROWS = 8  # of a register tile. Each takes an address register
 _SUMS_BYTES = 24 << 10  # of a block whose weights stay in cache, so that its sums stay in the first
@@ -37,12 +39,12 @@ def choose_panels(outputs: int, words: int, instruction: Dot, device: Target) ->
     """The widest that leave no narrow one over. They serve every plan, so weights are held once."""
     total = ceil_divide(outputs, device.lanes)
     # AMX waits for large weights, so more threads should share the reading of them.
-    is_heavy = instruction.has_tiles and 4 * words * outputs > device.core_cache // 8
+    is_heavy = instruction.has_fragments and 4 * words * outputs > device.core_cache // 8
     widths = (4, 3) if device.registers >= 32 and not is_heavy else (2,)
     vectors = min(total, next((n for n in widths if total % n != 1), widths[0]))
     last, is_ragged = total % vectors or vectors, outputs % device.lanes > 0
     # Two instructions to a product need a register between them.
-    registers = device.registers - (instruction.operand.itemsize > 1)
+    registers = device.registers - (instruction.operand == np.int16)
     return Panels(device.lanes, registers, vectors, last, is_ragged, I32, _MOST_ROWS, I32)
 
 
@@ -64,7 +66,7 @@ def _side(axis: int, height: int, width: int, halo: int, most: int, unit: int, w
         count = round_up(ceil_divide(width, most), ways)
         return (1, min(round_up(ceil_divide(width, count), unit), width))[axis]
     fewest = min(max(_FEW_LINES, halo) if halo else 1, height)
-    across = ceil_divide(width, max(most // fewest, 2 * TILE_ROWS))
+    across = ceil_divide(width, max(most // fewest, 2 * FRAGMENT_ROWS))
     columns = ceil_divide(width, across)
     down = ceil_divide(height, max(most // columns, fewest))
     lines = ceil_divide(height, ceil_divide(round_up(down * across, ways), across))
@@ -73,14 +75,14 @@ def _side(axis: int, height: int, width: int, halo: int, most: int, unit: int, w
 
 @functools.lru_cache(4096)
 def _limits(layer: Layer, panels: Panels, instruction: Dot, device: Target) -> tuple[int, int, int]:
-    unit = TILE_ROWS if instruction.has_tiles else 2
+    unit = FRAGMENT_ROWS if instruction.has_fragments else 2
     count = ceil_divide(layer.outputs, panels.width)
     panel_bytes = 4 * layer.words * panels.width
     # Weights that do not stay in a core's cache are fetched for each block, which is then large.
     is_cached = layer.groups * count * panel_bytes < device.core_cache // 2
-    most = max(device.core_cache // 3 // (layer.pixel_bytes + 4 * panels.width), 2 * TILE_ROWS)
+    most = max(device.core_cache // 3 // (layer.pixel_bytes + 4 * panels.width), 2 * FRAGMENT_ROWS)
     most = min(most, _SUMS_BYTES // 4 // panels.width) if is_cached else most
-    pace = 1 / 16 if instruction.has_tiles else 1 / 2
+    pace = 1 / 16 if instruction.has_fragments else 1 / 2
 
     def cycles(ways: int) -> float:
         lines, columns = (_side(n, *layer[1:3], layer.halo, most, unit, ways) for n in (0, 1))

@@ -8,21 +8,19 @@ import numpy as np
 
 from abut.ir.dtypes import DType
 from abut.ir.operations import NO_CHAIN, Chain
-from abut.ir.spec import INT8, INT32, UINT8, Array, round_up
+from abut.ir.spec import FLOAT32, INT8, INT32, UINT8, Array, round_up
 from abut.ir.target import Target
-from abut.lang import TILE_BYTES
 
 
 class Dot(NamedTuple):
-    """It multiplies the integers in two words, and adds the products to an int32."""
+    """It multiplies the numbers in two words, and adds the products to an int32 or a float32."""
 
     operand: DType  # of activations. Weights are as wide, and signed
-    has_tiles: bool = False  # it takes 16 words of 16 pixels at once
+    has_fragments: bool = False  # it takes 16 words of 16 pixels at once
 
     @property
-    def terms(self) -> int:
-        """Of a sum, that one instruction takes."""
-        return (TILE_BYTES if self.has_tiles else 4) // self.operand.itemsize
+    def total(self) -> DType:
+        return INT32 if self.operand.kind in "iu" else FLOAT32
 
     def shift(self, stored: DType) -> int:
         """What must be added to activations, for them to fit the operand."""
@@ -36,11 +34,12 @@ class Dot(NamedTuple):
             return NO_CHAIN
         return Chain.of(lambda x: x.cast(self.operand) + self.shift(stored))
 
-    def words(self, weights: Array) -> Array:
-        """From (..., term, output) to int32 (..., word, output), with zeros after the last term."""
+    def words(self, weights: Array, unit: int = 1) -> Array:
+        """From (..., term, output) to int32 (..., word, output), with zeros up to `unit` words."""
         *outer, terms, outputs = weights.shape
         size = self.operand.itemsize
-        padded = np.zeros((*outer, round_up(terms, self.terms), outputs), f"i{size}")
+        dtype = np.dtype(f"i{size}") if self.total == INT32 else self.operand
+        padded = np.zeros((*outer, round_up(terms, unit * 4 // size), outputs), dtype)
         padded[..., :terms, :] = signed(weights)
         by_word = padded.reshape(*outer, -1, 4 // size, outputs).swapaxes(-1, -2)
         return np.ascontiguousarray(by_word).view(INT32)[..., 0]

@@ -1,0 +1,31 @@
+"""How the GPU's product kernels find a pixel from its number."""
+
+from __future__ import annotations
+
+from abut.compute.counting import digits
+from abut.compute.strips import windows
+from abut.lang import Builder, Tensor, Value, minimum
+
+LANES = 4  # words in a vector. Channels and outputs are padded to a multiple
+
+
+def position_of(k: Builder, has_window: bool, pixel: Value) -> list[Value | int]:
+    """Its image, y and x in the target. Without a window, all pixels lie in one row."""
+    target = k.writes("target")
+    return [*digits(pixel, [target.extent(1), target.extent(2)])] if has_window else [0, 0, pixel]
+
+
+def offset_of(tensor: Tensor, *position: Value | int) -> Value:
+    first, *others = (tensor.stride(axis) * n for axis, n in enumerate(position))
+    return sum(others, first)
+
+
+def corner_of(
+    k: Builder, source: Tensor, has_window: bool, pixel: Value
+) -> tuple[Value, Value | int, Value | int]:
+    """The offset, y and x of its window's first cell. Past the last pixel, they are that one's."""
+    image, y, x = position_of(k, has_window, minimum(pixel, k.size("pixels") - 1))
+    if has_window:
+        down, across = windows(k)
+        y, x = y * down.stride - down.before, x * across.stride - across.before
+    return offset_of(source, image, y, x), y, x
