@@ -158,7 +158,7 @@ def test_functions_are_accurate_and_keep_nan(op):
     ("shape", "stride"), [((5, 3, 9, 12), 1), ((2, 3, 67, 40), 2), ((1, 3, 90, 31), 1)]
 )
 def test_lines_of_layers_in_bands(shape, stride, monkeypatch):
-    monkeypatch.setattr("abut.passes.bands._CACHE_SHARE", 8000 / CpuBackend(1).target.core_cache)
+    monkeypatch.setattr("abut.compute.costs.cpu.BAND_SHARE", 8000 / CpuBackend(1).target.core_cache)
     g = abut.Graph()
     x = g.conv(g.input("x", shape), weights(8, 3, 3, 3), padding=1)
     wide = g.clip(g.conv(x, weights(48, 8, 1, 1), name="widen"), 0, 6)

@@ -61,7 +61,7 @@ def as_operands(before: Chain, source: DType, half: DType) -> Chain:
 
 def is_within(weights: View, largest: float) -> bool:
     """NaN is not."""
-    for piece in _pieces(weights):
+    for piece in pieces(weights):
         is_inside = bool(np.abs(piece.view(FLOAT32)).max(initial=0) <= largest)
         release(piece)
         if not is_inside:
@@ -80,7 +80,7 @@ def narrowest(weights: View, device: Target, precision: DType = FLOAT32) -> DTyp
     dtypes = [BFLOAT16, *[FLOAT16] * can_cast(FLOAT16, FLOAT32, device)]
     if precision in dtypes and fits(weights, precision):
         return precision
-    for piece in _pieces(weights):
+    for piece in pieces(weights):
         dtypes = [dtype for dtype in dtypes if _is_exact(piece, dtype)]
         release(piece)
         if not dtypes:
@@ -88,7 +88,7 @@ def narrowest(weights: View, device: Target, precision: DType = FLOAT32) -> DTyp
     return dtypes[0]
 
 
-def _pieces(weights: View) -> Iterator[Array]:
+def pieces(weights: View) -> Iterator[Array]:
     """Their bits, from a small sample on."""
     for part in in_pieces(weights.transpose(weights.order()).values()):
         cuts = range(_SAMPLE, part.size // 4, HUGE_PAGE // 4)

@@ -207,6 +207,7 @@ class Convolution(Compute):
 
     weights: View  # (group, y, x, input channel, output channel)
     windows: tuple[Window, Window] = (Window(), Window())
+    is_sparse: bool = False  # a hint that much of what `before` gives is zero
 
     def sources(self) -> list[View]:
         return [*super().sources(), self.weights]

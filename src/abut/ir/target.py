@@ -20,6 +20,7 @@ class Target:
     binding_bytes: int = 0  # and how much of each
     block_bytes: int = 0  # the largest allocation
     table_bytes: int = 0  # the most that the `Table`s of one step may hold
+    first_cache: int = 32 << 10  # bytes of data in a CPU core's first level of cache
 
     @property
     def is_cpu(self) -> bool:

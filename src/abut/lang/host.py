@@ -58,6 +58,13 @@ class Host:
         """A shuffle whose `lanes` are known only at run time. All must be within the vector."""
         return self.k.record(Value, "lookup", vector.type, vector, lanes)
 
+    def count_ones(self, bits: Value) -> Value:
+        return self.k.record(Value, "count_ones", bits.type, bits)
+
+    def trailing_zeros(self, bits: Value) -> Value:
+        """The position of the lowest bit that is set. There must be one."""
+        return self.k.record(Value, "trailing_zeros", bits.type, bits)
+
     def fence(self) -> None:
         self.k.record(Instruction, "fence", BOOL)
 

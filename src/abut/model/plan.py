@@ -31,6 +31,7 @@ from abut.passes.narrowing import narrow
 from abut.passes.placement import place
 from abut.passes.screens import SCREEN, with_screens
 from abut.passes.shuffles import fold_shuffles
+from abut.passes.sparsity import mark_sparse
 from abut.passes.stages import Stretch
 
 EDGE = ""  # the label of the copies that hand results over; no node has an empty name
@@ -100,6 +101,7 @@ class StretchPlan:
         self.obstacles = place(self.operations, scope.given, is_chosen)
         write_heads_in_place(self.operations, is_chosen, {*given, *made})
         self.operations = with_screens(self.operations, given, alarm)
+        mark_sparse(self.operations)
         narrow(self.operations, device.precision, target, [*given, *made])
         self.operations = in_bands(self.operations, target, [*given, *made])
         context = new_context(target, device.packed, may_smear, device.precision)

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeGuard
 
+from abut.compute.costs import cpu as costs
 from abut.ir.control import Block, walk
 from abut.ir.operations import Convolution, Operation, Pool
 from abut.ir.spec import ceil_divide
@@ -21,9 +22,6 @@ from abut.ir.target import Target
 from abut.ir.view import Buffer, View
 
 _Layer: TypeAlias = Convolution | Pool
-_CACHE_SHARE = 0.75  # of the threads' own caches, for a band
-_LEAST_EXCESS = 10  # a map fewer times that large does as well in the shared cache
-_MOST_REPEATED = 0.15  # of a map's rows: those at a band's edge are made for both its neighbours
 
 
 def in_bands(
@@ -33,7 +31,7 @@ def in_bands(
         return operations
     uses = Counter(view.buffer for work in walk(operations) for view in work.views())
     uses.update(outside)
-    room = int(device.core_cache * device.threads * _CACHE_SHARE)
+    room = int(device.core_cache * device.threads * costs.BAND_SHARE)
     lines: list[list[Any]] = []
     for work in operations:
         if lines and _continues(lines[-1], work, uses, room):
@@ -52,7 +50,7 @@ def _continues(line: Sequence[Any], work: object, uses: Counter[Buffer], room: i
     is_same = made.shape[:3] == read.shape[:3] and all(map(_is_whole, (made, read)))
     # One window after the first layer is enough: each would add to the rows that are made twice.
     windows = sum(layer.windows[0].reach > layer.windows[0].stride for layer in [*line[1:], work])
-    is_large = made.nbytes > _LEAST_EXCESS * room
+    is_large = made.nbytes > costs.LEAST_EXCESS * room
     return is_private and is_same and is_large and windows <= 1
 
 
@@ -79,7 +77,7 @@ def _banded(line: Sequence[_Layer], room: int) -> Iterator[Operation]:
     for layer in line[1:]:
         down = layer.windows[0]
         repeated = (down.reach - down.stride) / layer.source.shape[1] * height
-        rows = max(rows, math.ceil(repeated / _MOST_REPEATED))
+        rows = max(rows, math.ceil(repeated / costs.MOST_REPEATED))
     rows = ceil_divide(height, max(height // rows, 1))
     for image, top in itertools.product(range(0, images, together), range(0, height, rows)):
         yield from _band(

@@ -26,6 +26,7 @@ class CpuBackend:
             processor.vector_bytes,
             machine.thread_count(threads),
             processor.registers,
+            first_cache=machine.cache_bytes(1, typical=32 << 10),
             core_cache=machine.cache_bytes(2, typical=512 << 10),
             shared_cache=machine.cache_bytes(3, typical=8 << 20),
             features=processor.features | {"control flow", "math library", "int64", "float64"},

@@ -14,7 +14,7 @@ from abut.ir.errors import ArgumentError
 from abut.ir.forks import imported
 
 MOST_THREADS = 256
-_CACHE = 2  # among the relations that Windows lists
+_CACHE, _INSTRUCTIONS = 2, 1  # among the relations that Windows lists, and the types of cache
 _CONTROL_GROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -73,12 +73,13 @@ def _own_groups(controller: str = "") -> list[Path]:
 
 @functools.cache
 def cache_bytes(level: int, typical: int) -> int:
-    """The size of one level of cache, or `typical` where the system does not tell it."""
+    """The size of one level of data cache, or `typical` where the system does not tell it."""
     if sys.platform == "win32":
         return _windows_caches().get(level, typical)
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         size = _read(cache / "size")
-        if _read(cache / "level") == str(level) and size.endswith("K"):
+        has_data = _read(cache / "type") != "Instruction"
+        if _read(cache / "level") == str(level) and has_data and size.endswith("K"):
             return int(size[:-1]) << 10
     return typical
 
@@ -90,9 +91,11 @@ if sys.platform == "win32":
         listing, length = ctypes.create_string_buffer(1 << 16), ctypes.c_ulong(1 << 16)
         if not ctypes.windll.kernel32.GetLogicalProcessorInformation(listing, ctypes.byref(length)):
             return {}
-        entries = struct.iter_unpack("8xI4xB3xI8x", listing.raw[: length.value])
+        entries = struct.iter_unpack("8xI4xB3xII4x", listing.raw[: length.value])
         return {
-            level: nbytes for relation, level, nbytes in entries if relation == _CACHE and nbytes
+            level: nbytes
+            for relation, level, nbytes, kind in entries
+            if relation == _CACHE and kind != _INSTRUCTIONS and nbytes
         }
 
 

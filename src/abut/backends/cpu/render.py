@@ -38,6 +38,8 @@ _INTRINSICS = {
     "ceil": "ceil",
     "round": "rint",
     "fma": "fmuladd",
+    "count_ones": "ctpop",
+    "trailing_zeros": "cttz",
 }
 
 
@@ -219,7 +221,8 @@ class Renderer:
             return self.emit(f"{opcode} {self.typed(operands[0])}, {self.name(operands[1])}")
         if op in _INTRINSICS:
             function = f"llvm.{_INTRINSICS[op]}.{_suffix(instruction.type)}"
-            return self.call(function, type, *((type, self.name(value)) for value in operands))
+            flags = [("i1", "true")] * (op == "trailing_zeros")  # that zero need have no answer
+            return self.call(function, type, *((type, self.name(x)) for x in operands), *flags)
         match op:
             case "rounded":  # LLVM merges nothing unless it is told to
                 return self.name(operands[0])

@@ -6,25 +6,28 @@ import math
 from dataclasses import replace
 
 from abut.compute.context import Context, fuse, traffic, zeros
+from abut.compute.costs import cpu as costs
 from abut.compute.halves import narrowest
-from abut.compute.product.kernel import TABLE_SLACK, TILE_HEIGHTS, Depth, convolve
+from abut.compute.product.kernel import TILE_HEIGHTS, Depth, convolve
 from abut.compute.product.packing import pack_open
 from abut.compute.product.panels import held_panels, pack_weights
 from abut.compute.product.reshaping import (
     is_dilated,
     is_pointwise,
 )
-from abut.compute.product.sharing import Product, odd_lines, share
+from abut.compute.product.sharing import Product, Sharing, odd_lines, share
+from abut.compute.product.sparse import can_skip, is_finite, share_sparse, sparse_speed
+from abut.compute.product.sparse_kernel import convolve_sparse
+from abut.compute.product.tables import TABLE_SLACK
 from abut.ir.operations import Convolution
 from abut.ir.sizes import is_multiple, is_open, mean, typical
 from abut.ir.spec import round_up
 from abut.ir.step import Step
-from abut.lang import type_of
+from abut.ir.target import Target
+from abut.lang import F32, type_of
 
 _FEW_CHANNELS = 4  # an image's own channels, which are read where they lie
-_SMALL_BLOCK = 96
-_FEW_ROWS, _MANY_ROWS = 4, 32
-_PIXEL_CYCLES = 0.1  # to fetch one channel of a pixel that another core may have made
+_FEW_ROWS = 4
 
 
 def is_few(channels: int) -> bool:
@@ -33,44 +36,33 @@ def is_few(channels: int) -> bool:
 
 def lower_direct(context: Context, work: Convolution) -> None:
     device, source, target = context.device, work.source, work.target
-    groups, height, width, channels, outputs = work.weights.shape
+    _, height, width, channels, _ = work.weights.shape
     pixels, taps, dtype = math.prod(target.shape[:3]), height * width, work.weights.dtype
-
-    # Weights that stay in a core's cache cost nothing to read again, so blocks can be small.
-    # Larger ones are read once for each block, so blocks are as large as that cache allows.
-    is_staged = bool(work.before.formula.terms)
-    most = (
-        device.core_cache
-        // 3
-        // (4 * typical(channels) * (taps if is_staged else min(taps, 4)) + 8 * taps)
-    )
-    if mean(work.weights.nbytes) < device.core_cache // 3 and mean(pixels) > 4 * _SMALL_BLOCK:
-        most = min(most, _SMALL_BLOCK)
-    product = Product(pixels, groups, outputs, most, _PIXEL_CYCLES * (1 + is_staged), TILE_HEIGHTS)
-    narrow = replace(device, vector_bytes=device.vector_bytes * 4 // dtype.itemsize)
-    held = held_panels(context, work.weights).get(None, ())
-    panels, block, grid = share(product, narrow, held)
-    stored = held[0].stored if held else type_of(narrowest(work.weights, device, context.precision))
-    panels = panels._replace(type=type_of(dtype), stored=stored)
+    panels, block, grid = _share(context, work)
     weights = (pack_weights if work.weights.is_fixed else pack_open)(context, work.weights, panels)
-    if not is_open([pixels]) and pixels < _FEW_ROWS:
-        panels = panels._replace(most_rows=pixels)
 
     before, inputs = fuse("before", work.before, passing=source.dtype)
     after, others = fuse("after", work.after, passing=dtype)
     table_bytes = round_up((taps + 1 + len(others)) * (block + TABLE_SLACK) * 8, 64)
-    staged_pitch = odd_lines(channels)
-    depth = (
-        Depth(channels, True) if is_few(channels) else Depth(1 + is_multiple(channels, 2), False)
-    )
+    staged_pitch, is_staged = odd_lines(channels), bool(work.before.formula.terms)
     scratch = wide_start = table_bytes + is_staged * taps * block * staged_pitch * 4
-    # AMD's cores, which alone have SSE4a, widen beside their products. Others take turns.
-    if stored != panels.type and mean(block) >= _MANY_ROWS and "sse4a" not in device.features:
-        depth = depth._replace(widens_first=True)
-        scratch += 4 * taps * channels * panels.width
+    if panels.chunk:
+        kernel = convolve_sparse(panels, before, after)
+        scratch = table_bytes + (block + TABLE_SLACK) * panels.width * 4
+    else:
+        if not is_open([pixels]) and pixels < _FEW_ROWS:
+            panels = panels._replace(most_rows=pixels)
+        depth = Depth(1 + is_multiple(channels, 2), False)
+        depth = Depth(channels, True) if is_few(channels) else depth
+        # AMD's cores, which alone have SSE4a, widen beside their products. Others take turns.
+        is_long = mean(block) >= costs.WIDENING_ROWS
+        if panels.stored != panels.type and is_long and "sse4a" not in device.features:
+            depth = depth._replace(widens_first=True)
+            scratch += 4 * taps * channels * panels.width
+        kernel = convolve(panels, depth, is_dilated(work), before, after)
     context.steps.append(
         Step(
-            convolve(panels, depth, is_dilated(work), before, after),
+            kernel,
             grid,
             {
                 "source": source,
@@ -90,6 +82,37 @@ def lower_direct(context: Context, work: Convolution) -> None:
             flops=2 * target.size * taps * channels,
             scratch=scratch,
         )
+    )
+
+
+def _share(context: Context, work: Convolution) -> Sharing:
+    """Weights that some plan holds already keep their panels, and so their kernel."""
+    device, weights = context.device, work.weights
+    held = held_panels(context, weights).get(None, [])
+    sparse = [panels for panels in held if panels.chunk]
+    dense = [panels for panels in held if not panels.chunk]
+    if sparse and can_skip(device, work):
+        return share_sparse(device, work, sparse)
+    stored = dense[0].stored if dense else type_of(narrowest(weights, device, context.precision))
+    # A sparse tile would widen a weight for every product.
+    if not dense and stored == F32 and sparse_speed(device, work) > 1 and is_finite(weights):
+        return share_sparse(device, work, ())
+    narrow = replace(device, vector_bytes=device.vector_bytes * 4 // weights.dtype.itemsize)
+    panels, block, grid = share(dense_product(device, work), narrow, dense)
+    return Sharing(panels._replace(type=type_of(weights.dtype), stored=stored), block, grid)
+
+
+def dense_product(device: Target, work: Convolution) -> Product:
+    groups, height, width, channels, outputs = work.weights.shape
+    pixels, taps = math.prod(work.target.shape[:3]), height * width
+    # Weights that stay in a core's cache cost nothing to read again, so blocks can be small.
+    # Larger ones are read once for each block, so blocks are as large as that cache allows.
+    is_staged, room = bool(work.before.formula.terms), device.core_cache // 3
+    most = room // (4 * typical(channels) * (taps if is_staged else min(taps, 4)) + 8 * taps)
+    if mean(work.weights.nbytes) < room and mean(pixels) > 4 * costs.SMALL_BLOCK:
+        most = min(most, costs.SMALL_BLOCK)
+    return Product(
+        pixels, groups, outputs, most, costs.PIXEL_CYCLES * (1 + is_staged), TILE_HEIGHTS
     )
 
 

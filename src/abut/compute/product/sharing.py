@@ -6,17 +6,11 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from abut.compute.product.tile import LINE, Panels
+from abut.compute.costs import cpu as costs
+from abut.compute.product.tile import LINE, Panels, tile_cycles
 from abut.ir.sizes import derived, is_open, typical
 from abut.ir.spec import ceil_divide, round_up
 from abut.ir.target import Target
-
-# The cost model, in cycles of one core.
-PRODUCTS_PER_CYCLE = 2  # vector multiply-adds
-_LOAD_CYCLES = 0.1  # what a load adds to a register tile, beside the products that hide it
-_FETCH_CYCLES_PER_BYTE = 0.03  # what prefetching leaves of the wait for another cache
-_CHANGE_COST = 1.06
-_FEW_TILES = 8
 
 
 class Product(NamedTuple):
@@ -57,7 +51,7 @@ def share(product: Product, device: Target, held: Sequence[Panels] = ()) -> Shar
     most = max(usual.most_rows // tallest, 1) * tallest
     # Few rows stay together if there is other work to share, since each block reads the weights.
     has_other_work = groups * count >= 4 * device.threads or groups * count % device.threads == 0
-    fewest = min(_FEW_TILES * tallest, most) if has_other_work else lowest
+    fewest = min(costs.FEW_TILES * tallest, most) if has_other_work else lowest
     block = derived(_block, product.rows, most, fewest, tallest, lowest, device.threads, low=1)
     if is_open([product.outputs]):
         panels = panels._replace(last_vectors=0, is_ragged=True)
@@ -92,7 +86,7 @@ def _choose(product: Product, device: Target, widths: tuple[int, ...]) -> tuple[
         cuts,
         key=lambda choice: (
             _cycles(product, device, cuts[choice])
-            * (1 if cuts[choice].panels == usual else _CHANGE_COST)
+            * (1 if cuts[choice].panels == usual else costs.CHANGE_COST)
         ),
     )
 
@@ -120,17 +114,12 @@ def _cycles(product: Product, device: Target, sharing: Sharing) -> float:
         heights = panels.heights(vectors, product.heights)
         whole, rest = divmod(block, heights[0])
         tiles = [(whole, heights[0]), (rest > 0, min(h for h in heights if h >= rest))]
-        # A tile takes no less than its loads do, nor than the latency of one product.
         return (
             sum(
-                number
-                * (
-                    max(height * vectors, height + vectors, 8) / PRODUCTS_PER_CYCLE
-                    + (height + vectors) * _LOAD_CYCLES
-                )
+                number * (tile_cycles(height, vectors) + (height + vectors) * costs.LOAD_CYCLES)
                 for number, height in tiles
             )
-            + vectors * device.vector_bytes * _FETCH_CYCLES_PER_BYTE
+            + vectors * device.vector_bytes * costs.FETCH_CYCLES_PER_BYTE
         )
 
     usual, last = panel_cycles(panels.vectors), panel_cycles(panels.last_vectors)

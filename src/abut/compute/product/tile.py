@@ -6,9 +6,12 @@ rows (pixels) against one panel.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from abut.compute.costs import cpu as costs
 from abut.lang import F32, Builder, Host, Pointer, Type, Value, Variable, fma
 
 MOST_ROWS = 12  # each row needs an address register
@@ -24,6 +27,7 @@ class Panels(NamedTuple):
     type: Type = F32  # of the operands and the sums
     most_rows: int = MOST_ROWS
     stored: Type | None = None  # of the weights, which may be narrower than `type`
+    chunk: int = 0  # the channels that a sparse tile takes at a time, if the panels are for one
 
     @property
     def width(self) -> int:
@@ -45,6 +49,12 @@ class Panels(NamedTuple):
             return
         for is_whole in k.either(channels_left >= self.width):
             yield (self.vectors, 0) if is_whole else (self.last_vectors, int(self.is_ragged))
+
+
+def tile_cycles(height: int, vectors: int) -> float:
+    """For one channel: no less than its loads take, nor than the latency of one product."""
+    busy = max(height * vectors, height + vectors) / costs.PRODUCTS_PER_CYCLE
+    return max(busy, costs.PRODUCT_LATENCY)
 
 
 def row_tiles(k: Builder, count: Value, heights: Sequence[int]) -> Iterator[tuple[Value, int]]:
@@ -80,12 +90,19 @@ class Sums:
 
     def add(self, rows: Sequence[Pointer], offset: Value | int, weights: Pointer) -> None:
         """Adds the element at `offset` in each row, times one row of the panel."""
-        panel = [weights.load(vector * self.lanes, self.lanes) for vector in range(self.vectors)]
-        panel = [vector.cast(self.type) for vector in panel]
-        for row, sums in zip(rows, self.rows, strict=True):
-            element = row[offset].splat(self.lanes)
-            for weight, total in zip(panel, sums, strict=True):
-                total.value = fma(element, weight, total.value)
+        lanes, height = self.lanes, len(rows)
+        weight = functools.cache(lambda n: weights.load(n * lanes, lanes).cast(self.type))
+        element = functools.cache(lambda n: rows[n][offset].splat(lanes))
+        pairs = list(itertools.product(range(height), range(self.vectors)))
+        # The operands along the shorter side stay in registers, while the others pass through one.
+        if self.vectors > 2 * height:
+            pairs.sort(key=lambda pair: pair[1])
+        else:
+            for vector in range(self.vectors):
+                weight(vector)
+        for row, vector in pairs:
+            total = self.rows[row][vector]
+            total.value = fma(element(row), weight(vector), total.value)
 
 
 class Lookahead:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from abut.compute.context import Context, fuse, traffic
+from abut.compute.costs import cpu as costs
 from abut.compute.window.kernel import Slide, slide_window
 from abut.ir.operations import Chain, Compute, Convolution, Pool, Window
 from abut.ir.sizes import is_multiple, is_open, mean, typical
@@ -14,7 +15,6 @@ from abut.ir.target import Target
 from abut.ir.view import View
 
 _MOST_UNROLLED_TAPS = 31
-_PASS_TAPS = 16  # take as long as another pass over a map
 _FILLING_ELEMENTS = 4096  # that keep one of a GPU's multiprocessors busy
 
 
@@ -23,7 +23,7 @@ def lower_pool(context: Context, pool: Pool) -> None:
     (down, across), (images, height, _, channels) = pool.windows, pool.source.shape
     passing = pool.before.dtype(pool.source.dtype)
     rows = View.dense((images, height, pool.target.shape[2], channels), passing)
-    apart = rows.size * (across.size + _PASS_TAPS) + pool.target.size * down.size
+    apart = rows.size * (across.size + costs.PASS_TAPS) + pool.target.size * down.size
     if mean(apart) >= mean(pool.target.size) * down.size * across.size:
         _lower_whole_pool(context, pool)
         return

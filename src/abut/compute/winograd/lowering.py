@@ -9,9 +9,11 @@ from collections.abc import Collection, Hashable
 import numpy as np
 
 from abut.compute.context import Context, fuse, traffic, zeros
+from abut.compute.costs import cpu as costs
 from abut.compute.product.panels import Paneled, held_panels, packed
 from abut.compute.product.reshaping import is_dilated
-from abut.compute.product.sharing import PRODUCTS_PER_CYCLE, Product, odd_lines, share
+from abut.compute.product.sharing import Product, odd_lines, share
+from abut.compute.product.sparse import sparse_speed
 from abut.compute.product.tile import MOST_ROWS
 from abut.compute.winograd.kernel import CHUNK, TILE_HEIGHTS, UNROLL, Method, winograd
 from abut.compute.winograd.patches import (
@@ -26,17 +28,6 @@ from abut.ir.spec import Array, ceil_divide, round_up
 from abut.ir.step import Step
 from abut.ir.target import Target
 
-# The cost model, in cycles of one core.
-_TRANSFORM_CYCLES = 4  # for one vector at one point, in or out
-_WEIGHT_CYCLES = 4  # to transform one vector of weights for one point
-_MEMORY_BYTES_PER_CYCLE = 12  # for all threads together; weights seldom stay in any cache
-_LEAST_BYTES_PER_CYCLE = 4  # for one of many threads
-_LARGEST_BLOCK = 36
-
-# Speed is not worth any amount of memory. These are the cycles that each byte has to save.
-_GROWTH_PRICE, _LARGE_GROWTH = 0.08, 3 << 20  # in the first form of a layer's weights
-_COPY_PRICE, _MOST_FORMS = 0.2, 2  # in another form
-
 
 def choose_method(context: Context, work: Convolution) -> Method | None:
     """The method that costs least, with its memory, or None if that is direct convolution."""
@@ -48,9 +39,10 @@ def choose_method(context: Context, work: Convolution) -> Method | None:
     if not methods:
         return None
     held = held_panels(context, work.weights)
+    speed = sparse_speed(context.device, work)
     return min(
         [None, *methods],
-        key=lambda one: _cycles(work, one, context.device) + _rent(work, one, held),
+        key=lambda one: _cycles(work, one, context.device, speed) + _rent(work, one, held),
     )
 
 
@@ -67,12 +59,12 @@ def _rent(work: Convolution, method: Method | None, held: Collection[Hashable]) 
     if method is not None and not method.transforms_weights:
         nbytes *= method.patch.points / method.patch.taps
     if held:
-        return nbytes * _COPY_PRICE if len(held) < _MOST_FORMS else math.inf
-    return (nbytes - plain) * _GROWTH_PRICE if nbytes - plain >= _LARGE_GROWTH else 0
+        return nbytes * costs.COPY_PRICE if len(held) < costs.MOST_FORMS else math.inf
+    return (nbytes - plain) * costs.GROWTH_PRICE if nbytes - plain >= costs.LARGE_GROWTH else 0
 
 
-def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
-    """For one group, summed over the threads."""
+def _cycles(work: Convolution, method: Method | None, device: Target, speed: float = 1) -> float:
+    """For one group, summed over the threads. Skipping zeros gives direct convolution `speed`."""
     groups, height, width, channels, outputs = work.weights.shape
     inputs, results = ceil_divide(channels, device.lanes), ceil_divide(outputs, device.lanes)
     rows, points = typical(math.prod(work.target.shape[:3])), height * width
@@ -85,14 +77,17 @@ def _cycles(work: Convolution, method: Method | None, device: Target) -> float:
     # Threads that cannot have outputs of their own share the rows, and each reads every weight.
     sharers = ceil_divide(device.threads, groups * ceil_divide(results, 2))
     vectors = channels * results  # of weights, for one point
-    working = round_up(rows, 2 * sharers) * points * vectors / PRODUCTS_PER_CYCLE
-    transforms = 0.0 if method is None else rows * points * (inputs + results) * _TRANSFORM_CYCLES
+    working = round_up(rows, 2 * sharers) * points * vectors / costs.PRODUCTS_PER_CYCLE
+    working /= speed if method is None else 1
+    transforms = (
+        0.0 if method is None else rows * points * (inputs + results) * costs.TRANSFORM_CYCLES
+    )
     if method is not None and method.transforms_weights:
-        blocks = max(ceil_divide(rows, _LARGEST_BLOCK), sharers)
-        transforms += blocks * points * vectors * _WEIGHT_CYCLES
+        blocks = max(ceil_divide(rows, costs.WINOGRAD_BLOCKS[-1]), sharers)
+        transforms += blocks * points * vectors * costs.WEIGHT_CYCLES
         points = height * width
-    rate = max(_MEMORY_BYTES_PER_CYCLE / device.threads, _LEAST_BYTES_PER_CYCLE)
-    rate = min(rate, _MEMORY_BYTES_PER_CYCLE / sharers)
+    rate = max(costs.MEMORY_BYTES_PER_CYCLE / device.threads, costs.LEAST_BYTES_PER_CYCLE)
+    rate = min(rate, costs.MEMORY_BYTES_PER_CYCLE / sharers)
     fetching = points * vectors * device.vector_bytes / rate
     return max(working, fetching) + min(working, fetching) / 4 + transforms
 
@@ -117,8 +112,9 @@ def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
     # large enough for the products to hide the time that the weights take to arrive.
     patch_bytes = patch.points * (round_up(channels, lanes) + min(outputs, 4 * lanes)) * 4
     room = device.core_cache * 3 // 4 - patch.points * groups * channels * outputs * 4
-    most = min(room // patch_bytes, 24) if room >= 12 * patch_bytes else _LARGEST_BLOCK
-    product = Product(patches, groups, outputs, most, _TRANSFORM_CYCLES / lanes, TILE_HEIGHTS)
+    fewest, usual, largest = costs.WINOGRAD_BLOCKS
+    most = min(room // patch_bytes, usual) if room >= fewest * patch_bytes else largest
+    product = Product(patches, groups, outputs, most, costs.TRANSFORM_CYCLES / lanes, TILE_HEIGHTS)
     panels, block, grid = share(
         product, device, held_panels(context, work.weights).get(_form(method), ())
     )
