@@ -1,4 +1,4 @@
-"""abut and its peers on the CPU, each in float32 at its best settings, behind one signature.
+"""abut and its peers on the CPU, each at its best settings, behind one signature.
 
 An engine takes a model's path, the input's shape and a thread count, and gives a function from the
 input to the output.
@@ -37,14 +37,15 @@ def openvino(path, shape, threads, precision="f32"):
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape(list(shape))
-    # Left alone it would use bfloat16 where the processor has it.
-    settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads}
+    # With no precision it takes bfloat16 where the processor has it.
+    settings = {"INFERENCE_NUM_THREADS": threads}
+    settings |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
     compiled = core.compile_model(model, "CPU", {"PERFORMANCE_HINT": "LATENCY", **settings})
     request = compiled.create_infer_request()
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
 
 
-def ncnn(path, shape, threads, vulkan=False):
+def ncnn(path, shape, threads, vulkan=False, has_halves=False):
     """ncnn has no batches, so it takes the images in turn."""
     import ncnn
 
@@ -56,8 +57,8 @@ def ncnn(path, shape, threads, vulkan=False):
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
     network = ncnn.Net()
     network.opt.num_threads, network.opt.use_vulkan_compute = threads, vulkan
-    network.opt.use_fp16_packed = network.opt.use_fp16_storage = False
-    network.opt.use_fp16_arithmetic = network.opt.use_bf16_storage = False
+    network.opt.use_fp16_packed = network.opt.use_fp16_storage = has_halves
+    network.opt.use_fp16_arithmetic, network.opt.use_bf16_storage = has_halves, False
     network.load_param(str(folder / "m.ncnn.param"))
     network.load_model(str(folder / "m.ncnn.bin"))
 

@@ -1,9 +1,9 @@
-"""Times networks on a GPU beside the peers, in float32, and checks every result.
+"""Times networks on a GPU beside the peers, and checks every result.
 
 python benchmarks/gpu_networks.py FOLDER host [NAME ...]   # host array to host array
 python benchmarks/gpu_networks.py FOLDER cuda [NAME ...]   # device tensor to device tensor
 
-`--batch N` sets the batch, and `--no-tf32` leaves out the peer that is only shown.
+With `--float16` all engines use 16 bits. `--batch N` sets the batch, and `--engines` picks some.
 """
 
 import argparse
@@ -38,15 +38,15 @@ def on_host(function, x):
     return function(x), lambda: function(x)
 
 
-def abut_on_host(device, path, x):
-    yield on_host(engines.abut_engine(path, x.shape, None, device=device), x)
+def abut_on_host(device, path, x, precision):
+    yield on_host(engines.abut_engine(path, x.shape, None, device=device, precision=precision), x)
 
 
-def ncnn(path, x):
-    yield on_host(engines.ncnn(path, x.shape, 4, vulkan=True), x)
+def ncnn(path, x, precision):
+    yield on_host(engines.ncnn(path, x.shape, 4, True, precision == "float16"), x)
 
 
-def onnx_runtime_webgpu(path, x):
+def onnx_runtime_webgpu(path, x, precision):
     import onnxruntime
 
     for layout in ("NHWC", "NCHW"):
@@ -70,76 +70,95 @@ def _webgpu():
     ]
 
 
-def abut_on_cuda(path, x):
+def abut_on_cuda(path, x, precision):
     import torch
 
-    model, tensor = engines.abut_engine(path, x.shape, None, device="cuda"), torch.tensor(x).cuda()
+    model = engines.abut_engine(path, x.shape, None, device="cuda", precision=precision)
+    tensor = torch.tensor(x).cuda()
     yield model(tensor).cpu().numpy(), lambda: (model(tensor), torch.cuda.synchronize())
 
 
-def pytorch(allow_tf32, path, x):
-    """In a CUDA graph, with norms folded into convolutions, in either layout."""
+def pytorch(is_compiled, path, x, precision):
+    """In a CUDA graph, with norms folded into convolutions, and with TF32 or in float16."""
     import export
     import torch
+    import torch._inductor.config
     from torch.fx.experimental.optimization import fuse
 
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allow_tf32
-    network = export.calibrated(path.name.partition(".")[0], x.shape[-1])
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    torch._inductor.config.freezing = True
+    network, dtype = (
+        export.calibrated(path.name.partition(".")[0], x.shape[-1]),
+        getattr(torch, precision),
+    )
     network = network.fuse(verbose=False) if hasattr(network, "fuse") else fuse(network)
-    for layout in (torch.contiguous_format, torch.channels_last):
-        tensor = torch.tensor(x).cuda().contiguous(memory_format=layout)
-        network, graph = network.to("cuda", memory_format=layout), torch.cuda.CUDAGraph()
+    for layout in [torch.contiguous_format, torch.channels_last][is_compiled:]:
+        tensor = torch.tensor(x).to("cuda", dtype).contiguous(memory_format=layout)
+        network, graph = network.to("cuda", dtype, memory_format=layout), torch.cuda.CUDAGraph()
+        if hasattr(network, "fuse"):
+            network.model[-1].shape = None  # or YOLO would keep its anchors on the CPU
+        torch.compiler.reset()
         with torch.no_grad():
+            network(tensor)
+            call = torch.compile(network, dynamic=False) if is_compiled else network
             for _ in range(3):
-                network(tensor)
+                call(tensor)
             with torch.cuda.graph(graph):
-                result = network(tensor)
+                result = call(tensor)
         graph.replay()
-        yield result.cpu().numpy(), lambda graph=graph: (graph.replay(), torch.cuda.synchronize())
+        yield (
+            result.float().cpu().numpy(),
+            lambda graph=graph: (graph.replay(), torch.cuda.synchronize()),
+        )
 
 
-# Ours, the peers that ours are measured against, and others that are only shown.
+# Ours, and then the peers.
 COMPARISONS = {
     "host": (
         {kind: functools.partial(abut_on_host, kind) for kind in ("vulkan", "opencl", "cuda")},
         {"ncnn": ncnn, "ONNX Runtime": onnx_runtime_webgpu},
-        {},
     ),
     "cuda": (
         {"abut": abut_on_cuda},
-        {"PyTorch": functools.partial(pytorch, False)},
-        {"PyTorch, TF32": functools.partial(pytorch, True)},
+        {
+            "PyTorch": functools.partial(pytorch, False),
+            "compiled": functools.partial(pytorch, True),
+        },
     ),
 }
+_OWN_TOLERANCES, _PEER_TOLERANCE = {"float32": 1e-4, "float16": 0.05}, 0.2
 
 
-def measure(engine, path, batch, tolerance):
-    """The best time among the engine's settings that give the right result."""
+def measure(engine, path, batch, precision, tolerance):
+    """The best time among the engine's settings that give the right result, and its error."""
     side = SIZES[path.name.partition(".")[0]]
     x = np.random.default_rng(0).standard_normal((batch, 3, side, side), np.float32)
-    wanted, times = engines.onnx_runtime(path, x.shape, 0)(x).ravel(), []
-    for result, call in engine(path, x):
-        error = np.linalg.norm(np.ravel(result) - wanted) / np.linalg.norm(wanted)
+    wanted, found = engines.onnx_runtime(path, x[:2].shape, 4)(x[:2]).ravel(), []
+    for result, call in engine(path, x, precision):
+        error = np.linalg.norm(np.ravel(result[:2]) - wanted) / np.linalg.norm(wanted)
         if error < tolerance:
-            times.append(median_ms(call))
-    if not times:
+            found.append((median_ms(call), error))
+    if not found:
         raise ValueError(f"the relative error is {error:.1e}")
-    return min(times)
+    return min(found)
 
 
-def column(name, engine, paths, batch, tolerance):
+def column(name, engine, paths, *setting):
     """Each engine has a process of its own, since their drivers do not all get along in one."""
-    times = []
+    found = []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
         for path in paths:
             try:
-                times.append(worker.submit(measure, engine, path, batch, tolerance).result())
+                found.append(worker.submit(measure, engine, path, *setting).result())
             except Exception as error:
                 print(f"{name} cannot run {path.stem}: {str(error)[:200]}", flush=True)
-                times.append(np.nan)
-            print(f"{name}, {path.stem}: {times[-1]:.3g} ms", file=sys.stderr, flush=True)
-    return np.array(times)
+                found.append((np.nan, np.nan))
+            print(
+                "{}, {}: {:.3g} ms, error {:.0e}".format(name, path.stem, *found[-1]),
+                file=sys.stderr,
+            )
+    return np.transpose(found)
 
 
 def main():
@@ -148,26 +167,29 @@ def main():
     parser.add_argument("comparison", choices=COMPARISONS)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--no-tf32", action="store_true")
+    parser.add_argument("--float16", action="store_true")
+    parser.add_argument("--engines", nargs="+")
     options = parser.parse_args()
-    names = chosen(options.names)
+    names, precision = chosen(options.names), "float16" if options.float16 else "float32"
     suffix = ".onnx" if options.batch == 1 else ".dynamic.onnx"
     paths = [options.folder / f"{name}{suffix}" for name in names]
-    ours, peers, shown = (
+    tolerances = (_OWN_TOLERANCES[precision], _PEER_TOLERANCE)
+    ours, peers = (
         {
-            name: column(name, engine, paths, options.batch, tolerance)
+            name: column(name, engine, paths, options.batch, precision, tolerance)
             for name, engine in group.items()
-            if not (options.no_tf32 and "TF32" in name)
+            if name in (options.engines or group)
         }
-        for group, tolerance in zip(COMPARISONS[options.comparison], (1e-4, 1e-2, 0.2), strict=True)
+        for group, tolerance in zip(COMPARISONS[options.comparison], tolerances, strict=True)
     )
-    best, times = np.fmin.reduce(list(peers.values())), ours | peers | shown
-    ratios = {f"x {name}": best / found for name, found in ours.items()}
-    print("| network, ms |", " | ".join(times | ratios), "|\n|---|" + "--:|" * len(times | ratios))
+    best = np.fmin.reduce([times for times, _ in peers.values()])
+    table = {name: times for name, (times, _) in (ours | peers).items()}
+    table |= {f"x {name}": best / times for name, (times, _) in ours.items()}
+    table |= {f"error of {name}": errors for name, (_, errors) in (ours | peers).items()}
+    print("| network, ms |", " | ".join(table), "|\n|---|" + "--:|" * len(table))
     for row, name in enumerate(names):
-        cells = [f"{found[row]:.3g}" for found in (times | ratios).values()]
-        print(f"| {name} |", " | ".join(cells), "|")
-    means = [f"{np.exp(np.nanmean(np.log(found))):.3g}" for found in (times | ratios).values()]
+        print(f"| {name} |", " | ".join(f"{found[row]:.3g}" for found in table.values()), "|")
+    means = [f"{np.exp(np.nanmean(np.log(found))):.3g}" for found in table.values()]
     print("| geometric mean |", " | ".join(means), "|")
 
 

@@ -13,6 +13,7 @@ from support import run_python
 import abut
 from abut.backends import cache
 from abut.cli import bench, demo
+from abut.cli.peers import Runtime
 
 AWKWARD = "[bold]:smile:\x1b[2J<script>\n&"
 AWKWARD_SHOWN = r"[bold]:smile:\x1b[2J<script>\n&"
@@ -130,10 +131,10 @@ def test_bench_gives_each_runtime_the_same_changing_sizes(command, monkeypatch):
             assert len(seen[name]) < most_calls, "worn out"
             return [np.hstack([inputs["past"], inputs["new"]]) * inputs["mask"]]
 
-        return lambda path, shapes, threads: call
+        return lambda *setting: Runtime(call, "float32")
 
-    peers = {"onnxruntime": bench._onnxruntime, "numpy": peer("numpy", np.inf)}
-    monkeypatch.setattr(bench, "_PEERS", peers | {"onnx": peer("onnx", 23)})
+    peers = {"onnxruntime": bench.PEERS["onnxruntime"], "numpy": peer("numpy", np.inf)}
+    monkeypatch.setattr(bench, "PEERS", peers | {"onnx": peer("onnx", 23)})
     save_decoder()
     options = ("--shape", "new=1..2x4", "--size", "past.0=0..20:10", "--seconds", "0.01")
     result = command.json("bench", "model.onnx", *options)
@@ -194,14 +195,27 @@ def test_bench(command, monkeypatch):
     assert "pip install openvino" in result["absent"]["openvino"]
 
 
-def test_bench_reports_peers_that_differ_or_fail(command, monkeypatch):
-    def wrong(path, shapes, threads):
-        return lambda inputs: [abut.load(path).run(inputs)["y"] + np.float32(0.25)]
+def test_bench_shows_16_bits_beside_float32(command):
+    x, w = normal(64, 256), normal(256, 128)
+    onnx.save(model_of([node("MatMul", "x w", "y")], {"x": x}, "y", {"w": w}), "model.onnx")
+    options = ("bench", "model.onnx", "--precision", "bfloat16", "--seconds", "0.01")
+    narrow, wide, peer = command.json(*options)["runtimes"]
+    assert [x["precision"] for x in (narrow, wide, peer)] == ["bfloat16", "float32", "float32"]
+    assert wide["relative_error"] == 0 and peer["relative_error"] < 1e-6
+    assert 1e-4 < narrow["relative_error"] < 1e-2
+    assert "Errors are from abut (float32)" in command.text(*options)
 
-    def broken(path, shapes, threads):
+
+def test_bench_reports_peers_that_differ_or_fail(command, monkeypatch):
+    def wrong(path, *setting):
+        return Runtime(
+            lambda inputs: [abut.load(path).run(inputs)["y"] + np.float32(0.25)], "float32"
+        )
+
+    def broken(*setting):
         raise RuntimeError("no such\noperator")
 
-    monkeypatch.setattr(bench, "_PEERS", {"numpy": wrong, "onnx": broken})
+    monkeypatch.setattr(bench, "PEERS", {"numpy": wrong, "onnx": broken})
     save_network()
     text = command.text("bench", "model.onnx", "--seconds", "0.01")
     assert "2.5e-01" in text and "onnx was not timed, as it failed: no such operator" in text

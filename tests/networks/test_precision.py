@@ -19,6 +19,7 @@ from abut.backends import registry
 from abut.backends.cpu import llvm, processor
 from abut.backends.cpu.backend import CpuBackend
 from abut.backends.cpu.extensions import render
+from abut.compute.attention import fragment_kernel
 from abut.compute.halves import BFLOAT16, multiplies_halves, stores_halves
 from abut.compute.lowering import lower, new_context
 from abut.compute.packing import PackedWeights
@@ -235,17 +236,28 @@ def test_compiles_for_each_instruction(features, instruction):
     assert all(b"__trunc" not in llvm.object_code(source, cpu) for source in sources)
 
 
-def emulated_product(sums, left, right, operand):
-    """Through shared memory, by the layout that `lang/fragments.py` gives."""
-    k = sums.recorder
+def exchanged(words):
+    """Puts each thread's eight words in shared memory. Gives its number, and its warp's words."""
+    k = words.recorder
     if not hasattr(k, "exchange"):
         k.exchange = lang.Pointer(k, "shared", lang.I32, (), 8 * k.group_size)
         k.first_block.insert(0, k.exchange)
     thread = k.record(lang.Value, "thread", lang.INDEX)
-    k.exchange.store(8 * thread, left)
-    k.exchange.store(8 * thread + 4, right.shuffle([0, 1, 0, 1]))
     k.barrier()
-    warp = k.exchange + 8 * (thread & -32)
+    k.exchange.store(8 * thread, words)
+    k.barrier()
+    return thread, k.exchange + 8 * (thread & -32)
+
+
+def emulated_neighbour(value, bits):
+    thread, warp = exchanged(value.bitcast(lang.I32).splat(8))
+    return warp.load(8 * (thread & 31 ^ bits), 4).shuffle([0]).bitcast(value.type)
+
+
+def emulated_product(sums, left, right, operand):
+    """Through shared memory, by the layout that `lang/fragments.py` gives."""
+    thread, warp = exchanged(lang.joined([left, right, right]))
+    k = sums.recorder
 
     def terms(words):
         if operand == lang.F32:
@@ -262,9 +274,7 @@ def emulated_product(sums, left, right, operand):
             for row in range(2)
             for column in columns
         ]
-        pairs = [parts[n].shuffle([0, 1], parts[n + 1]) for n in (0, 2)]
-        sums.value += pairs[0].shuffle(range(4), pairs[1])
-    k.barrier()
+        sums.value += lang.joined(parts)
 
 
 @pytest.fixture(params=["cuda", "emulated"])
@@ -282,6 +292,7 @@ def matrix_units(request, require, monkeypatch):
 
         monkeypatch.setattr(lang.Builder, "__init__", started)
         monkeypatch.setattr(lang.Fragment, "add_product", emulated_product)
+        monkeypatch.setattr(fragment_kernel, "from_neighbour", emulated_neighbour)
     features = backend.target.features | {"fragments", "fast TF32"}
     monkeypatch.setattr(backend, "target", dataclasses.replace(backend.target, features=features))
     monkeypatch.setattr(winograd, "choose_patch", lambda *_: None)
@@ -313,6 +324,16 @@ def test_many_tiles_of_matrix_units(precision, matrix_units):
     for tile in random.Random(precision).sample(fragment_tiles(target_of(device)), 12):
         use(tile)
         check(proto, {"x": x}, device, 1e-6, precision=precision)
+
+
+@pytest.mark.parametrize(("depth", "keys", "is_masked"), [(32, 45, True), (64, 7, False)])
+def test_attention_on_matrix_units(depth, keys, is_masked, matrix_units):
+    shapes = {"q": (2, 2, 70, depth), "k": (2, 2, keys, depth), "v": (2, 2, keys, 32)}
+    inputs = {name: normal(*shape, seed=n) for n, (name, shape) in enumerate(shapes.items())}
+    inputs |= {"mask": normal(2, 1, 70, keys) > -0.5} if is_masked else {}
+    proto = model_of([node("Attention", " ".join(inputs), "y")], inputs, "y", opset=23)
+    report = check(proto, inputs, matrix_units[0], TOLERANCES["float16"], precision="float16")
+    assert [product.method for product in report.products] == ["attention on tensor cores"]
 
 
 def test_three_products_are_as_exact_as_float32_over_a_long_sum(matrix_units):

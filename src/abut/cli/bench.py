@@ -5,35 +5,35 @@ from __future__ import annotations
 import functools
 import importlib.util
 import math
-import os
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from abut.backends.cpu.machine import thread_count
 from abut.cli import terminal, wording
 from abut.cli.inputs import random_inputs
+from abut.cli.peers import PEERS, Call, Inputs, Runtime
 from abut.cli.sizes import Sizes
 from abut.cli.timing import median_seconds, stream_seconds
 from abut.ir.errors import ShapeError
 from abut.ir.spec import Array
 from abut.model.model import Model
 
-Inputs: TypeAlias = dict[str, Array]
-Call: TypeAlias = Callable[[Inputs], Sequence[Array]]  # runs once, and gives the outputs in order
-Open: TypeAlias = dict[str, list[int]]  # each input's shape, with -1 for a size that varies
-
+_ERRORS = ("largest_difference", "relative_error")
 _WARM_UP = 20  # calls, where sizes vary
 
 
 def bench(
-    model: Model, path: Path, sizes: Sizes, threads: int | None, seconds: float
+    models: Sequence[Model], path: Path, sizes: Sizes, threads: int | None, seconds: float
 ) -> dict[str, Any]:
+    """The second of `models`, if there is one, is the first in float32."""
+    model = models[0]
     least, most = (sizes.chosen(model.inputs, itemgetter(end)) for end in (0, -1))
     largest, pick = random_inputs(most, model.inputs), random.Random(0).choice
     shapes = {
@@ -49,46 +49,56 @@ def bench(
             for name, shape in sizes.chosen(model.inputs, pick).items()
         }
 
-    def own(inputs: Inputs) -> Sequence[Array]:
+    threads, samples = thread_count(threads), [draw() for _ in range(_WARM_UP if sizes.vary else 1)]
+    names, absent = ["abut", "abut (float32)"], dict[str, str]()
+    loaded = {
+        name: Runtime(_call_of(x), x.precision) for name, x in zip(names, models, strict=False)
+    }
+    with terminal.working("Compiling"):
+        results = {name: _last_result(one.call, samples) for name, one in loaded.items()}
+    exact, calls = [*results.values()][-1], {name: one.call for name, one in loaded.items()}
+    wanted = dict.fromkeys(PEERS, model.precision) | {"openvino (default)": None}
+    for name, precision in wanted.items():
+        if importlib.util.find_spec(package := name.split()[0]) is None:
+            absent[package] = f"it is not installed: pip install {package}"
+            continue
+        try:
+            with terminal.working(f"Loading the model in {name}"):
+                peer = prepare(path, shapes, threads, model.precision)
+                results[name], loaded[name] = _last_result(peer.call, samples), peer
+                calls[name] = _guarded(name, peer.call, absent)
+        except Exception as error:  # their errors have no base of their own
+            absent[name] = _failure(error)
+    runtimes = [
+        {
+            "name": name,
+            "version": sys.modules[name.split()[0]].__version__.partition("-")[0],
+            "device": model.device if name in names else "cpu",
+            "precision": loaded[name].precision,
+            **figures,
+            **_difference(exact, results[name]),
+        }
+        for name, figures in _figures(calls, draw, sizes.vary, seconds).items()
+        if name not in absent
+    ]
+    setting = {"model": path.name, "device": model.device, "shapes": least, "threads": threads}
+    ranges = {"largest_shapes": most} if sizes.vary else {}
+    return setting | ranges | {"runtimes": runtimes, "absent": absent}
+
+
+def _call_of(model: Model) -> Call:
+    def call(inputs: Inputs) -> Sequence[Array]:
         try:
             return list(model.run(inputs).values())
         except ShapeError as error:
             drawn = {"device": model.device, "shapes": {k: x.shape for k, x in inputs.items()}}
             raise ShapeError(f"{wording.setting(drawn)}: {error}") from error
 
-    threads, samples = thread_count(threads), [draw() for _ in range(_WARM_UP if sizes.vary else 1)]
-    with terminal.working("Compiling"):
-        for sample in samples:
-            ours = own(sample)
-    calls: dict[str, Call] = {"abut": own}
-    differences, absent = {"abut": _difference(ours, ours)}, {}
-    for name, prepare in _PEERS.items():
-        if importlib.util.find_spec(name) is None:
-            absent[name] = f"it is not installed: pip install {name}"
-            continue
-        try:
-            with terminal.working(f"Loading the model in {name}"):
-                call = prepare(path, shapes, threads)
-                for sample in samples:
-                    theirs = call(sample)
-                differences[name], calls[name] = _difference(ours, theirs), call
-        except Exception as error:  # their errors have no base of their own
-            absent[name] = _failure(error)
-    timed = {name: _guarded(name, call, absent) for name, call in calls.items()} | {"abut": own}
-    runtimes = [
-        {
-            "name": name,
-            "version": sys.modules[name].__version__.partition("-")[0],
-            "device": model.device if name == "abut" else "cpu",
-            **figures,
-            **differences[name],
-        }
-        for name, figures in _figures(timed, draw, sizes.vary, seconds).items()
-        if name not in absent
-    ]
-    setting = {"model": path.name, "device": model.device, "shapes": least, "threads": threads}
-    ranges = {"largest_shapes": most} if sizes.vary else {}
-    return setting | ranges | {"runtimes": runtimes, "absent": absent}
+    return call
+
+
+def _last_result(call: Call, samples: Sequence[Inputs]) -> Sequence[Array]:
+    return deque(map(call, samples), 1)[0]
 
 
 def show(result: dict[str, Any]) -> None:
@@ -97,16 +107,26 @@ def show(result: dict[str, Any]) -> None:
     ours, columns = result["runtimes"][0], {"seconds": ">Median"}
     if "largest_shapes" in result:
         columns = {"mean_seconds": ">Mean", **columns, "tail_seconds": ">99th percentile"}
+    exact = next((one for one in result["runtimes"] if one["name"] == "abut (float32)"), ours)
     compared = next(iter(columns))
     terminal.table(
-        ["Runtime", "Device", *columns.values(), ">Over abut", ">Largest difference"],
+        [
+            "Runtime",
+            "Device",
+            "Precision",
+            *columns.values(),
+            ">Over abut",
+            ">Largest difference",
+            ">Relative error",
+        ],
         [
             [
                 f"{one['name']} {one['version']}",
                 one["device"],
+                one["precision"],
                 *(terminal.duration(one[key]) for key in columns),
                 f"{one[compared] / ours[compared]:.2f}x",
-                "" if one is ours else f"{one['largest_difference']:.1e}",
+                *("" if one is exact else f"{one[key]:.1e}" for key in _ERRORS),
             ]
             for one in result["runtimes"]
         ],
@@ -114,7 +134,9 @@ def show(result: dict[str, Any]) -> None:
     if "calls" in ours:
         terminal.say(f"Each had the same {ours['calls']:,} calls, with sizes drawn at random.")
     if result["runtimes"][1:]:
-        terminal.say(f"For scale, abut's outputs reach {ours['largest_value']:.3g}.")
+        terminal.say(
+            f"Errors are from {exact['name']}, whose outputs reach {exact['largest_value']:.3g}."
+        )
     for name, why in result["absent"].items():
         terminal.say(f"{name} was not timed, as {why}")
 
@@ -155,43 +177,20 @@ def _failure(error: Exception) -> str:
 
 def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> dict[str, float]:
     """Over all outputs. It is NaN where only one side has NaN, and infinite for unequal shapes."""
-    differences, values = [0.0], [0.0]
+    differences, values, squares = [0.0], [0.0], np.zeros(2)
     for left, right in zip(ours, theirs, strict=True):
         left, right = np.asarray(left, np.float64), np.asarray(right, np.float64)
         values.append(np.abs(right).max(initial=0))
         if left.shape == right.shape:
             differs = ~np.isclose(left, right, rtol=0, atol=0, equal_nan=True)
-            differences.append(np.abs(left[differs] - right[differs]).max(initial=0))
+            gaps = np.abs(left[differs] - right[differs])
+            differences.append(gaps.max(initial=0))
+            squares += np.square(gaps).sum(), np.square(left[np.isfinite(left)]).sum()
         else:
             differences.append(np.inf)
-    return {"largest_difference": np.max(differences), "largest_value": np.max(values)}
-
-
-def _onnxruntime(path: Path, shapes: Open, threads: int) -> Call:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when it is imported
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda inputs: session.run(None, inputs)
-
-
-def _openvino(path: Path, shapes: Open, threads: int) -> Call:
-    # Importing OpenVINO reports to Intel, unless this package cannot be imported.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino
-
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # it would otherwise drop to 16 bits where it can
+            squares[0] = np.inf
+    return {
+        "largest_difference": np.max(differences),
+        "relative_error": np.sqrt(squares[0] / (squares[1] or 1)),
+        "largest_value": np.max(values),
     }
-    core = openvino.Core()
-    network = core.read_model(path)
-    network.reshape(shapes)
-    request = core.compile_model(network, "CPU", settings).create_infer_request()
-    return lambda inputs: request.infer(inputs, share_inputs=True).to_tuple()
-
-
-_PEERS = {"onnxruntime": _onnxruntime, "openvino": _openvino}

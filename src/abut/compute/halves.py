@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +18,7 @@ from abut.interop.store import in_pieces, release
 from abut.ir.dtypes import DType
 from abut.ir.errors import ArgumentError
 from abut.ir.formula import quick_cast
-from abut.ir.operations import NO_CHAIN, Chain
+from abut.ir.operations import NO_CHAIN, Chain, Convolution, Operation
 from abut.ir.spec import FLOAT32, Array
 from abut.ir.target import Target
 from abut.ir.view import HUGE_PAGE, View
@@ -25,6 +26,7 @@ from abut.ir.view import HUGE_PAGE, View
 HALVES = FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 LARGEST_FLOAT16, _LARGEST_BFLOAT16 = 65504.0, (2 - 2**-7) * 2**127
 _SAMPLE = 256
+_LEAST_TERMS = 16  # a shorter sum more likely scales positions than mixes features
 _LEAST_BYTES = 64 << 10  # smaller weights stay in a cache, and are not worth another kernel
 
 
@@ -46,6 +48,14 @@ def multiplies_halves(device: Target, precision: DType) -> bool:
 def stores_halves(device: Target, precision: DType) -> bool:
     """Between layers. A CPU that multiplies in float32 would have to widen each tensor first."""
     return multiplies_halves(device, precision) if device.is_cpu else precision in HALVES
+
+
+def is_layer(work: Operation) -> TypeGuard[Convolution]:
+    """A convolution or a product by a trained matrix, which is what may round its operands."""
+    if type(work) is not Convolution or not work.weights.is_constant:
+        return False
+    _, height, width, channels, _ = work.weights.shape
+    return work.weights.dtype == FLOAT32 and (height * width > 1 or channels >= _LEAST_TERMS)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ A kernel is a Python function that runs once, while a `Builder` records what it 
 """
 
 from abut.lang.builder import Builder, Function, Parameter, Tensor, kernel, trace
-from abut.lang.fragments import FRAGMENT_ROWS, FRAGMENT_WORDS, Fragment
+from abut.lang.fragments import FRAGMENT_ROWS, FRAGMENT_WORDS, Fragment, from_neighbour
 from abut.lang.host import Host
 from abut.lang.packed import dot, saturate, translate
 from abut.lang.types import (
@@ -34,6 +34,7 @@ from abut.lang.values import (
     Value,
     Variable,
     fma,
+    joined,
     library,
     maximum,
     minimum,
@@ -73,6 +74,8 @@ __all__ = [
     "dot",
     "dtype_of",
     "fma",
+    "from_neighbour",
+    "joined",
     "kernel",
     "library",
     "maximum",

@@ -57,3 +57,8 @@ class Fragment(Variable):
 
     def _do(self, action: str, *operands: Instruction, operand: Type = BOOL) -> None:
         self.recorder.record(Instruction, "fragment", operand, self, *operands, detail=action)
+
+
+def from_neighbour(value: Value, bits: int) -> Value:
+    """On a GPU, the `value` of the thread whose number differs from this one's in `bits`."""
+    return value.recorder.record(Value, "from_neighbour", value.type, value, detail=bits)

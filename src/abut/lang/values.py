@@ -216,6 +216,14 @@ def select(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
     return condition.recorder.record(Value, "select", left.type.vector(lanes), *operands)
 
 
+def joined(parts: Sequence[Value]) -> Value:
+    """One vector of all their lanes. On a CPU they must be alike, and a power of two in number."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return first.shuffle(range(first.type.lanes + second.type.lanes), second)
+
+
 def maximum(first: Operand, second: Operand) -> Value:
     """The larger one. A NaN in `first` is kept; one in `second` is not."""
     first, second = _unify(first, second)

@@ -9,7 +9,7 @@ from typing import Any
 
 from abut.ir.control import Repeat, leaves, walk
 from abut.ir.network import Engine, Network, Node, Value
-from abut.ir.operations import BlockProduct, Convolution, Copy, Sweep
+from abut.ir.operations import Attend, BlockProduct, Convolution, Copy, Sweep
 from abut.ir.spec import TRANSLATION
 from abut.model import wording
 from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
@@ -128,7 +128,7 @@ def _products(plan: StretchPlan) -> list[ProductReport]:
     stored = {
         work.label: work.target.dtype.name
         for work in leaves(plan.operations)
-        if isinstance(work, Convolution | BlockProduct)
+        if isinstance(work, Attend | BlockProduct | Convolution)
     }
     methods = {step.label: step.method for step in plan.steps if step.method}
     return [

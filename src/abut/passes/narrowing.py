@@ -9,14 +9,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import TypeGuard
 
-from abut.compute.halves import casting, stores_halves
+from abut.compute.attention.lowering import takes_fragments
+from abut.compute.halves import casting, is_layer, stores_halves
 from abut.ir.control import Block, leaves, walk
 from abut.ir.derived import Derived
 from abut.ir.dtypes import DType
 from abut.ir.formula import Formula, quick_cast
 from abut.ir.operations import (
+    Attend,
     Chain,
     Compute,
     Convolution,
@@ -33,7 +34,6 @@ from abut.ir.target import Target
 from abut.ir.view import Buffer, View
 
 _LEAST_BYTES = 8 << 10
-_LEAST_TERMS = 16  # a shorter sum more likely scales coordinates than mixes features
 
 
 def narrow(
@@ -43,7 +43,7 @@ def narrow(
     if not stores_halves(device, precision):
         return
     operations = leaves(program)
-    chosen = _between_layers(operations).difference(outside, _barred(program, device))
+    chosen = _between_layers(operations).difference(outside, _barred(program, device, precision))
     twins = {buffer: Buffer(buffer.nbytes // 2) for buffer in chosen}
 
     def narrowed(view: View) -> View:
@@ -53,7 +53,7 @@ def narrow(
         return View(twins[view.buffer], view.offset // 2, view.shape, strides, precision)
 
     for work in operations:
-        if isinstance(work, Compute):
+        if isinstance(work, Compute) and not isinstance(work, Attend):  # which casts for itself
             work.before = _widening(work.before, work.source.buffer in twins, twins)
             work.after = _widening(work.after, False, twins)
             if work.target.buffer in twins:
@@ -76,29 +76,24 @@ def _with_wide_inputs(formula: Formula, flags: tuple[bool, ...]) -> Formula:
     )
 
 
-def _is_layer(work: Operation) -> TypeGuard[Convolution]:
-    """A convolution, or a product by a trained matrix."""
-    if type(work) is not Convolution or not work.weights.is_constant:
-        return False
-    _, height, width, channels, _ = work.weights.shape
-    return work.weights.dtype == FLOAT32 and (height * width > 1 or channels >= _LEAST_TERMS)
-
-
-def _takes_casts(work: object) -> bool:
-    if isinstance(work, Convolution):
-        return type(work) is Convolution and work.weights.is_constant
-    return isinstance(work, Copy | Pool | Resample | Screen | Sweep)
+def _narrowable(work: object, device: Target, precision: DType) -> list[View]:
+    """Those of its views that may have 16 bits."""
+    if isinstance(work, Attend) and takes_fragments(work, device, precision):
+        return [work.source, work.keys, work.values, work.target]
+    if isinstance(work, Convolution) and work.weights.is_constant:
+        return work.views() if type(work) is Convolution else []
+    return work.views() if isinstance(work, Copy | Pool | Resample | Screen | Sweep) else []
 
 
 def _between_layers(operations: Sequence[Operation]) -> set[Buffer]:
     early, late = set[Buffer](), set[Buffer]()  # before some layer, and after one
     for work in reversed(operations):
-        if _is_layer(work) or work.target.buffer in early:
+        if is_layer(work) or work.target.buffer in early:
             early.update(view.buffer for view in work.sources())
     for work in operations:
-        if _is_layer(work) or any(view.buffer in late for view in work.sources()):
+        if is_layer(work) or any(view.buffer in late for view in work.sources()):
             late.add(work.target.buffer)
-    layers = list(filter(_is_layer, operations))
+    layers = list(filter(is_layer, operations))
     sweeps = [work for work in operations if isinstance(work, Sweep)]
     filters = [*layers, *(work for work in operations if isinstance(work, Pool | Resample))]
     reductions = [x for x in sweeps if not all_always(x.source.shape, x.target.shape)]
@@ -111,14 +106,14 @@ def _between_layers(operations: Sequence[Operation]) -> set[Buffer]:
     return (early & late) - exact | rounded_anyway
 
 
-def _barred(program: Block[Operation], device: Target) -> Iterator[Buffer]:
+def _barred(program: Block[Operation], device: Target, precision: DType) -> Iterator[Buffer]:
     for work in walk(program):
-        is_able = _takes_casts(work)
+        able = set(_narrowable(work, device, precision))
         for view in work.views():
             buffer = view.buffer
             is_made = buffer.constant is None and not isinstance(buffer, Derived)
             is_worth = is_made and view.dtype == FLOAT32 and mean(buffer.nbytes) >= _LEAST_BYTES
-            if not (is_able and is_worth and (device.is_cpu or _stays_aligned(view, device))):
+            if not (view in able and is_worth and (device.is_cpu or _stays_aligned(view, device))):
                 yield buffer
         yield from getattr(work, "cursors", ())
 

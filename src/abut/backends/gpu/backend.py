@@ -171,8 +171,9 @@ class GpuBackend(process.Holder, ABC):
         """
         process.check()
         with self.lock:
-            if not inbound and not outbound:
-                self._execute((), commands, (), stream)
+            if all(type(one) is Span and one.nbytes for one, _ in (*inbound, *outbound)):
+                copies: Any = (inbound, [copy[::-1] for copy in outbound])
+                self._execute(copies[0], commands, copies[1], stream)
                 return
             try:
                 self._with_transfers(commands, inbound, outbound, stream)

@@ -7,7 +7,8 @@ import struct
 from collections.abc import Sequence
 from typing import ClassVar
 
-from abut.backends.gpu.render import ENTRY, Address, Renderer
+from abut.backends.gpu.dialect import Address
+from abut.backends.gpu.render import ENTRY, Renderer
 from abut.lang import BF16, BOOL, F16, F32, U32, Function, Instruction, Type
 
 _MEMORY_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
@@ -166,11 +167,11 @@ class CudaC(_C):
     """The kernel takes the arguments, an address for each pointer, and `table_bytes` of tables.
 
     The pointers that are `carried` lie in those tables instead. A kernel that `overlaps` starts
-    while the one before it still runs, and lets the next one start in turn.
+    while the one before it still runs, and lets the next one start once that has ended.
     """
 
     GROUP, THREAD = "blockIdx.x", "threadIdx.x"
-    ZERO, DIVIDES_EXACTLY = "blockIdx.z", True
+    ZERO, DIVIDES_EXACTLY, MERGES_FLOATS = "blockIdx.z", True, False
     BARRIER = "__syncthreads();"
     LONG, GLOBAL, SHARED, VECTOR = "long long", "", "", "make_{type}({words})"
     QUICK_CASTS: ClassVar = _C.QUICK_CASTS | {(F32, BF16): "to_bfloat({})"}
@@ -185,8 +186,6 @@ class CudaC(_C):
     ) -> None:
         super().__init__(function, aligned)
         self._carried, self._overlaps, self._table_bytes = carried, overlaps, table_bytes
-        if overlaps:
-            self.lines.append('asm volatile("griddepcontrol.launch_dependents;");')
 
     def render(self) -> str:
         header = f'extern "C" __global__ void __launch_bounds__({self.group_size})'
@@ -205,6 +204,7 @@ class CudaC(_C):
     def await_inputs(self) -> None:
         if self._overlaps:
             self.lines.append('asm volatile("griddepcontrol.wait;" ::: "memory");')
+            self.lines.append('asm volatile("griddepcontrol.launch_dependents;");')
 
     def multiply_fragments(self, operand: Type, *fragments: Sequence[str]) -> None:
         (sums, left, right), (depth, name) = fragments, _PRODUCT_SHAPES[operand]
@@ -218,6 +218,8 @@ class CudaC(_C):
         return "(const char *)&tables" if self._carried[number] else super().memory(number)
 
     def call(self, function: str, type: Type, operands: Sequence[str]) -> str:
+        if function == "from_neighbour":
+            return f"__shfl_xor_sync(0xFFFFFFFFu, {', '.join(operands)})"
         spelling = super().call("__dp4a" if function == "dot" else function, type, operands)
         return spelling.replace("(", "f(", 1) if type == F32 else spelling
 

@@ -127,7 +127,7 @@ def machine_code(variant: _Variant, architecture: str) -> tuple[bytes, int]:
     renderer = CudaC(recent_trace(variant[0]), *variant[1:])
     source = renderer.render()
 
-    compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {architecture}"
+    compiler = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {architecture} unmerged"
     cache.dump(source)
     return cache.compiled(
         source, compiler, lambda: _cubin(source, architecture)
@@ -137,7 +137,8 @@ def machine_code(variant: _Variant, architecture: str) -> tuple[bytes, int]:
 def _cubin(source: str, architecture: str) -> bytes:
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
-        if nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={architecture}".encode()])[0]:
+        options = [f"-arch={architecture}".encode(), b"--fmad=false"]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise DeviceError(f"NVRTC cannot compile a kernel: {log.decode(errors='replace')}")
@@ -193,6 +194,7 @@ class CudaBackend(GpuBackend):
             self._stream, self._capturing = (
                 _checked(driver.cuStreamCreate(alone)) for _ in range(2)
             )
+            self._last_queue = int(self._stream)
             untimed = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
             self._graph_done = _checked(driver.cuEventCreate(untimed))
 
@@ -283,7 +285,9 @@ class CudaBackend(GpuBackend):
         if _checked(driver.cuStreamIsCapturing(queue)):
             raise DeviceError("a model is a CUDA graph already, and cannot be captured in another")
         # The graph before may be using the same arena, on another stream.
-        _checked(driver.cuStreamWaitEvent(queue, self._graph_done, 0))
+        if int(queue) != self._last_queue:
+            _checked(driver.cuStreamWaitEvent(queue, self._graph_done, 0))
+            self._last_queue = int(queue)
         _copy_all(before, queue)
         if isinstance(commands, _OpenLaunches):
             commands.launch(queue)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 LARGEST_INDEX = 2**31 - 1
 _MOST_BOUND = 16  # sets of memories for which a program keeps its commands
-_TIMED_SECONDS, _MOST_REPEATS = 1e-3, 20
+_TIMED_SECONDS, _MOST_REPEATS, _TRIES = 1e-4, 20, 3
 
 recent_trace = functools.lru_cache(64)(trace)
 
@@ -107,13 +107,16 @@ class GpuProgram:
         """A short step is timed over several launches in a row, as it would run among others."""
         backend = self._backend
 
-        def seconds(calls: list[Call]) -> float:
-            commands = backend.bind(calls, None)
+        def timed(commands: process.Holder) -> float:
             backend.synchronize()
             start = time.perf_counter()
             backend.submit(commands)
             backend.synchronize()
             return time.perf_counter() - start
+
+        def seconds(calls: list[Call]) -> float:
+            commands = backend.bind(calls, None)
+            return min(timed(commands) for _ in range(_TRIES))
 
         def steady(call: Call) -> float:
             if (once := seconds([call])) > _TIMED_SECONDS:

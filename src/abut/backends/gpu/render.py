@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from abut.backends.gpu import exact
+from abut.backends.gpu.dialect import Address, Dialect, held_as
 from abut.lang import BOOL, F32, F64, I32, U32, U64, Function, Instruction, Type, Value
 
 ENTRY = "entry_point"
@@ -40,25 +39,7 @@ _OPERATORS = {
 }
 
 
-class Address(NamedTuple):
-    """A place in memory. The constant part is kept apart, for instructions to take as it is."""
-
-    root: Instruction  # a pointer parameter or a shared array
-    base: str
-    offset: int = 0
-
-    def __add__(self, nbytes: int) -> Address:  # type: ignore[override]
-        return Address(self.root, self.base, self.offset + nbytes)
-
-
-def held_as(type: Type) -> Type:
-    """The scalar that holds one lane. Narrow integers are extended, and a float16 is its bits."""
-    if type.kind == "bool" or type.scalar == F32 or (type.bits == 64 and type.kind != "index"):
-        return type.scalar
-    return I32 if type.kind in ("int", "index") else U32
-
-
-class Renderer(ABC):
+class Renderer(Dialect):
     """A kernel's arguments are a 64-bit byte offset for each pointer, then a word for each other.
 
     `aligned` says, for each pointer, whether its unmasked vectors lie at multiples of their size.
@@ -77,59 +58,6 @@ class Renderer(ABC):
         self._numbers = itertools.count()
         self._task: list[str] = []
         self._is_replacing = False
-
-    # What each language spells in its own way. Types are those that `held_as` gives.
-
-    GROUP: str
-    THREAD: str
-    BARRIER: str
-    ZERO: str  # an unsigned word that no compiler knows to be 0
-    QUICK_CASTS: ClassVar[dict[tuple[Type, Type], str]]  # the spelling of each that there is
-    DIVIDES_EXACTLY = False
-    KEEPS_NAN = True  # where a selection picks the larger or the smaller of two floats
-    HAS_SPARE_GROUPS = False  # a launch may have more groups than it needs
-
-    @abstractmethod
-    def declaration(self, name: str, type: Type, is_mutable: bool) -> str: ...
-
-    @abstractmethod
-    def literal(self, value: float, type: Type) -> str: ...
-
-    @abstractmethod
-    def convert(self, name: str, source: Type, target: Type) -> str: ...
-
-    @abstractmethod
-    def reinterpret(self, name: str, source: Type, target: Type) -> str: ...
-
-    @abstractmethod
-    def select(self, condition: str, chosen: str, otherwise: str) -> str: ...
-
-    @abstractmethod
-    def call(self, function: str, type: Type, operands: Sequence[str]) -> str: ...
-
-    @abstractmethod
-    def word(self, number: int) -> str:
-        """A scalar argument, as a signed word."""
-
-    @abstractmethod
-    def start(self, root: Instruction) -> str:
-        """The base of a pointer parameter or of a new shared array."""
-
-    @abstractmethod
-    def advance(self, address: Address, index: str, itemsize: int) -> str: ...
-
-    @abstractmethod
-    def read(self, address: Address, nbytes: int) -> list[str]:
-        """1, 2, 4, 8 or 16 bytes at a multiple of their number, as unsigned words."""
-
-    @abstractmethod
-    def write(self, address: Address, nbytes: int, words: Sequence[str]) -> None: ...
-
-    def await_inputs(self) -> None:  # noqa: B027 (elsewhere, steps never overlap)
-        """Waits for the steps before this one."""
-
-    def multiply_fragments(self, operand: Type, *fragments: Sequence[str]) -> None:
-        raise TypeError("this GPU has no matrix units")
 
     def body(self) -> str:
         for pointer in self.pointers:
@@ -281,7 +209,7 @@ class Renderer(ABC):
             case "select":
                 return self.select(*names)
             case "rounded":
-                return self._opaque(names[0], source)
+                return self._opaque(names[0], source) if self.MERGES_FLOATS else names[0]
             case "negate":
                 return f"-({names[0]})"
             case "cast":
@@ -292,6 +220,8 @@ class Renderer(ABC):
                 return self._wrapped(self._bits(names[0], source, held_as(type)), type)
             case "abs" | "sqrt" | "floor" | "ceil" | "round" | "fma" | "dot":
                 return self.call(op, type, names)
+            case "from_neighbour":
+                return self.call(op, type, [names[0], str(instruction.detail)])
             case "library":
                 return self.call(instruction.detail, type, names)
             case "equal" if source == F32 and operands[0] is operands[1]:

@@ -12,7 +12,8 @@ import struct
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from abut.backends.gpu.render import ENTRY, Address, Renderer
+from abut.backends.gpu.dialect import Address
+from abut.backends.gpu.render import ENTRY, Renderer
 from abut.ir.spec import ceil_divide
 from abut.lang import BOOL, F16, F32, I32, I64, U32, U64, Function, Instruction, Type
 

@@ -17,7 +17,19 @@ from abut.compute.counting import divide
 from abut.compute.strips import Fused, Fusion, Strip, row_at
 from abut.ir.operations import EmptyRows
 from abut.ir.spec import round_up
-from abut.lang import F32, Builder, Pointer, Value, Variable, fma, kernel, maximum, minimum, select
+from abut.lang import (
+    F32,
+    Builder,
+    Pointer,
+    Value,
+    Variable,
+    fma,
+    joined,
+    kernel,
+    maximum,
+    minimum,
+    select,
+)
 
 LANES, TEAMS, MEMBERS = 4, 16, 8
 KEYS = LANES * MEMBERS
@@ -86,7 +98,7 @@ def attend_in_groups(k: Builder, form: Form) -> None:
                 totals[number].value = fma(totals[number].value, factor, sum(shares[1:], shares[0]))
                 for result in results[number]:
                     result.value *= factor
-                cells[number].store(member * LANES, _vector(shares))
+                cells[number].store(member * LANES, joined(shares))
             k.barrier()
             _add_values(k, form, results, cells, block + member * LANES)
             k.barrier()
@@ -152,7 +164,7 @@ def _across_team(
     combine: Callable[[Value, Value], Value],
 ) -> list[Value]:
     """Combines the members' values, for each query. They meet in the first query's weights."""
-    cells[0].store(member * LANES, _vector([*values, *[values[0]] * (LANES - len(values))]))
+    cells[0].store(member * LANES, joined([*values, *[values[0]] * (LANES - len(values))]))
     k.barrier()
     whole = functools.reduce(combine, (cells[0].load(n * LANES, LANES) for n in range(MEMBERS)))
     k.barrier()
@@ -170,8 +182,3 @@ def _add_values(
                 value = line.load(column * KEYS, LANES)
                 for shares, own in zip(weights, results, strict=True):
                     own[column].value = fma(shares.shuffle([lane]), value, own[column].value)
-
-
-def _vector(scalars: Sequence[Value]) -> Value:
-    low, high = (first.shuffle([0, 1], second) for first, second in (scalars[:2], scalars[2:]))
-    return low.shuffle(range(LANES), high)

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import math
 
+from abut.compute.attention import fragment_kernel as fragments
 from abut.compute.attention import gpu_kernel as gpu
 from abut.compute.attention.kernel import VECTORS, Form, attend
 from abut.compute.context import Context, fuse
+from abut.compute.halves import multiplies_halves
 from abut.compute.product.tile import MOST_ROWS
+from abut.ir.dtypes import DType
 from abut.ir.operations import Attend
-from abut.ir.sizes import mean
-from abut.ir.spec import ceil_divide
-from abut.ir.step import Argument, Step
+from abut.ir.sizes import is_open, mean
+from abut.ir.spec import FLOAT32, ceil_divide
+from abut.ir.step import Argument, Method, Step
 from abut.ir.target import Target
+from abut.lang import type_of
 
 _DEEPEST = 256
+_FRAGMENT_DEPTHS = (32, 64, 128)
 
 
 def deepest_head(device: Target) -> int:
@@ -27,6 +32,15 @@ def _fits(own: int, depth: int, value_depth: int, device: Target) -> bool:
     return 4 * gpu.shared_floats(own, depth, value_depth) <= device.group_bytes
 
 
+def takes_fragments(work: Attend, device: Target, precision: DType) -> bool:
+    """Whether it runs on matrix units. It can then read and write 16-bit floats."""
+    depths = work.keys.shape[3], work.values.shape[3]
+    if device.is_cpu or not multiplies_halves(device, precision) or is_open(depths):
+        return False
+    has_rows = 2 * mean(work.source.shape[3]) > fragments.QUERIES
+    return has_rows and depths[0] in _FRAGMENT_DEPTHS and depths[1] in _FRAGMENT_DEPTHS
+
+
 def lower_attention(context: Context, work: Attend) -> None:
     device, (*heads, length, depth) = context.device, work.source.shape
     count, value_depth = work.values.shape[2:]
@@ -36,7 +50,16 @@ def lower_attention(context: Context, work: Attend) -> None:
     if device.is_cpu:
         chain = chain.map(lambda view: context.dense_along(view.transpose((0, 1, 2, 4, 3)), 4))
     scoring, operands = fuse("scoring", chain, 4)
-    if device.is_cpu:
+    context.method = Method("attention", FLOAT32)
+    if takes_fragments(work, device, context.precision):
+        context.method = Method("attention on tensor cores", context.precision)
+        stored = tuple(type_of(view.dtype) for view in (*views.values(), work.target))
+        shape = (depth, value_depth, scoring, work.empty_rows)
+        kernel = fragments.attend_fragments(
+            fragments.Form(type_of(context.precision), stored, *shape)
+        )
+        queries = fragments.WARPS * fragments.QUERIES
+    elif device.is_cpu:
         rows = min((device.registers - VECTORS - 1) // VECTORS, MOST_ROWS)
         form = Form(device.lanes, rows, depth, value_depth, scoring, work.empty_rows)
         kernel, queries = attend(form), VECTORS * device.lanes

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 from abut.compute.context import Context
 from abut.compute.dot.instruction import Dot
-from abut.compute.halves import multiplies_halves
+from abut.compute.halves import is_layer, multiplies_halves
 from abut.compute.winograd.lowering import _cycles, choose_method
 from abut.ir.operations import Convolution
 from abut.ir.spec import round_up
 from abut.lang import FRAGMENT_WORDS
 
-_LEAST_TERMS = 8
 _DOT_GAIN, _AMX_GAIN = 2.0, 6.0  # over direct convolution in float32
 
 
 def choose_dot(context: Context, work: Convolution) -> Dot | None:
-    device, (_, height, width, channels, _) = context.device, work.weights.shape
-    if not (work.weights.is_constant and multiplies_halves(device, context.precision)):
+    device, (_, _, width, channels, _) = context.device, work.weights.shape
+    if not (is_layer(work) and multiplies_halves(device, context.precision)):
         return None
     instruction = Dot(context.precision, "amx-bf16" in device.features)
     if instruction.has_fragments:
         run = channels * (width if work.windows[1].dilation == 1 else 1)
         return instruction if run >= FRAGMENT_WORDS else None
-    if height * width * channels < _LEAST_TERMS or channels == 1:
+    if channels == 1:
         return None
     if context.may_smear and (method := choose_method(context, work)):
         gain = _DOT_GAIN * channels / round_up(channels, 2)

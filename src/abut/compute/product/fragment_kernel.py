@@ -11,7 +11,7 @@ Float32 takes three products of TF32: high by high, high by low, and low by high
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from abut.compute.counting import digits, divide
@@ -24,9 +24,11 @@ from abut.lang import (
     F32,
     I32,
     INDEX,
+    U32,
     Builder,
     Fragment,
     Pointer,
+    Tensor,
     Type,
     Value,
     kernel,
@@ -36,6 +38,7 @@ from abut.lang import (
 
 PANEL, PIXELS = 32, 8  # outputs in two left fragments, and pixels in a right one
 SHARERS = 4  # threads that read one pixel, a vector each
+ROUND_BYTES = SHARERS * LANES * 4  # of a pixel
 _ROUND_WORDS = PANEL * SHARERS * LANES  # of a panel
 _TF32 = -(1 << 13)  # the bits of a float32 that it keeps
 
@@ -67,8 +70,10 @@ class Tile(NamedTuple):
 
 class Form(NamedTuple):
     operand: Type
-    has_window: bool  # if not, each view has all its pixels in one row
+    has_window: bool  # if not, the source has all its pixels in one row
+    has_one_row: bool  # so have the target and the epilogue's operands
     spacing: str  # of the source's channels, as in `Access`
+    few_channels: int  # their number, if they do not fill one vector
     has_ragged_channels: bool
     has_ragged_outputs: bool
 
@@ -132,8 +137,8 @@ def convolve_fragments(k: Builder, tile: Tile, form: Form, before: Fusion, after
         results = [[x for pair in panel for x in _by_pixel(*pair)] for panel in sums]
         if shared is None or own_outlet is None:
             for one, values in zip(list(map(outlet, range(tile.panels))), results, strict=True):
-                for number, value in enumerate(values):
-                    one.store(top + 2 * member + (number // 2 * PIXELS + number % 2), value)
+                numbered = enumerate(values)
+                one.store([(top + 2 * member + (n // 2 * PIXELS + n % 2), x) for n, x in numbered])
             continue
         # The slices' sums meet in shared memory, and each slice finishes some of them.
         count, pitch = 2 * tile.fragments, WARP * LANES
@@ -145,7 +150,7 @@ def convolve_fragments(k: Builder, tile: Tile, form: Form, before: Fusion, after
         for index in k.range(part, count, tile.slices // tile.panels):
             parts = [(found + index * pitch).load(n * each, LANES) for n in range(tile.slices)]
             pixel = top + 2 * member + (index >> 1) * PIXELS + (index & 1)
-            own_outlet.store(pixel, sum(parts[1:], parts[0]))
+            own_outlet.store([(pixel, sum(parts[1:], parts[0]))])
 
 
 def _by_pixel(low: Fragment, high: Fragment) -> list[Value]:
@@ -197,7 +202,7 @@ def _less(words: Value, others: Value) -> Value:
 
 
 class _Outlet:
-    """Stores a thread's four outputs of any pixel."""
+    """Stores a thread's four outputs of any pixels."""
 
     def __init__(self, k: Builder, form: Form, epilogue: Fused, group: Value, first: Value) -> None:
         self._k, self._form, self._group = k, form, group
@@ -206,11 +211,19 @@ class _Outlet:
         self._strip = Strip.masked_if(form.has_ragged_outputs, k, start, outputs, LANES)
         self._leave = epilogue.on(self._strip, row_at(0, 0, 0, group))
 
-    def store(self, pixel: Value, value: Value) -> None:
+    def store(self, sums: Sequence[tuple[Value, Value]]) -> None:
+        """Takes pairs of a pixel and its sums. Those past the last pixel write that one again."""
         k = self._k
-        with k.when((pixel < k.size("pixels")) & self._is_real):
-            row = row_at(*position_of(k, self._form.has_window, pixel), self._group)
-            self._strip.store(row(k.writes("target")), self._leave(value, row))
+        with k.when(self._is_real):
+            rows = [self._row(minimum(pixel, k.size("pixels") - 1)) for pixel, _ in sums]
+            # All loads go first, so that their waits overlap.
+            values = [self._leave(value, row) for (_, value), row in zip(sums, rows, strict=True)]
+            for row, value in zip(rows, values, strict=True):
+                self._strip.store(row(k.writes("target")), value)
+
+    def _row(self, pixel: Value) -> Callable[[Tensor], Pointer]:
+        position = position_of(self._k, not self._form.has_one_row, pixel)
+        return lambda tensor: tensor.at(0, 0, 0, self._group) + offset_of(tensor, *position)
 
 
 class _Pixels:
@@ -251,27 +264,33 @@ class _Stage:
     def fetch_pixels(self, vector: Value) -> None:
         k, pixels = self._k, self._pixels
         form, source, is_term = pixels.form, pixels.source, vector < k.size("vectors")
-        vector, cells = minimum(vector, k.size("vectors") - 1), source.at(0, 0, 0, pixels.group)
+        vector, tap = minimum(vector, k.size("vectors") - 1), [k.constant(0, INDEX)] * 2
         if form.has_window:
             y_window, x_window = windows(k)
-            tap, vector = _divide_small(vector, k.size("tap_vectors"))
-            row, column = _divide_small(tap, x_window.size)
-            down, across = row * y_window.dilation, column * x_window.dilation
-            tap_offset = offset_of(source, 0, down, across)
+            number, vector = _divide_small(vector, k.size("tap_vectors"), k.number("per_tap"))
+            row, column = _divide_small(number, x_window.size, k.number("per_row"))
+            tap = [row * y_window.dilation, column * x_window.dilation]
         start, lanes = vector * form.lanes, form.lanes
         strip = Strip.masked_if(form.has_ragged_channels, k, start, source.extent(4), lanes)
+        if form.few_channels:  # a mask that the compiler knows spares the other lanes' loads
+            start = k.constant(0, INDEX)
+            mask = k.constant([n < form.few_channels for n in range(lanes)], BOOL.vector(lanes))
+            strip = Strip(k, start, lanes, mask)
         if strip.mask is not None:
             self._is_channel.value = strip.mask
+        step = start if form.spacing == "dense" else start * source.stride(4)
+        shift = offset_of(source, 0, *tap, pixels.group).cast(U32) + step.cast(U32)
+        lead = Strip(k, k.constant(0, INDEX), lanes, strip.mask)
         for (offset, y, x), words, is_inside in zip(
             pixels.corners, self._words, self._is_inside, strict=True
         ):
             is_inside.value, words.value = is_term, 0
             if form.has_window:
-                offset += tap_offset
-                for axis, cell in ((1, down + y), (2, across + x)):
-                    is_inside.value &= (cell >= 0) & (cell < source.extent(axis))
+                for axis, cell in ((1, tap[0] + y), (2, tap[1] + x)):
+                    is_inside.value &= cell.cast(U32) < source.extent(axis).cast(U32)
             with k.when(is_inside.value):
-                loaded = strip.load_as(cells + offset, Access(cells.type, form.spacing), source, 4)
+                cells = source.pointer + (offset.cast(U32) + shift).cast(INDEX)
+                loaded = lead.load_as(cells, Access(cells.type, form.spacing), source, 4)
                 words.value = loaded.bitcast(I32)
         operands = pixels.prologue.operands.items()
         for (tensor, access), factor in zip(operands, self._factors, strict=True):
@@ -299,7 +318,7 @@ class _Stage:
         return found
 
 
-def _divide_small(count: Value, unit: Value) -> tuple[Value, Value]:
+def _divide_small(count: Value, unit: Value, inverse: Value) -> tuple[Value, Value]:
     """Exact below a million, and far quicker than a division of integers."""
-    quotient = ((count.cast(F32) + 0.5) * (1.0 / unit.cast(F32))).cast(INDEX)
+    quotient = ((count.cast(F32) + 0.5) * inverse).cast(INDEX)
     return quotient, count - quotient * unit

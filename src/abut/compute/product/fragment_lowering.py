@@ -8,12 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.compute.context import Context, access, fuse, traffic
-from abut.compute.halves import HALVES, LARGEST_FLOAT16, as_operands, is_within, multiplies_halves
+from abut.compute.halves import (
+    HALVES,
+    LARGEST_FLOAT16,
+    as_operands,
+    is_layer,
+    is_within,
+    multiplies_halves,
+)
 from abut.compute.product.fragment_kernel import PANEL, SHARERS, Form, Tile, convolve_fragments
 from abut.compute.product.gpu_pixels import LANES
 from abut.ir.dtypes import DType
-from abut.ir.operations import Convolution
-from abut.ir.sizes import is_multiple
+from abut.ir.operations import Chain, Convolution
 from abut.ir.spec import FLOAT32, INT32, Array, ceil_divide, round_up
 from abut.ir.step import Method, Step
 from abut.lang import type_of
@@ -28,7 +34,7 @@ class _Layout(NamedTuple):
 def operand_of(context: Context, work: Convolution) -> DType | None:
     """What matrix units could multiply. Weights must be finite, since they also meet zeros."""
     device, weights = context.device, work.weights
-    is_half = multiplies_halves(device, context.precision)
+    is_half = is_layer(work) and multiplies_halves(device, context.precision)
     if not (weights.is_constant and (is_half or "fast TF32" in device.features)):
         return None
     operand = context.precision if is_half else FLOAT32
@@ -47,11 +53,14 @@ def lower_fragments(
     groups, height, width, channels, outputs = work.weights.shape
     pixels, tap_vectors = math.prod(target.shape[:3]), ceil_divide(channels, lanes)
     weights = context.pack(work.weights, _Layout(operand), lambda x: _in_fragments(x, operand))
-    ragged = (not is_multiple(channels, lanes), not is_multiple(outputs, LANES))
-    form = Form(type_of(operand), has_window, access(source, 0).spacing, *ragged)
+    ragged = (channels if channels < lanes else 0, channels % lanes > 0, outputs % LANES > 0)
+    views = [target, *work.after.operands]
+    rows = [view.reshape((1, 1, pixels, *view.shape[3:])) for view in views]
+    target, *operands = filter(None, rows) if all(rows) else views
+    form = Form(type_of(operand), has_window, all(rows), access(source, 0).spacing, *ragged)
     chain = as_operands(work.before, source.dtype, operand) if operand in HALVES else work.before
     before, inputs = fuse("before", chain, passing=source.dtype)
-    after, others = fuse("after", work.after)
+    after, others = fuse("after", Chain(work.after.formula, tuple(operands)))
     context.method = Method(
         "three TF32 products" if operand == FLOAT32 else "tensor cores", operand
     )
@@ -66,6 +75,9 @@ def lower_fragments(
                 "y_window": work.windows[0],
                 "x_window": work.windows[1],
                 "pixels": pixels,
+                "map": work.target.shape[1:3],
+                "per_tap": 1 / tap_vectors,
+                "per_row": 1 / width,
                 "vectors": height * width * tap_vectors,
                 "tap_vectors": tap_vectors,
                 "rounds": ceil_divide(height * width * tap_vectors, SHARERS * tile.slices),

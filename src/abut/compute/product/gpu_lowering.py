@@ -18,7 +18,7 @@ from abut.compute.product.reshaping import is_pointwise
 from abut.ir.dtypes import DType
 from abut.ir.move import Move
 from abut.ir.operations import Convolution
-from abut.ir.sizes import all_always, is_multiple
+from abut.ir.sizes import all_always, is_multiple, typical
 from abut.ir.spec import FLOAT32, Array, ceil_divide, round_up
 from abut.ir.step import Step
 from abut.ir.view import View
@@ -38,8 +38,8 @@ def lower_tiled(
 ) -> None:
     """The operands of `work.before` are the same for every pixel. `operand` is matrix units'."""
     if operand is not None:
-        product = Product.of(work, has_window)
-        if tile := choose_fragment_tile(product, context.device, operand.itemsize):
+        product = Product.of(work, has_window, operand.itemsize)
+        if tile := choose_fragment_tile(product, context.device, operand):
             lower_fragments(context, work, has_window, operand, tile)
             return
     emit_tiled(context, work, _as_matrices(context, work.weights), has_window, {})
@@ -61,7 +61,7 @@ def emit_tiled(
         math.prod(target.shape[:3]),
         round_up(channels if fields else weights.shape[1], LANES),
     )
-    tile = choose_tile(Product.typical(groups, pixels, outputs, terms, has_window), context.device)
+    tile = choose_tile(Product.of(work, has_window)._replace(terms=typical(terms)), context.device)
     is_finite = not (packing or fields) and weights.is_constant
     is_finite = is_finite and bool(np.isfinite(work.weights.values()[..., -1:, :]).all())
     ragged = (not is_multiple(source.shape[4], each * LANES), not is_multiple(outputs, LANES))
@@ -80,6 +80,7 @@ def emit_tiled(
                 "y_window": work.windows[0],
                 "x_window": work.windows[1],
                 "pixels": pixels,
+                "map": target.shape[1:3],
                 "terms": terms,
                 "padded_channels": round_up(ceil_divide(source.shape[4], each), LANES),
                 **arguments,

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from abut.compute.counting import digits
 from abut.compute.strips import windows
-from abut.lang import Builder, Tensor, Value, minimum
+from abut.lang import INDEX, U32, Builder, Tensor, Value, minimum
 
 LANES = 4  # words in a vector. Channels and outputs are padded to a multiple
 
 
 def position_of(k: Builder, has_window: bool, pixel: Value) -> list[Value | int]:
-    """Its image, y and x in the target. Without a window, all pixels lie in one row."""
-    target = k.writes("target")
-    return [*digits(pixel, [target.extent(1), target.extent(2)])] if has_window else [0, 0, pixel]
+    """Its image, y and x in the `map`. Without a window, all pixels lie in one row."""
+    return [*digits(pixel, k.sizes("map", 2))] if has_window else [0, 0, pixel]
 
 
 def offset_of(tensor: Tensor, *position: Value | int) -> Value:
-    first, *others = (tensor.stride(axis) * n for axis, n in enumerate(position))
-    return sum(others, first)
+    """Added up without a sign, or a compiler would widen each term to 64 bits."""
+    steps = (tensor.stride(axis) * n for axis, n in enumerate(position))
+    first, *others = (step.cast(U32) for step in steps if step.op != "constant" or step.detail)
+    return sum(others, first).cast(INDEX)
 
 
 def corner_of(

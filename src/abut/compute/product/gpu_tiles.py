@@ -7,6 +7,7 @@ import itertools
 import math
 from typing import NamedTuple
 
+from abut.compute.costs import gpu as costs
 from abut.compute.move.gpu_kernel import WARP
 from abut.compute.product.gpu_kernel import Tile
 from abut.compute.product.gpu_pixels import LANES
@@ -18,27 +19,24 @@ from abut.ir.target import Target
 _OWN_SHAPES = ((2, 4), (4, 4), (8, 4), (8, 8))
 _SIDES = (8, 16, 32, 64, 128)
 _MOST_FETCHED_VECTORS = 8  # that a thread holds in registers for the next round
-_REGISTERS, _SHARED_FLOATS = 64 << 10, 48 << 10  # of a multiprocessor
 
 
 class Product(NamedTuple):
+    """At the typical sizes."""
+
     groups: int
     pixels: int
     outputs: int
-    terms: int
+    terms: int  # with the padding of each tap's channels
     has_window: bool
+    channels: int
 
     @staticmethod
-    def typical(groups: int, pixels: int, outputs: int, terms: int, has_window: bool) -> Product:
-        return Product(
-            typical(groups), typical(pixels), typical(outputs), typical(terms), has_window
-        )
-
-    @staticmethod
-    def of(work: Convolution, has_window: bool) -> Product:
-        groups, height, width, channels, outputs = work.weights.shape
-        pixels, terms = math.prod(work.target.shape[:3]), height * width * round_up(channels, LANES)
-        return Product.typical(groups, pixels, outputs, terms, has_window)
+    def of(work: Convolution, has_window: bool, itemsize: int = 4) -> Product:
+        groups, height, width, channels, outputs = map(typical, work.weights.shape)
+        pixels = typical(math.prod(work.target.shape[:3]))
+        terms = height * width * round_up(channels, 4 * LANES // itemsize)
+        return Product(groups, pixels, outputs, terms, has_window, channels)
 
 
 @functools.cache
@@ -69,25 +67,32 @@ def least_cycles(product: Product, device: Target) -> float:
 
 
 def cycles(tile: Tile, product: Product, multiprocessors: int) -> float:
-    """The instructions that a multiprocessor issues, and the latency that nothing hides.
+    return costs.cycles(work_of(tile, product, multiprocessors), costs.TILE)
 
-    The weights are a least-squares fit to times on an H100.
-    """
-    groups, pixels, outputs, terms, has_window = product
+
+def work_of(tile: Tile, product: Product, multiprocessors: int) -> costs.TileWork:
+    """The instructions that a multiprocessor issues, and the latency that nothing hides."""
+    groups, pixels, outputs, terms, has_window, _ = product
     count = groups * ceil_divide(pixels, tile.rows) * ceil_divide(outputs, tile.columns)
     each, rounds = ceil_divide(count, multiprocessors), ceil_divide(terms, tile.depth)
     steps, sums = tile.depth // tile.slices // LANES, tile.own_rows * tile.own_columns
-    products, reads = steps * LANES * sums, steps * (tile.own_rows + tile.own_columns)
-    fetched = _fetched(tile, tile.rows + tile.columns)
-    addressing = 13 * _fetched(tile, tile.rows) * has_window
-    issued = tile.threads / WARP * (0.18 * products + 1.5 * reads + 8.5 * fetched + addressing)
+    products, fetched = steps * LANES * sums, _fetched(tile, tile.rows + tile.columns)
+    issues = each * rounds * tile.threads / WARP
 
     registers = tile.threads * (40 + 1.6 * sums + LANES * fetched)
-    at_once = max(min(_REGISTERS // registers, _SHARED_FLOATS // tile.shared_floats), 1)
+    at_once = max(min(costs.REGISTERS // registers, costs.SHARED_FLOATS // tile.shared_floats), 1)
+    waves = ceil_divide(each, int(at_once))
     handed = ceil_divide(tile.rows_at_once * tile.own_columns, LANES * tile.slices)
-    gathered = tile.own_rows // tile.rows_at_once * handed * tile.slices
-    latency = rounds * (175 + 0.35 * products) + 21 * gathered
-    return each * rounds * issued + ceil_divide(each, int(at_once)) * latency
+    return costs.TileWork(
+        products=issues * products,
+        reads=issues * steps * (tile.own_rows + tile.own_columns),
+        fetches=issues * fetched,
+        addresses=issues * _fetched(tile, tile.rows) * has_window,
+        rounds=waves * rounds,
+        serial_products=waves * rounds * products,
+        partial_sums=waves * (tile.own_rows // tile.rows_at_once) * handed * tile.slices,
+        steps=1,
+    )
 
 
 def _fetched(tile: Tile, lines: int) -> float:

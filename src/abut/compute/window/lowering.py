@@ -74,6 +74,11 @@ def _slide(
     passing = work.before.dtype(source.dtype)
     if is_cpu and passing.itemsize == 1 and not is_open([channels]) and parts == 1:
         lanes = min(4 * lanes, max(1 << (channels - 1).bit_length(), lanes))
+    if not is_cpu and source.dtype.itemsize == 2 and is_multiple(channels, 2 * lanes):
+        lanes = span = (
+            2 * lanes if mean(target.size) > context.device.threads * _FILLING_ELEMENTS else lanes
+        )
+        parts = channels // lanes
     slide = Slide(
         outputs,
         taps,

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from abut.compute.context import Context, fuse, traffic
+from abut.compute.costs import gpu as costs
 from abut.compute.product.fragment_lowering import operand_of
 from abut.compute.product.fragment_tiles import least_cycles
 from abut.compute.product.gpu_lowering import lower_tiled
@@ -27,10 +28,6 @@ from abut.ir.spec import FLOAT32, round_up
 from abut.ir.step import Argument, Step
 from abut.ir.target import Target
 from abut.ir.view import View
-
-# The cost model, in cycles of a multiprocessor.
-_STEP_CYCLES, _REPLAYED_STEP_CYCLES = 6500, 2500  # for a transform to start and end
-_BYTES_PER_CYCLE = 10
 
 
 def choose_patch(work: Convolution, device: Target, operand: DType | None) -> Patch | None:
@@ -55,22 +52,24 @@ def _fits(work: Convolution, patch: Patch, device: Target) -> bool:
 
 
 def _cycles(work: Convolution, patch: Patch | None, device: Target, operand: DType | None) -> float:
-    channels, outputs = work.weights.shape[3:]
-    terms, rate = round_up(channels, LANES), _BYTES_PER_CYCLE * device.threads
     if patch is None:
-        return least_cycles(Product.of(work, True), device, operand)
-    count = _count(work, patch)
-    points, weights = (
-        4 * patch.points * n for n in (count * (channels + outputs), terms * outputs)
-    )
-    products = least_cycles(
-        Product(patch.points, count, outputs, terms, False),
-        device,
-        operand if operand == FLOAT32 else None,
-    )
-    step = _REPLAYED_STEP_CYCLES if "graphs" in device.features else _STEP_CYCLES
-    transforms = 2 * step + (points + mean(work.source.nbytes + work.target.nbytes)) / rate
-    return transforms + max(products, (points + weights) / rate)
+        product = Product.of(work, True, operand.itemsize if operand else 4)
+        return least_cycles(product, device, operand)
+    channels, outputs = work.weights.shape[3:]
+    terms, exact = round_up(channels, LANES), FLOAT32 if "fast TF32" in device.features else None
+    product = Product(patch.points, _count(work, patch), outputs, terms, False, channels)
+    # The weights are a few times their usual size, so fetching them can take longest.
+    moved = 4 * patch.points * (product.pixels * (channels + outputs) + terms * outputs)
+    fetching = moved / device.threads / 1000 * costs.TRANSFORM.kilobytes
+    transforms = costs.cycles(transform_work(work, patch, device), costs.TRANSFORM)
+    transforms += 2 * costs.UNREPLAYED_STEP * ("graphs" not in device.features)
+    return transforms + max(least_cycles(product, device, exact), fetching)
+
+
+def transform_work(work: Convolution, patch: Patch, device: Target) -> costs.TransformWork:
+    points = 4 * patch.points * _count(work, patch) * sum(work.weights.shape[3:])
+    nbytes = points + mean(work.source.nbytes + work.target.nbytes)
+    return costs.TransformWork(kilobytes=nbytes / device.threads / 1000, steps=2)
 
 
 def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:

@@ -1,0 +1,1 @@
+"""The constants of the cost models: one table for each kind of device."""

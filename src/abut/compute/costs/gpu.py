@@ -1,0 +1,60 @@
+"""What work costs on a GPU, in cycles of one multiprocessor.
+
+`benchmarks/fit_gpu_costs.py` fits these on an H100. Each class also counts a kernel's work.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class TileWork(NamedTuple):
+    """Of the product in shared memory. The first four count instructions of a warp."""
+
+    products: float
+    reads: float  # of shared memory
+    fetches: float
+    addresses: float  # of a window's taps
+    rounds: float  # this and the rest count what a group waits for
+    serial_products: float
+    partial_sums: float
+    steps: float
+
+
+class FragmentWork(NamedTuple):
+    """Of the product on matrix units."""
+
+    rounds: float  # of each warp
+    panel_loads: float
+    addresses: float  # of a window's taps
+    fetched: float  # rows and columns that a group asks the second cache for, in each round
+    results: float  # fragments
+    partial_sums: float
+    waits: float  # for operands, that no other round hides
+    serial_products: float
+    slices: float
+    kilobytes: float  # of the source and the target
+    steps: float
+
+
+class TransformWork(NamedTuple):
+    """Of the two transforms of Winograd convolution."""
+
+    kilobytes: float
+    steps: float
+
+
+TILE = TileWork(0.18, 1.5, 8.5, 13, 175, 0.35, 21, 2000)
+HALF_FRAGMENTS = FragmentWork(54, 2.6, 7, 0.26, 17, 7, 364, 34, 50, 40, 1200)
+TF32_FRAGMENTS = FragmentWork(73, 12, 12, 0.19, 22, 5, 320, 125, 66, 44, 1600)
+TRANSFORM = TransformWork(100, 2500)
+
+# These are set by hand.
+UNREPLAYED_STEP = 4000  # more for each step, where there are no graphs
+REGISTERS, SHARED_FLOATS = 64 << 10, 48 << 10  # of a multiprocessor
+
+
+def cycles(work: Sequence[float], costs: Sequence[float]) -> float:
+    return float(sum(map(operator.mul, work, costs)))
