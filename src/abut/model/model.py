@@ -39,6 +39,7 @@ from abut.passes.attention import fuse_attention
 from abut.passes.fuse import fuse
 from abut.passes.linear import simplify_convolutions, split_batch_norms
 from abut.passes.quantization import keep_integers
+from abut.passes.siblings import merge_siblings
 from abut.passes.transposes import cancel_transposes
 
 
@@ -236,6 +237,7 @@ def _optimised(content: Content, fed: Collection[str]) -> Imported:
             simplify_convolutions(network, store.keep)
             fuse(network)
             fuse_attention(network)
+            merge_siblings(network, store.keep)
     return imported
 
 

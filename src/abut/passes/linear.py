@@ -49,7 +49,7 @@ def simplify_convolutions(network: Network, keep: Keep = np.asarray) -> None:
     """Scaled weights go through `keep`."""
     makers = {value: node for node in network.nodes for value in node.writes()}
     readers, absorbed = network.sole_readers(), set[Node]()
-    for node in filter(_has_constant_weights, network.nodes):
+    for node in filter(has_constant_weights, network.nodes):
         if (maker := makers.get(node.data)) is not None:
             _absorb_padding(node, maker)
         while (reader := readers.get(node.result)) and _absorb_scaling(node, reader, keep):
@@ -59,7 +59,7 @@ def simplify_convolutions(network: Network, keep: Keep = np.asarray) -> None:
     _average_fewer(network)
 
 
-def _has_constant_weights(node: Node) -> bool:
+def has_constant_weights(node: Node) -> bool:
     if node.op not in ("Conv", "ConvTranspose") or node.engine is not Engine.KERNEL:
         return False
     weights, bias = node.constant(1), node.constant(2)
@@ -176,7 +176,7 @@ def _is_mean(node: Node) -> bool:
 
 
 def _is_pointwise(node: Node) -> bool:
-    if node.op != "Conv" or not _has_constant_weights(node):
+    if node.op != "Conv" or not has_constant_weights(node):
         return False
     is_single = set(node.constant(1).shape[2:]) == {1}
     return is_single and not _is_strided(node) and not any(node.attributes.get("pads", []))
