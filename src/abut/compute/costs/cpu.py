@@ -28,6 +28,7 @@ MOST_FORMS = 2
 
 # Blocks of rows.
 SMALL_BLOCK = 96  # pixels, where the weights stay in a core's cache
+IMAGE_SPAN = 192  # pixels of one row, whose few channels are copied
 SPARSE_BLOCK = 256  # pixels, whose unfinished sums have to stay there too
 WINOGRAD_BLOCKS = 12, 24, 36  # patches: the fewest and the most beside cached weights; without
 FEW_TILES = 8  # of an open number of rows, which stay in one block

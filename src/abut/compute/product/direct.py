@@ -8,6 +8,7 @@ from dataclasses import replace
 from abut.compute.context import Context, fuse, traffic, zeros
 from abut.compute.costs import cpu as costs
 from abut.compute.halves import narrowest
+from abut.compute.product.image import has_lines, lower_image
 from abut.compute.product.kernel import TILE_HEIGHTS, Depth, convolve
 from abut.compute.product.packing import pack_open
 from abut.compute.product.panels import held_panels, pack_weights
@@ -40,6 +41,9 @@ def lower_direct(context: Context, work: Convolution) -> None:
     pixels, taps, dtype = math.prod(target.shape[:3]), height * width, work.weights.dtype
     panels, block, grid = _share(context, work)
     weights = (pack_weights if work.weights.is_fixed else pack_open)(context, work.weights, panels)
+    if is_few(channels) and panels.stored == F32 and has_lines(work):
+        lower_image(context, work, panels, weights)
+        return
 
     before, inputs = fuse("before", work.before, passing=source.dtype)
     after, others = fuse("after", work.after, passing=dtype)

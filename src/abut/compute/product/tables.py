@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from abut.compute.product.tile import MOST_ROWS, Sums
-from abut.compute.strips import Fused, Fusion, Strip, row_at, strips, windows
+from abut.compute.strips import Fused, Fusion, row_at, strips, windows
 from abut.lang import F32, INDEX, Builder, Host, Pointer, Tensor, Value, minimum, select
 
 _ADDRESSES = 8  # made at a time
@@ -56,20 +56,16 @@ class Tables:
     def write(
         self, sums: Sums, first: Value, group: Value | int, first_output: Value, masked: int
     ) -> None:
-        """Takes a tile through the epilogue. Its last `masked` vectors may pass the last output."""
-        k, lanes, outlets = self.k, sums.lanes, []
-        for vector in range(sums.vectors):
-            strip = Strip(k, first_output + vector * lanes, lanes)
-            if vector >= sums.vectors - masked:
-                strip = Strip.until(k, strip.start, self.target.extent(4), lanes)
-            outlets.append((strip, self.epilogue.on(strip, row_at(0, 0, 0, group))))
+        """Takes a tile through the epilogue to the target."""
+        k, outlets = self.k, sums.outlets(first_output, self.target.extent(4), masked)
+        leaves = [self.epilogue.on(strip, row_at(0, 0, 0, group)) for strip in outlets]
         for row, totals in enumerate(sums.rows):
             found = {
                 tensor: Host(k).pointer(self.of(tensor)[first + row], tensor.pointer.type)
                 + tensor.stride(3) * group
                 for tensor in self.written
             }
-            for (strip, leave), total in zip(outlets, totals, strict=True):
+            for strip, leave, total in zip(outlets, leaves, totals, strict=True):
                 strip.store(found[self.target], leave(total.value, found.__getitem__))
 
     def _fill(self, first: Value, count: Value) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from abut.compute.costs import cpu as costs
+from abut.compute.strips import Strip
 from abut.lang import F32, Builder, Host, Pointer, Type, Value, Variable, fma
 
 MOST_ROWS = 12  # each row needs an address register
@@ -70,7 +71,7 @@ class Sums:
     """One register tile."""
 
     def __init__(self, k: Builder, rows: int, vectors: int, lanes: int, type: Type = F32) -> None:
-        self.vectors, self.lanes, self.type = vectors, lanes, type
+        self.k, self.vectors, self.lanes, self.type = k, vectors, lanes, type
         self.rows = [
             [k.variable(0.0, type.vector(lanes)) for _ in range(vectors)] for _ in range(rows)
         ]
@@ -82,6 +83,15 @@ class Sums:
     def store(self, target: Pointer, pitch: int) -> None:
         for offset, total in self._places(pitch):
             target.store(offset, total.value)
+
+    def outlets(self, first: Value, stop: Value, masked: int) -> list[Strip]:
+        """Each vector's outputs, from `first`. The last `masked` of them may pass `stop`."""
+        return [
+            Strip(self.k, first + vector * self.lanes, self.lanes)
+            if vector < self.vectors - masked
+            else Strip.until(self.k, first + vector * self.lanes, stop, self.lanes)
+            for vector in range(self.vectors)
+        ]
 
     def _places(self, pitch: int) -> Iterator[tuple[int, Variable]]:
         for row, totals in enumerate(self.rows):
