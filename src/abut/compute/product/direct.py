@@ -22,7 +22,7 @@ from abut.compute.product.sparse_kernel import convolve_sparse
 from abut.compute.product.tables import TABLE_SLACK
 from abut.ir.operations import Convolution
 from abut.ir.sizes import is_multiple, is_open, mean, typical
-from abut.ir.spec import round_up
+from abut.ir.spec import FLOAT32, round_up
 from abut.ir.step import Step
 from abut.ir.target import Target
 from abut.lang import F32, type_of
@@ -115,9 +115,10 @@ def dense_product(device: Target, work: Convolution) -> Product:
     most = room // (4 * typical(channels) * (taps if is_staged else min(taps, 4)) + 8 * taps)
     if mean(work.weights.nbytes) < room and mean(pixels) > 4 * costs.SMALL_BLOCK:
         most = min(most, costs.SMALL_BLOCK)
-    return Product(
-        pixels, groups, outputs, most, costs.PIXEL_CYCLES * (1 + is_staged), TILE_HEIGHTS
-    )
+    can_pair = work.weights.is_constant and work.weights.dtype == FLOAT32
+    can_pair = can_pair and channels % 2 == 0 and not is_few(channels)
+    row_cycles = costs.PIXEL_CYCLES * (1 + is_staged)
+    return Product(pixels, groups, outputs, most, row_cycles, TILE_HEIGHTS, can_pair)
 
 
 def _padding_bytes(work: Convolution) -> int:

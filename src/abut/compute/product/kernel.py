@@ -10,7 +10,7 @@ import operator
 from typing import NamedTuple
 
 from abut.compute.product.tables import Tables
-from abut.compute.product.tile import MOST_ROWS, Lookahead, Panels, Sums, row_tiles
+from abut.compute.product.tile import MOST_ROWS, Lookahead, Panels, new_sums, row_tiles
 from abut.compute.strips import Fusion
 from abut.lang import F32, Builder, Host, Pointer, Value, kernel, select
 
@@ -49,7 +49,7 @@ def convolve(
             lookahead = Lookahead(k, weights + size, size, turns)
             wide = _widen(k, weights, size, panels) if depth.widens_first else weights
             for first, height in row_tiles(k, count, heights):
-                sums = Sums(k, height, vectors, panels.lanes, type)
+                sums = new_sums(k, height, vectors, panels)
                 for tap in k.range(taps):
                     table = tables.of_tap(tap) + first
                     rows = [host.pointer(table[row], type) + group_start for row in range(height)]
@@ -66,10 +66,11 @@ def convolve(
                         )
                         needed = select(is_real, channels, 0)
                     for start in k.range(0, needed, depth.unroll):
-                        for channel in (start + extra for extra in range(depth.unroll)):
-                            sums.add(rows, channel, tap_weights + channel * width)
-                            if panels.most_rows == MOST_ROWS:  # else the weights stream by once
+                        sums.add_run(rows, start, depth.unroll, tap_weights + start * width)
+                        if panels.most_rows == MOST_ROWS:  # else the weights stream by once
+                            for _ in range(depth.unroll):
                                 lookahead.advance()
+                sums.finish()
                 tables.write(sums, first, group, first_output, masked)
 
 

@@ -61,6 +61,8 @@ def packed(
                 release(plain)
         if is_large:
             release(band)
+    if panels.paired:
+        result[...] = result.reshape(groups, -1, 2, panels.width).swapaxes(2, 3).reshape(groups, -1)
     return result
 
 

@@ -22,6 +22,7 @@ class Product(NamedTuple):
     most_rows: int  # in one block
     row_cycles: float  # to make one row ready, which every thread does that has a part in its block
     heights: int  # how many heights of register tile the kernel has
+    can_pair: bool = False  # its channels
 
 
 class Sharing(NamedTuple):
@@ -33,6 +34,12 @@ class Sharing(NamedTuple):
 def odd_lines(floats: int) -> int:
     """Rows that lie an odd number of cache lines apart stay out of each other's cache sets."""
     return (ceil_divide(floats, LINE) // 2 * 2 + 1) * LINE
+
+
+def paired_vectors(outputs: int, device: Target) -> int:
+    """For outputs so few that one tile of four rows holds two sums for each. Otherwise 0."""
+    vectors = ceil_divide(2 * outputs, device.lanes)
+    return vectors if 5 * vectors < device.registers else 0
 
 
 def share(product: Product, device: Target, held: Sequence[Panels] = ()) -> Sharing:
@@ -73,6 +80,8 @@ def _choose(product: Product, device: Target, widths: tuple[int, ...]) -> tuple[
     """The vectors in a panel, and the ways through the rows."""
     total = ceil_divide(product.outputs, device.lanes)
     widths = widths or ((4, 3, 2) if device.registers >= 32 else (2, 3))
+    if product.can_pair and paired_vectors(product.outputs, device):
+        widths = (total,)
     # Threads form a grid: so many ways through the rows, the rest through the outputs.
     ways = [count for count in range(1, device.threads + 1) if device.threads % count == 0]
     cuts = {
@@ -97,6 +106,8 @@ def _cut(product: Product, device: Target, vectors: int, ways: int) -> Sharing:
         product.outputs % device.lanes > 0,
     )
     panels = Panels(device.lanes, device.registers, vectors, total % vectors or vectors, is_ragged)
+    if product.can_pair:
+        panels = panels._replace(paired=paired_vectors(product.outputs, device))
     tallest, *_, lowest = panels.heights(vectors, product.heights)
     most = max(product.most_rows // tallest, 1) * tallest
     block = _block(product.rows, most, 0, tallest, lowest, ways)

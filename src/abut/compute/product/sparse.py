@@ -11,7 +11,7 @@ import numpy as np
 from abut.compute.costs import cpu as costs
 from abut.compute.halves import pieces
 from abut.compute.product.reshaping import is_dilated
-from abut.compute.product.sharing import Sharing
+from abut.compute.product.sharing import Sharing, paired_vectors
 from abut.compute.product.sparse_kernel import MASK_BITS, sparse_heights
 from abut.compute.product.tile import LINE, Panels, tile_cycles
 from abut.interop.store import release
@@ -27,7 +27,7 @@ _LEAST_CHANNELS = 16
 
 def can_skip(device: Target, work: Convolution) -> bool:
     """Only x86 makes a bit mask of a vector in one step."""
-    groups, _, _, channels, _ = work.weights.shape
+    groups, _, _, channels, outputs = work.weights.shape
     is_plain = work.weights.is_constant and work.weights.dtype == FLOAT32 and always(groups, 1)
     has_window = any(
         not (always(w.size, 1) and always(w.before, 0) and always(w.after, 0)) for w in work.windows
@@ -37,6 +37,7 @@ def can_skip(device: Target, work: Convolution) -> bool:
         is_plain
         and "avx2" in device.features
         and channels >= _LEAST_CHANNELS
+        and not paired_vectors(outputs, device)
         and not (is_staged and has_window)
     )
 

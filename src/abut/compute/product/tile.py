@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from abut.compute.costs import cpu as costs
 from abut.compute.strips import Strip
-from abut.lang import F32, Builder, Host, Pointer, Type, Value, Variable, fma
+from abut.lang import F32, F64, Builder, Host, Pointer, Type, Value, Variable, fma
 
 MOST_ROWS = 12  # each row needs an address register
 LINE = 16  # floats in a cache line
@@ -29,6 +29,7 @@ class Panels(NamedTuple):
     most_rows: int = MOST_ROWS
     stored: Type | None = None  # of the weights, which may be narrower than `type`
     chunk: int = 0  # the channels that a sparse tile takes at a time, if the panels are for one
+    paired: int = 0  # how many vectors the one panel fills, if each lane pair has two channels
 
     @property
     def width(self) -> int:
@@ -36,6 +37,7 @@ class Panels(NamedTuple):
 
     def heights(self, vectors: int, count: int) -> list[int]:
         """`count` heights of tile, evenly spaced, from the most rows that the registers hold."""
+        vectors = self.paired or vectors
         tallest = min((self.registers - vectors - 1) // vectors, MOST_ROWS) // 2 * 2
         tallest = min(tallest, self.most_rows)
         return sorted({-(-tallest * part // count) for part in range(1, count + 1)}, reverse=True)
@@ -98,11 +100,22 @@ class Sums:
             for vector, total in enumerate(totals):
                 yield row * pitch + vector * self.lanes, total
 
+    def element(self, row: Pointer) -> Value:
+        return row[0].splat(self.lanes)
+
+    def add_run(self, rows: Sequence[Pointer], first: Value, count: int, weights: Pointer) -> None:
+        """`add`, for `count` neighbouring channels."""
+        for extra in range(count):
+            self.add(rows, first + extra, weights + extra * self.vectors * self.lanes)
+
+    def finish(self) -> None:
+        """Leaves one lane for each output."""
+
     def add(self, rows: Sequence[Pointer], offset: Value | int, weights: Pointer) -> None:
         """Adds the element at `offset` in each row, times one row of the panel."""
         lanes, height = self.lanes, len(rows)
         weight = functools.cache(lambda n: weights.load(n * lanes, lanes).cast(self.type))
-        element = functools.cache(lambda n: rows[n][offset].splat(lanes))
+        element = functools.cache(lambda n: self.element(rows[n] + offset))
         pairs = list(itertools.product(range(height), range(self.vectors)))
         # The operands along the shorter side stay in registers, while the others pass through one.
         if self.vectors > 2 * height:
@@ -113,6 +126,39 @@ class Sums:
         for row, vector in pairs:
             total = self.rows[row][vector]
             total.value = fma(element(row), weight(vector), total.value)
+
+
+class PairedSums(Sums):
+    """A tile for few outputs, in which each has two lanes: for the even channels, and the odd.
+
+    One broadcast then serves twice the products, and outputs fill half vectors.
+    """
+
+    def __init__(self, k: Builder, rows: int, panels: Panels) -> None:
+        super().__init__(k, rows, panels.paired, panels.lanes)
+
+    def element(self, row: Pointer) -> Value:
+        return row.reinterpret(F64)[0].splat(self.lanes // 2).bitcast(F32)
+
+    def add_run(self, rows: Sequence[Pointer], first: Value, count: int, weights: Pointer) -> None:
+        assert count == 2
+        self.add(rows, first, weights)
+
+    def finish(self) -> None:
+        even, odd = (range(first, 2 * self.lanes, 2) for first in (0, 1))
+        for totals in self.rows:
+            values = [total.value for total in totals]
+            del totals[-(-self.vectors // 2) :]
+            for number, total in enumerate(totals):
+                low, *high = values[2 * number :][:2]
+                total.value = low.shuffle(even, *high) + low.shuffle(odd, *high)
+        self.vectors = len(self.rows[0])
+
+
+def new_sums(k: Builder, rows: int, vectors: int, panels: Panels) -> Sums:
+    if panels.paired:
+        return PairedSums(k, rows, panels)
+    return Sums(k, rows, vectors, panels.lanes, panels.type)
 
 
 class Lookahead:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from abut.compute.product.tile import LINE, Lookahead, Panels, Sums, row_tiles
+from abut.compute.product.tile import LINE, Lookahead, Panels, new_sums, row_tiles
 from abut.compute.strips import Fusion, strips
 from abut.compute.winograd.toom_cook import Patch
 from abut.compute.winograd.transforms import (
@@ -126,7 +126,7 @@ def _multiply(
 
         for point in k.range(patch.points):
             for first_row, height in row_tiles(k, count, heights):
-                sums = Sums(k, height, vectors, lanes)
+                sums = new_sums(k, height, vectors, panels)
                 results = scratch.products + (point * product_pitch + first_row * panels.width)
                 with k.when(first + channels >= depth):
                     foresight.prefetch(point, first_row, height)
@@ -140,10 +140,11 @@ def _multiply(
                     rows = [scratch.spread + cells.value + row * lanes for row in range(height)]
                     vector_weights = planes + (point * pitch + start * width)
                     for pair in k.range(0, minimum(channels - start, lanes), UNROLL):
-                        for lane in (pair + extra for extra in range(UNROLL)):
-                            sums.add(rows, lane, vector_weights + lane * width)
+                        sums.add_run(rows, pair, UNROLL, vector_weights + pair * width)
+                        for _ in range(UNROLL):
                             lookahead.advance(
                                 1 if method.transforms_weights else -(-width // (2 * LINE))
                             )
                     cells.value += vector_pitch
+                sums.finish()
                 sums.store(results, panels.width)

@@ -114,7 +114,15 @@ def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
     room = device.core_cache * 3 // 4 - patch.points * groups * channels * outputs * 4
     fewest, usual, largest = costs.WINOGRAD_BLOCKS
     most = min(room // patch_bytes, usual) if room >= fewest * patch_bytes else largest
-    product = Product(patches, groups, outputs, most, costs.TRANSFORM_CYCLES / lanes, TILE_HEIGHTS)
+    product = Product(
+        patches,
+        groups,
+        outputs,
+        most,
+        costs.TRANSFORM_CYCLES / lanes,
+        TILE_HEIGHTS,
+        not method.transforms_weights,
+    )
     panels, block, grid = share(
         product, device, held_panels(context, work.weights).get(_form(method), ())
     )
