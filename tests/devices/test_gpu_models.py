@@ -19,6 +19,7 @@ from abut.compute.product import gpu_lowering as convolution
 from abut.compute.product.gpu_tiles import tiles
 from abut.compute.winograd import gpu_lowering as winograd
 from abut.compute.winograd.patches import possible_patches
+from abut.model.signature import Signature
 
 X = normal(2, 4, 9, 7)
 CONSTANTS = {"w": weights(8, 4, 3, 3), "b": normal(8)}
@@ -84,6 +85,23 @@ def test_device_arrays_stay_on_the_device(proto, gpu, queued):
         model(placed[:1], out={"y": out})
     with pytest.raises(abut.DeviceError, match="but the model is on cpu"):
         abut.load(proto)(placed)
+
+
+def test_repeated_runs_still_check_what_changes(proto, gpu, monkeypatch):
+    model, whole = abut.load(proto, device=gpu), normal(3, 4, 9, 7)
+    placed, want = abut.to_device(whole, gpu), expected(proto, {"x": whole})["y"]
+    results = [model(placed[:2])]
+    with monkeypatch.context() as patch:
+        patch.setattr(Signature, "arrays", None)
+        results += [model(placed[1:]), model(placed[:2])]
+    results += [model(placed[::2]), model(placed[::-2]), model(placed[:2])]
+    for got, rows in zip(results, ([0, 1], [1, 2], [0, 1], [0, 2], [2, 0], [0, 1]), strict=True):
+        assert_close({"y": got.numpy()}, {"y": want[rows]})
+    assert_close({"y": model(whole[:2])}, {"y": want[:2]})
+    with pytest.raises(abut.DTypeError, match="expected float32"):
+        model(abut.to_device(whole[:2].astype(np.int32), gpu))
+    with pytest.raises(abut.ArgumentError, match="inputs has"):
+        model.run({"x": placed[:2], "more": placed})
 
 
 def test_host_nodes_between_device_arrays(gpu):

@@ -57,8 +57,7 @@ def bench(
     with terminal.working("Compiling"):
         results = {name: _last_result(one.call, samples) for name, one in loaded.items()}
     exact, calls = [*results.values()][-1], {name: one.call for name, one in loaded.items()}
-    wanted = dict.fromkeys(PEERS, model.precision) | {"openvino (default)": None}
-    for name, precision in wanted.items():
+    for name, prepare in PEERS.items():
         if importlib.util.find_spec(package := name.split()[0]) is None:
             absent[package] = f"it is not installed: pip install {package}"
             continue

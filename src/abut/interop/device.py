@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -161,6 +161,10 @@ class Library:
     def start(self, array: Any) -> tuple[Block, int]:
         """Where an array's first element lies."""
         return array.block, array.offset
+
+    def header(self, array: Any) -> Hashable:
+        """All that checks look at, other than its class. None if nothing can be told from that."""
+        return array.library, array.shape, array.strides, array.dtype, array.offset % 4
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> Any:
         """A new array of the library's, with dense `strides`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,23 @@ class Torch(_OnCuda):
             return super().start(array)
         return ADDRESS_SPACE, array.data_ptr()
 
+    def header(self, array: Any) -> Hashable:
+        if (
+            type(array) is DeviceArray
+            or array.layout is not sys.modules["torch"].strided
+            or array.is_nested
+        ):
+            return None
+        address, flags = array.data_ptr(), (array.is_neg(), array.is_conj())
+        return (
+            array.device,
+            array.shape,
+            array.stride(),
+            array.dtype,
+            address and 1 + address % 4,
+            flags,
+        )
+
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> Any:
         return _tensor_maker(shape, dtype, strides, self.ordinal)()
 
@@ -113,6 +130,11 @@ class CuPy(_OnCuda):
         if type(array) is DeviceArray:
             return super().start(array)
         return ADDRESS_SPACE, array.data.ptr
+
+    def header(self, array: Any) -> Hashable:
+        if type(array) is DeviceArray:
+            return None
+        return array.device.id, array.shape, array.strides, array.dtype, array.data.ptr % 16
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> Any:
         cupy = sys.modules["cupy"]
@@ -151,6 +173,9 @@ class PyOpenCl(Library):
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> Any:
         return sys.modules["pyopencl.array"].Array(self.queue, shape, dtype, strides=strides)
+
+    def header(self, array: Any) -> Hashable:
+        return None
 
     def before_use(self, arrays: Sequence[Any]) -> None:
         if events := [event for array in arrays for event in array.events]:

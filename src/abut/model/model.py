@@ -29,6 +29,7 @@ from abut.model.collector import paused_collector
 from abut.model.devices import open_devices
 from abut.model.plan import StretchPlan
 from abut.model.profile import Profile, profile
+from abut.model.replay import replay_of
 from abut.model.report import JOINS, Report, fallbacks, report
 from abut.model.resident import device_results, library_for
 from abut.model.runner import Log, Runner
@@ -124,10 +125,14 @@ class Model:
         signature = self._signature(inputs)
         if outputs is not None:
             signature = signature.towards([outputs] if isinstance(outputs, str) else outputs)
+        if out is None and (replay := signature.replay) and (results := replay.run(inputs)):
+            return results
         values, named = signature.arrays(inputs), signature.outputs
         out = {} if out is None else named_targets(named, out)
         if DeviceArray in map(type, values.values()) and (library := library_for(values, out)):
+            taken = {port.name: (x, values[x]) for port, x in signature.inputs.items()}
             unshared = set(signature.runner.run(values, library=library))
+            signature.replay = replay_of(signature.runner, library, inputs, taken, named)
             return device_results(library, named, values, unshared, out)
         targets = host_targets(out) if out else {}
         if targets:

@@ -16,6 +16,7 @@ from abut.ir.errors import ArgumentError, DTypeError, ShapeError
 from abut.ir.network import Port, Value
 from abut.ir.spec import Shape, Spec
 from abut.model import resident
+from abut.model.replay import Replay
 from abut.model.runner import Runner
 from abut.operators.limits import check_shape
 
@@ -27,6 +28,7 @@ class Signature:
         self.runner, self.notes = runner, imported.notes
         names = [port.name for port in imported.outputs]
         self.outputs = dict(zip(names, runner.network.outputs, strict=True))
+        self.replay: Replay | None = None  # of the last run on device arrays
         self._narrower: dict[frozenset[str], Signature] = {}
         self._take(dict(zip(imported.inputs, runner.network.inputs, strict=True)))
 
@@ -47,7 +49,7 @@ class Signature:
             twin = copy.copy(self)
             twin.outputs = {name: x for name, x in self.outputs.items() if name in key}
             twin.runner = self.runner.towards(list(twin.outputs.values()))
-            twin._narrower, self._narrower[key] = {}, twin
+            twin.replay, twin._narrower, self._narrower[key] = None, {}, twin
         return twin
 
     def _take(self, inputs: dict[Port, Value]) -> None:

@@ -19,6 +19,14 @@ from abut.lang import BOOL, F16, F32, I32, I64, U32, U64, Function, Instruction,
 
 _ELEMENTS = {4: "u32", 8: "vec2<u32>", 16: "vec4<u32>"}
 _ATOMIC = "atomic<u32>"
+# pack2x16float may round towards zero, and gives anything for what float16 cannot hold.
+_TO_HALF = """fn to_half(x: f32) -> u32 {
+let bits = bitcast<u32>(x);
+let size = bits & 0x7FFFFFFFu;
+let nearest = bitcast<f32>((bits + 0xFFFu + ((bits >> 13u) & 1u)) & 0xFFFFE000u);
+let beyond = ((bits >> 16u) & 0x8000u) | select(0x7C00u, 0x7E00u, size > 0x7F800000u);
+return select(pack2x16float(vec2(nearest, 0.0)), beyond, size >= 0x477FF000u);
+}"""
 
 
 class Memory(NamedTuple):
@@ -45,8 +53,7 @@ class _Wgsl(Renderer):
     GROUP, THREAD = "(group.y * groups.x + group.x)", "thread"
     BARRIER = "workgroupBarrier();"
     ZERO = "group.z"
-    # pack2x16float may round towards zero.
-    QUICK_CASTS: ClassVar = {(F16, F32): "unpack2x16float({}).x"}
+    QUICK_CASTS: ClassVar = {(F16, F32): "unpack2x16float({}).x", (F32, F16): "to_half({})"}
     KEEPS_NAN, HAS_SPARE_GROUPS = False, True
 
     def __init__(self, function: Function, aligned: Sequence[bool], memories: Sequence[Memory]):
@@ -70,6 +77,7 @@ class _Wgsl(Renderer):
             lines.append(f"var<workgroup> {name}: array<{_ELEMENTS[nbytes]}, {count}>;")
         lines += [
             "fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }",
+            *[_TO_HALF] * ("to_half(" in body),
             f"@compute @workgroup_size({self.group_size}) fn {ENTRY}(",
             "@builtin(workgroup_id) group: vec3<u32>, @builtin(num_workgroups) groups: vec3<u32>,",
             "@builtin(local_invocation_index) thread: u32) {",

@@ -46,10 +46,10 @@ class TransformWork(NamedTuple):
     steps: float
 
 
-TILE = TileWork(0.18, 1.5, 8.5, 13, 175, 0.35, 21, 2000)
-HALF_FRAGMENTS = FragmentWork(54, 2.6, 7, 0.26, 17, 7, 364, 34, 50, 40, 1200)
-TF32_FRAGMENTS = FragmentWork(73, 12, 12, 0.19, 22, 5, 320, 125, 66, 44, 1600)
-TRANSFORM = TransformWork(100, 2500)
+TILE = TileWork(0.275, 1.43, 7.32, 4.9, 455, 0, 43.1, 1240)
+HALF_FRAGMENTS = FragmentWork(28.6, 6.64, 6.28, 0.288, 59.3, 6.69, 364, 30.8, 21.6, 24.4, 1100)
+TF32_FRAGMENTS = FragmentWork(84.9, 14.5, 21.9, 0.231, 86.1, 0, 251, 117, 51.8, 37.5, 892)
+TRANSFORM = TransformWork(49.4, 1840)
 
 # These are set by hand.
 UNREPLAYED_STEP = 4000  # more for each step, where there are no graphs

@@ -88,6 +88,7 @@ class Form(NamedTuple):
     stored: Type = F32  # of the weights
     packing: Packing | None = None
     fields: Fields | None = None
+    may_flush: bool = False  # subnormal weights, which are in the precision that was asked for
 
     @property
     def type(self) -> Type:
@@ -200,10 +201,21 @@ class _Feed:
         self.first_row, vector = divide(thread, vectors)
         self.column, self._step = vector * LANES, tile.threads // vectors
         self.rows = range(0, self._count, self._step)  # each from `first_row`
-        self.values = [k.variable(0, type.vector(LANES)) for _ in self.rows]
+        # Halves stay in their words, since to take them apart would wait for the load.
+        self.type, self._held = (
+            type,
+            I32.vector(LANES // 2) if type.bits == 16 else type.vector(LANES),
+        )
+        self._values = [k.variable(0, self._held) for _ in self.rows]
+
+    def hold(self, number: int, value: Value) -> None:
+        self._values[number].value = value.bitcast(self._held)
+
+    def held(self, number: int) -> Value:
+        return self._values[number].value.bitcast(self.type)
 
     def slots(self, pitch: int) -> Iterator[tuple[int, Pointer]]:
-        """Where each of `values` goes."""
+        """Where each vector that is held goes."""
         start = self.staged + (self.first_row * pitch + self.column)
         is_exact = self._count % self._step == 0
         with nullcontext() if is_exact else self.k.when(self.first_row < self._count):
@@ -238,13 +250,14 @@ class _Weights(_Feed):
     def fetch(self, start: Value | int) -> None:
         if self._first is not None:
             self._first.value = self.first_row + start
-        for row, value in zip(self.rows, self.values, strict=True):
+        for number, row in enumerate(self.rows):
             term = minimum(self.first_row + (start + row), self._weights.extent(1) - 1)
-            value.value = self._start.load(term * self._weights.stride(1), LANES)
+            self.hold(number, self._start.load(term * self._weights.stride(1), LANES))
 
     def stage(self) -> None:
         for number, slot in self.slots(self._pitch):
-            value = self.values[number].value.cast(slot.type)
+            value = self.held(number)
+            value = value.quick_cast(F32) if self._form.may_flush else value.cast(slot.type)
             if self._first is not None:
                 term = self._first.value + self.rows[number]
                 value = select(term < self._weights.extent(1), value, 0)
@@ -258,7 +271,7 @@ class _BlockWeights(_Weights):
         k, fields = self.k, self._form.fields
         assert fields
         each, scales = 32 // fields.bits, k.reads("scales")
-        for row, value in zip(self.rows, self.values, strict=True):
+        for number, row in enumerate(self.rows):
             term = minimum(self.first_row + (start + row), k.size("terms") - 1)
             words = self._start.load(term // each * self._weights.stride(1), LANES)
             whole = (words >> (term % each * fields.bits).cast(I32)) & (1 << fields.bits) - 1
@@ -267,7 +280,7 @@ class _BlockWeights(_Weights):
                 zeros = k.reads("zeros", fields.zero).at(term // fields.block)
                 zero = zeros.load(self._output, LANES).cast(F32)
             scale = scales.at(term // fields.block).load(self._output, LANES)
-            value.value = (whole.cast(F32) - zero) * scale
+            self.hold(number, (whole.cast(F32) - zero) * scale)
 
 
 class _Pixels(_Feed):
@@ -326,9 +339,8 @@ class _Pixels(_Feed):
             enter = self._prologue.on(strip, row_at(0, 0, 0, self._group))
         elif strip.mask is not None:
             self._is_channel.value = strip.mask
-        for (offset, y, x), value, is_inside in zip(
-            self._corners, self.values, self._is_inside, strict=True
-        ):
+        for number, (offset, y, x) in enumerate(self._corners):
+            is_inside = self._is_inside[number]
             is_inside.value = term < terms
             if form.has_window:
                 for axis, cell in ((1, down + y), (2, across + x)):
@@ -336,7 +348,7 @@ class _Pixels(_Feed):
                 offset = select(is_inside.value, offset + tap, 0)
             cells = source.at(0, 0, 0, self._group) + offset
             loaded = strip.load_as(cells, Access(cells.type, form.spacing), source, 4)
-            value.value = _in_words(enter(loaded, row_at())) if self._single else loaded
+            self.hold(number, _in_words(enter(loaded, row_at())) if self._single else loaded)
         operands = self._prologue.operands.items()
         for (tensor, access), value in zip(operands, self._operands, strict=False):
             cells = tensor.at(0, 0, 0, self._group)
@@ -345,7 +357,7 @@ class _Pixels(_Feed):
     def stage(self) -> None:
         operands = [operand.value for operand in self._operands]
         for number, slot in self.slots(self._pitch):
-            value = self.values[number].value
+            value = self.held(number)
             value = value if self._single else evaluate(self._prologue.formula, [value, *operands])
             is_real = self._is_channel.value & self._is_inside[number].value
             slot.store(0, select(is_real, value, self._padding))

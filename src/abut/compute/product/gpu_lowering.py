@@ -67,6 +67,7 @@ def emit_tiled(
     ragged = (not is_multiple(source.shape[4], each * LANES), not is_multiple(outputs, LANES))
     spacing = access(source, 0).spacing
     form = Form(has_window, spacing, *ragged, is_finite, type_of(weights.dtype), packing, fields)
+    form = form._replace(may_flush=weights.dtype == context.precision != FLOAT32)
     before, inputs = fuse("before", work.before, passing=source.dtype)
     after, others = fuse("after", work.after, passing=dtype_of(form.type))
     context.steps.append(

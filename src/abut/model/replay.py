@@ -1,0 +1,98 @@
+"""Runs a model again on device arrays that are like the last ones, with no check done twice.
+
+A small network takes less time on a GPU than the general way takes in Python.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from abut.backends.gpu.memory import Span
+from abut.interop.device import Library
+from abut.ir.network import Value
+from abut.ir.view import dense_strides
+from abut.model.plan import Ready
+from abut.model.planner import Planner
+from abut.model.runner import Runner
+
+
+class Replay:
+    def __init__(
+        self,
+        library: Library,
+        planner: Planner,
+        ready: Ready,
+        inputs: Mapping[str, Any],
+        read: list[str],
+        made: Mapping[str, int],
+    ) -> None:
+        """The plan takes the inputs that are `read`. `made` has each output's place."""
+        self._library, self._arenas, self._executable = (
+            library,
+            planner.device.arenas,
+            ready.executable,
+        )
+        self._headers = {name: (type(x), library.header(x)) for name, x in inputs.items()}
+        self._read, self._made = [(name, library.adopt(inputs[name]).nbytes) for name in read], made
+        self._outputs = [
+            (
+                functools.partial(
+                    library.empty, shape, dtype, dense_strides(shape, dtype.itemsize)
+                ),
+                math.prod(shape) * dtype.itemsize,
+            )
+            for _, shape, dtype, *_ in ready.outputs
+        ]
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+        """None unless the inputs are alike."""
+        library, executable = self._library, self._executable
+        if inputs.keys() != self._headers.keys():
+            return None
+        for name, (kind, header) in self._headers.items():
+            if type(array := inputs[name]) is not kind or library.header(array) != header:
+                return None
+        spans = [Span(*library.start(inputs[name]), nbytes) for name, nbytes in self._read]
+        results = []
+        for make, nbytes in self._outputs:
+            results.append(result := make())
+            spans.append(Span(*library.start(result), nbytes))
+        arena = self._arenas.take(executable.arena_bytes)
+        executable.run(arena.memory, spans, library.stream())
+        self._arenas.give(arena)
+        return {name: results[number] for name, number in self._made.items()}
+
+
+def replay_of(
+    runner: Runner,
+    library: Library,
+    inputs: Mapping[str, Any],
+    taken: Mapping[str, tuple[Value, Any]],
+    outputs: Mapping[str, Value],
+) -> Replay | None:
+    """If the run that has just ended was one plan, which read every input where it lay.
+
+    `taken` has each input's value, and the array that stood for it.
+    """
+    planner = runner.stages[0] if len(runner.stages) == 1 else None
+    if not isinstance(planner, Planner) or planner.device.backend is not library.backend:
+        return None
+    names = {value: name for name, (value, _) in taken.items()}
+    for name, (_, array) in taken.items():
+        given = inputs.get(name)
+        if array is not given and getattr(array, "owner", None) is not given:
+            return None
+        if getattr(array, "library", None) is not library or library.header(given) is None:
+            return None
+    read = [names[value] for value in planner.stretch.inputs]
+    ready = planner.exact.get(tuple((taken[name][1].shape, None) for name in read))
+    if not isinstance(ready, Ready) or planner.stretch.known or ready.plan.checked:
+        return None
+    places = {one.value: number for number, one in enumerate(ready.outputs)}
+    if len(set(outputs.values()) & places.keys()) < len(outputs):
+        return None
+    made = {name: places[value] for name, value in outputs.items()}
+    return Replay(library, planner, ready, inputs, read, made)
