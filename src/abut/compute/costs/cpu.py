@@ -7,6 +7,7 @@ LEAST_BYTES_PER_CYCLE = 4  # from memory, for one of many threads
 
 # Fitted to timings of random layers by benchmarks/fit_cpu_costs.py.
 LOAD_CYCLES = 0.1  # what a load adds to a register tile, beside the products that hide it
+BROADCAST_CYCLES = 1.0  # to load one element into every lane
 FETCH_CYCLES_PER_BYTE = 0.03  # what prefetching leaves of the wait for another cache
 PIXEL_CYCLES = 0.1  # to fetch one channel of a pixel that another core may have made
 PARTIAL_CYCLES = 3.0  # to put one vector of a sparse tile's sums away, and fetch it again

@@ -16,8 +16,8 @@ from abut.compute.product.reshaping import (
     is_dilated,
     is_pointwise,
 )
-from abut.compute.product.sharing import Product, Sharing, odd_lines, share
-from abut.compute.product.sparse import can_skip, is_finite, share_sparse, sparse_speed
+from abut.compute.product.sharing import Product, Sharing, least_cycles, odd_lines, share
+from abut.compute.product.sparse import can_skip, is_finite, least_sparse_cycles, share_sparse
 from abut.compute.product.sparse_kernel import convolve_sparse
 from abut.compute.product.tables import TABLE_SLACK
 from abut.ir.operations import Convolution
@@ -35,11 +35,11 @@ def is_few(channels: int) -> bool:
     return not is_open([channels]) and channels <= _FEW_CHANNELS
 
 
-def lower_direct(context: Context, work: Convolution) -> None:
+def lower_direct(context: Context, work: Convolution, sharing: Sharing | None = None) -> None:
     device, source, target = context.device, work.source, work.target
     _, height, width, channels, _ = work.weights.shape
     pixels, taps, dtype = math.prod(target.shape[:3]), height * width, work.weights.dtype
-    panels, block, grid = _share(context, work)
+    panels, block, grid = sharing or _share(context, work)
     weights = (pack_weights if work.weights.is_fixed else pack_open)(context, work.weights, panels)
     if is_few(channels) and panels.stored == F32 and has_lines(work):
         lower_image(context, work, panels, weights)
@@ -104,6 +104,14 @@ def _share(context: Context, work: Convolution) -> Sharing:
     narrow = replace(device, vector_bytes=device.vector_bytes * 4 // weights.dtype.itemsize)
     panels, block, grid = share(dense_product(device, work), narrow, dense)
     return Sharing(panels._replace(type=type_of(weights.dtype), stored=stored), block, grid)
+
+
+def sparse_speed(device: Target, work: Convolution) -> float:
+    """How many times as fast it is likely to be if it skips zeros, or 1 if that is not worth it."""
+    if not (work.is_sparse and can_skip(device, work)):
+        return 1
+    speed = least_cycles(dense_product(device, work), device) / least_sparse_cycles(device, work)
+    return speed if speed > costs.SPARSE_COST else 1
 
 
 def dense_product(device: Target, work: Convolution) -> Product:

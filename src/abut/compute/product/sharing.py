@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from abut.compute.costs import cpu as costs
 from abut.compute.product.tile import LINE, Panels, tile_cycles
 from abut.ir.sizes import derived, is_open, typical
 from abut.ir.spec import ceil_divide, round_up
 from abut.ir.target import Target
+
+_Choice = TypeVar("_Choice")
 
 
 class Product(NamedTuple):
@@ -50,7 +52,7 @@ def share(product: Product, device: Target, held: Sequence[Panels] = ()) -> Shar
     widths = tuple(sorted({panels.vectors for panels in held}, reverse=True))
     if not is_open(product):
         return _cut(product, device, *_choose(product, device, widths))
-    usual = Product(*map(typical, product[:4]), *product[4:])  # type: ignore[call-arg]
+    usual = _typical(product)
     groups = usual.groups
     vectors, _ = _choose(usual, device, widths)
     panels, _, (_, _, count) = _cut(usual, device, vectors, 1)
@@ -70,34 +72,54 @@ def share(product: Product, device: Target, held: Sequence[Panels] = ()) -> Shar
     return Sharing(panels, block, grid)
 
 
+def least_cycles(product: Product, device: Target) -> float:
+    """Of the best cut, at the typical sizes."""
+    usual = _typical(product)
+    return dense_cycles(usual, device, _cut(usual, device, *_choose(usual, device, ())))
+
+
+def _typical(product: Product) -> Product:
+    return Product(*map(typical, product[:4]), *product[4:])  # type: ignore[call-arg]
+
+
 def _block(rows: int, most: int, fewest: int, tallest: int, lowest: int, ways: int) -> int:
     blocks = round_up(ceil_divide(rows, most), ways if rows > fewest else 1)
     return round_up(ceil_divide(rows, blocks), lowest if blocks <= 4 * ways else tallest)
 
 
-@functools.lru_cache(4096)
-def _choose(product: Product, device: Target, widths: tuple[int, ...]) -> tuple[int, int]:
-    """The vectors in a panel, and the ways through the rows."""
+def ways_through_rows(device: Target) -> list[int]:
+    """Threads form a grid: so many ways through the rows, the rest through the outputs."""
+    return [count for count in range(device.threads, 0, -1) if device.threads % count == 0]
+
+
+def dense_cuts(
+    product: Product, device: Target, widths: tuple[int, ...] = ()
+) -> dict[tuple[int, int], Sharing]:
+    """By the vectors in a panel, and the ways through the rows. The usual panels come first."""
     total = ceil_divide(product.outputs, device.lanes)
     widths = widths or ((4, 3, 2) if device.registers >= 32 else (2, 3))
     if product.can_pair and paired_vectors(product.outputs, device):
         widths = (total,)
-    # Threads form a grid: so many ways through the rows, the rest through the outputs.
-    ways = [count for count in range(1, device.threads + 1) if device.threads % count == 0]
-    cuts = {
-        (vectors, count): _cut(product, device, vectors, count)
+    return {
+        (vectors, ways): _cut(product, device, vectors, ways)
         for vectors in dict.fromkeys(min(vectors, total) for vectors in widths)
-        for count in reversed(ways)
+        for ways in ways_through_rows(device)
     }
-    # A near tie is not worth another kernel and another copy of the weights.
+
+
+def cheapest(cuts: Mapping[_Choice, Sharing], cycles: Callable[[Sharing], float]) -> _Choice:
+    """A near tie with the first is not worth another kernel and another copy of the weights."""
     usual = next(iter(cuts.values())).panels
     return min(
         cuts,
-        key=lambda choice: (
-            _cycles(product, device, cuts[choice])
-            * (1 if cuts[choice].panels == usual else costs.CHANGE_COST)
-        ),
+        key=lambda one: cycles(cuts[one]) * (1 if cuts[one].panels == usual else costs.CHANGE_COST),
     )
+
+
+@functools.lru_cache(4096)
+def _choose(product: Product, device: Target, widths: tuple[int, ...]) -> tuple[int, int]:
+    cuts = dense_cuts(product, device, widths)
+    return cheapest(cuts, functools.partial(dense_cycles, product, device))
 
 
 def _cut(product: Product, device: Target, vectors: int, ways: int) -> Sharing:
@@ -118,23 +140,27 @@ def _cut(product: Product, device: Target, vectors: int, ways: int) -> Sharing:
     )
 
 
-def _cycles(product: Product, device: Target, sharing: Sharing) -> float:
-    panels, block, (blocks, groups, count) = sharing
-
-    def panel_cycles(vectors: int) -> float:
-        heights = panels.heights(vectors, product.heights)
-        whole, rest = divmod(block, heights[0])
+def dense_cycles(product: Product, device: Target, sharing: Sharing) -> float:
+    def products(vectors: int) -> float:
+        heights, paired = sharing.panels.heights(vectors, product.heights), sharing.panels.paired
+        whole, rest = divmod(sharing.block, heights[0])
         tiles = [(whole, heights[0]), (rest > 0, min(h for h in heights if h >= rest))]
-        return (
-            sum(
-                number * (tile_cycles(height, vectors) + (height + vectors) * costs.LOAD_CYCLES)
-                for number, height in tiles
-            )
-            + vectors * device.vector_bytes * costs.FETCH_CYCLES_PER_BYTE
-        )
+        cycles = sum(number * tile_cycles(height, paired or vectors) for number, height in tiles)
+        return cycles / 2 if paired else cycles
 
-    usual, last = panel_cycles(panels.vectors), panel_cycles(panels.last_vectors)
+    return thread_cycles(device, sharing, products, product.row_cycles)
+
+
+def thread_cycles(
+    device: Target, sharing: Sharing, products: Callable[[int], float], row_cycles: float
+) -> float:
+    """Of the slowest thread. `products` gives those of a block by a panel of so many vectors."""
+    panels, block, (blocks, groups, count) = sharing
+    usual, last = (
+        products(vectors) + vectors * device.vector_bytes * costs.FETCH_CYCLES_PER_BYTE
+        for vectors in (panels.vectors, panels.last_vectors)
+    )
     tasks = ceil_divide(blocks * groups * count, device.threads)
     rounds, extra = divmod(tasks, count)
-    preparing = ceil_divide(tasks, groups * count) * block * product.row_cycles
+    preparing = ceil_divide(tasks, groups * count) * block * row_cycles
     return rounds * ((count - 1) * usual + last) + extra * usual + preparing

@@ -11,7 +11,13 @@ import numpy as np
 from abut.compute.costs import cpu as costs
 from abut.compute.halves import pieces
 from abut.compute.product.reshaping import is_dilated
-from abut.compute.product.sharing import Sharing, paired_vectors
+from abut.compute.product.sharing import (
+    Sharing,
+    cheapest,
+    paired_vectors,
+    thread_cycles,
+    ways_through_rows,
+)
 from abut.compute.product.sparse_kernel import MASK_BITS, sparse_heights
 from abut.compute.product.tile import LINE, Panels, tile_cycles
 from abut.interop.store import release
@@ -21,7 +27,7 @@ from abut.ir.spec import FLOAT32, ceil_divide, round_up
 from abut.ir.target import Target
 from abut.ir.view import View
 
-_MOST_VECTORS = 12
+_WIDTHS = (8, 12, 11, 10, 9, 7, 6, 5, 4)  # in vectors, from the usual one
 _LEAST_CHANNELS = 16
 
 
@@ -52,27 +58,25 @@ def is_finite(weights: View) -> bool:
     return True
 
 
-def sparse_speed(device: Target, work: Convolution) -> float:
-    """How many times as fast as the processor's peak it is likely to be, or 1 if not worth it."""
-    if not (work.is_sparse and can_skip(device, work)):
-        return 1
-    rows, outputs = typical(math.prod(work.target.shape[:3])), work.weights.shape[4]
-    density = costs.DENSITY
+def least_sparse_cycles(device: Target, work: Convolution) -> float:
+    """Of the best cut, with as many zeros as are usual."""
+    rows, density = typical(math.prod(work.target.shape[:3])), costs.DENSITY
     if not is_dilated(work):  # else the dense kernel skips padding too
         for window, extent in zip(work.windows, work.source.shape[1:3], strict=True):
-            density *= max(1 - mean(window.before) / 1.5 / mean(extent), 0.5)
-    cycles, _, _ = _choose(rows, outputs, work.weights.shape[3], density, device, ())
-    dense = rows * ceil_divide(outputs, device.lanes) / costs.PRODUCTS_PER_CYCLE / device.threads
-    dense += ceil_divide(outputs, device.lanes) * _fetch_cycles(device) / device.threads
-    dense += rows * costs.PIXEL_CYCLES / device.threads
-    speed = dense / cycles
-    return speed if speed > costs.SPARSE_COST else 1
+            padded = mean(window.before) * (mean(window.before) + 1) / window.size
+            density *= max(1 - padded / mean(extent), 0.5)
+    channels, outputs = work.weights.shape[3:]
+    choice = _choose(rows, channels, outputs, device, ())
+    return sparse_cycles(density, device, _cut(rows, outputs, *choice))
 
 
 def share_sparse(device: Target, work: Convolution, held: Sequence[Panels]) -> Sharing:
     """The cut with which the slowest thread is done soonest, in any panels that are `held`."""
     rows, (channels, outputs) = math.prod(work.target.shape[:3]), work.weights.shape[3:]
-    _, panels, ways = _choose(typical(rows), outputs, channels, costs.DENSITY, device, tuple(held))
+    return _cut(rows, outputs, *_choose(typical(rows), channels, outputs, device, tuple(held)))
+
+
+def _cut(rows: int, outputs: int, panels: Panels, ways: int) -> Sharing:
     block = derived(_block, rows, ways, low=1)
     return Sharing(panels, block, (ceil_divide(rows, block), 1, ceil_divide(outputs, panels.width)))
 
@@ -90,44 +94,37 @@ def _panels(vectors: int, outputs: int, channels: int, device: Target) -> Panels
     return Panels(lanes, device.registers, vectors, last, is_ragged, chunk=chunk)
 
 
+def sparse_cuts(
+    rows: int, channels: int, outputs: int, device: Target, held: Sequence[Panels] = ()
+) -> dict[tuple[Panels, int], Sharing]:
+    """By the panels, and the ways through the rows."""
+    total = ceil_divide(outputs, device.lanes)
+    widths = dict.fromkeys(min(vectors, total) for vectors in _WIDTHS)
+    return {
+        (panels, ways): _cut(rows, outputs, panels, ways)
+        for panels in held or [_panels(vectors, outputs, channels, device) for vectors in widths]
+        for ways in ways_through_rows(device)
+    }
+
+
 @functools.lru_cache(4096)
 def _choose(
-    rows: int, outputs: int, channels: int, density: float, device: Target, held: tuple[Panels, ...]
-) -> tuple[float, Panels, int]:
-    """The cycles for each term, the panels, and the ways through the rows."""
-    total = ceil_divide(outputs, device.lanes)
-    widths = dict.fromkeys(min(vectors, total) for vectors in (8, *range(_MOST_VECTORS, 3, -1)))
-    options = held or [_panels(vectors, outputs, channels, device) for vectors in widths]
-    ways = [count for count in range(device.threads, 0, -1) if device.threads % count == 0]
-    cuts = [
-        (cycles(rows, outputs, density, device, panels, count), panels, count)
-        for panels in options
-        for count in ways
-    ]
-    return min(cuts, key=lambda cut: cut[0] * (1 if cut[1] is options[0] else costs.CHANGE_COST))
+    rows: int, channels: int, outputs: int, device: Target, held: tuple[Panels, ...]
+) -> tuple[Panels, int]:
+    cuts = sparse_cuts(rows, channels, outputs, device, held)
+    return cheapest(cuts, functools.partial(sparse_cycles, costs.DENSITY, device))
 
 
-def _fetch_cycles(device: Target) -> float:
-    return device.vector_bytes * costs.FETCH_CYCLES_PER_BYTE
+def sparse_cycles(density: float, device: Target, sharing: Sharing) -> float:
+    """For one input channel at one tap."""
 
-
-def cycles(
-    rows: int, outputs: int, density: float, device: Target, panels: Panels, ways: int
-) -> float:
-    """Of the slowest thread, for one input channel at one tap."""
-    block, count = _block(rows, ways), ceil_divide(outputs, panels.width)
-
-    def panel_cycles(vectors: int) -> float:
+    def products(vectors: int) -> float:
         # A tile skips only the channels in which all of its pixels are zero.
-        products = min(
+        tiles = min(
             (1 - (1 - density) ** height) * tile_cycles(height, vectors) / height
             for height in sparse_heights(vectors, device.registers)
         )
-        others = vectors * costs.PARTIAL_CYCLES / panels.chunk + costs.MASK_CYCLES / device.lanes
-        return block * (products + others) + vectors * _fetch_cycles(device)
+        partial = vectors * costs.PARTIAL_CYCLES / sharing.panels.chunk
+        return sharing.block * (tiles + partial + costs.MASK_CYCLES / device.lanes)
 
-    usual, last = panel_cycles(panels.vectors), panel_cycles(panels.last_vectors)
-    tasks = ceil_divide(ceil_divide(rows, block) * count, device.threads)
-    rounds, extra = divmod(tasks, count)
-    preparing = ceil_divide(tasks, count) * block * costs.PIXEL_CYCLES
-    return rounds * ((count - 1) * usual + last) + extra * usual + preparing
+    return thread_cycles(device, sharing, products, costs.PIXEL_CYCLES)

@@ -140,8 +140,7 @@ class _Chunk:
     ) -> None:
         """Two tiles share their weights, unless they would skip enough more apart."""
         k, ones = self.k, Host(self.k).count_ones
-        # In sixteenths of a cycle. Each of two loops also has its own exit to mispredict.
-        apart = (ones(upper) + ones(lower)) * round(18 * tile_cycles(low, self.vectors))
+        apart = (ones(upper) + ones(lower)) * round(16 * tile_cycles(low, self.vectors))
         together = ones(upper | lower) * round(16 * tile_cycles(2 * low, self.vectors))
         for is_apart in k.either(apart < together):
             if is_apart:

@@ -56,8 +56,9 @@ class Panels(NamedTuple):
 
 def tile_cycles(height: int, vectors: int) -> float:
     """For one channel: no less than its loads take, nor than the latency of one product."""
-    busy = max(height * vectors, height + vectors) / costs.PRODUCTS_PER_CYCLE
-    return max(busy, costs.PRODUCT_LATENCY)
+    products = height * vectors / costs.PRODUCTS_PER_CYCLE
+    loads = vectors / costs.PRODUCTS_PER_CYCLE + height * costs.BROADCAST_CYCLES
+    return max(products, loads, costs.PRODUCT_LATENCY) + (height + vectors) * costs.LOAD_CYCLES
 
 
 def row_tiles(k: Builder, count: Value, heights: Sequence[int]) -> Iterator[tuple[Value, int]]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from abut.compute.context import Context, fuse, traffic, zeros
 from abut.compute.costs import cpu as costs
+from abut.compute.product.direct import sparse_speed
 from abut.compute.product.panels import Paneled, held_panels, packed
 from abut.compute.product.reshaping import is_dilated
 from abut.compute.product.sharing import Product, odd_lines, share
-from abut.compute.product.sparse import sparse_speed
 from abut.compute.product.tile import MOST_ROWS
 from abut.compute.winograd.kernel import CHUNK, TILE_HEIGHTS, UNROLL, Method, winograd
 from abut.compute.winograd.patches import (
@@ -29,14 +29,14 @@ from abut.ir.step import Step
 from abut.ir.target import Target
 
 
+def possible_methods(work: Convolution) -> list[Method]:
+    patches = possible_patches(work, may_mix=True)
+    return [Method(patch, transforms) for patch in patches for transforms in (False, True)]
+
+
 def choose_method(context: Context, work: Convolution) -> Method | None:
     """The method that costs least, with its memory, or None if that is direct convolution."""
-    methods = [
-        Method(patch, transforms_weights)
-        for patch in possible_patches(work)
-        for transforms_weights in (False, True)
-    ]
-    if not methods:
+    if not (methods := possible_methods(work)):
         return None
     held = held_panels(context, work.weights)
     speed = sparse_speed(context.device, work)

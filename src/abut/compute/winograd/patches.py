@@ -17,7 +17,8 @@ from abut.ir.view import View
 _LEAST_CHANNELS = 8
 
 
-def possible_patches(work: Convolution) -> list[Patch]:
+def possible_patches(work: Convolution, may_mix: bool = False) -> list[Patch]:
+    """With `may_mix`, also those that are wider than tall, which suit some small maps."""
     _, height, width, channels, _ = work.weights.shape
     if not work.weights.is_constant or height * width == 1 or channels < _LEAST_CHANNELS:
         return []
@@ -27,7 +28,9 @@ def possible_patches(work: Convolution) -> list[Patch]:
         Patch(down, across)
         for down, across in itertools.product(*map(_transforms, work.windows))
         # Rounding errors along the two axes multiply, so only a lone axis goes past six products.
-        if min(height, width) == 1 or down.products == across.products <= 6
+        if min(height, width) == 1
+        or down.products == across.products <= 6
+        or (may_mix and down.products < across.products <= 6)
     ]
 
 

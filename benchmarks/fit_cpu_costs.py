@@ -1,0 +1,205 @@
+"""Fits the constants in abut/compute/costs/cpu.py to timings of random layers.
+
+python benchmarks/fit_cpu_costs.py [--layers N] [--threads N] [--seed N] [--keep FILE] [--write]
+
+Each layer is timed with every method and cut that lowering may choose. It is judged on a quarter of
+the layers that the fit does not see. Timings are added to the file that `--keep` names, and all
+those in it are used. `--write` puts the result into the table.
+"""
+
+import argparse
+import functools
+import math
+import pickle
+import re
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from abut.backends.cpu.backend import CpuBackend
+from abut.backends.interface import Place
+from abut.compute.costs import cpu as costs
+from abut.compute.lowering import new_context
+from abut.compute.map.lowering import lower_sweep
+from abut.compute.packing import PackedWeights
+from abut.compute.peaks import measure_peaks
+from abut.compute.product.direct import dense_product, lower_direct
+from abut.compute.product.reshaping import with_long_rows
+from abut.compute.product.sharing import Sharing, dense_cuts, dense_cycles
+from abut.compute.product.sparse import can_skip, sparse_cuts, sparse_cycles
+from abut.compute.winograd import lowering as winograd
+from abut.ir.operations import Convolution, Sweep, Window
+from abut.ir.spec import FLOAT32
+from abut.ir.view import View
+
+FITTED = (
+    "LOAD_CYCLES",
+    "BROADCAST_CYCLES",
+    "FETCH_CYCLES_PER_BYTE",
+    "PIXEL_CYCLES",
+    "PARTIAL_CYCLES",
+    "MASK_CYCLES",
+    "TRANSFORM_CYCLES",
+    "WEIGHT_CYCLES",
+    "MEMORY_BYTES_PER_CYCLE",
+)
+# What every method has to do alike, so that lowering has no need of it.
+COMMON = {"step": 3000.0, "result": 1.0}
+TOGETHER = 6  # layers in one program, whose weights push each other out of the cores' caches
+
+
+class Layer(NamedTuple):
+    side: int
+    channels: int
+    outputs: int
+    window: int
+
+
+def random_layer(random):
+    while True:
+        side, channels, outputs = np.exp(
+            random.uniform(np.log([6, 24, 16]), np.log([80, 1200, 1200]))
+        )
+        window = int(random.choice([1, 3]))
+        layer = Layer(int(side), int(channels) // 8 * 8, int(outputs) // 8 * 8, window)
+        weights = channels * outputs * window**2
+        if 2e6 < side**2 * weights < 4e8 and weights < 2.5e6:
+            return layer
+
+
+@functools.cache
+def convolution(layer):
+    side, channels, outputs, size = layer
+    window = Window(size, before=size // 2, after=size // 2)
+    return with_long_rows(
+        Convolution(
+            source=View.dense((1, side, side, 1, channels), FLOAT32),
+            target=View.dense((1, side, side, 1, outputs), FLOAT32),
+            weights=View.over(np.ones((1, size, size, channels, outputs), FLOAT32)),
+            windows=(window, window),
+        )
+    )
+
+
+def choices(layer, device):
+    """Cuts of direct convolution, or else methods. None is the usual direct convolution."""
+    work = convolution(layer)
+    if layer.window > 1:
+        return [None, *winograd.possible_methods(work)]
+    sparse = sparse_cuts(layer.side**2, layer.channels, layer.outputs, device)
+    dense = dense_cuts(dense_product(device, work), device)
+    return [*dense.values(), *(sparse.values() if can_skip(device, work) else ())]
+
+
+def predicted(layer, choice, device):
+    work = convolution(layer)
+    if not isinstance(choice, Sharing):
+        own = winograd._cycles(work, choice, device) / device.threads
+    elif choice.panels.chunk:
+        own = sparse_cycles(costs.DENSITY, device, choice) * layer.channels
+    else:
+        own = dense_cycles(dense_product(device, work), device, choice) * layer.channels
+    return (
+        own + COMMON["step"] + COMMON["result"] * work.target.size / device.lanes / device.threads
+    )
+
+
+def timed(layers, backend, random):
+    """In seconds, for each layer and choice. A step before each makes its input, as in a network."""
+    context, cases = new_context(backend.target, PackedWeights()), {}
+    for layer in layers:
+        work = convolution(layer)
+        values = (random.random(work.source.shape) < costs.DENSITY).astype(FLOAT32)
+        for choice in choices(layer, backend.target):
+            context.steps = cases[layer, choice] = []
+            lower_sweep(context, Sweep(source=View.over(values), target=work.source))
+            if isinstance(choice, winograd.Method):
+                winograd.lower_winograd(context, work, choice)
+            else:
+                lower_direct(context, work, choice)
+    order = [list(cases)[number] for number in random.permutation(len(cases))]
+    steps = [step for case in order for step in cases[case]]
+    buffers = {x.buffer for step in steps for x in step.views() if x.buffer.constant is None}
+    program = backend.prepare(steps, {one: Place(slot) for slot, one in enumerate(buffers)})
+    memories = [backend.allocate(one.nbytes) for one in buffers]
+    runs = [[timing.seconds for timing in program.time(memories)] for _ in range(15)]
+    seconds = dict(zip(map(id, steps), np.median(runs, axis=0), strict=True))
+    return {case: seconds[id(own[-1])] for case, own in cases.items()}
+
+
+def error(timings, device):
+    """The mean of the absolute logarithm of predicted over measured."""
+    ratios = (predicted(*case, device) / cycles for case, cycles in timings.items())
+    return statistics.fmean(abs(math.log(ratio)) for ratio in ratios)
+
+
+def regret(timings, device):
+    """How much longer the choice with the least predicted time takes than the best one."""
+    ratios = []
+    for layer in {layer for layer, _ in timings}:
+        own = {choice: cycles for (one, choice), cycles in timings.items() if one == layer}
+        chosen = min(own, key=lambda choice: predicted(layer, choice, device))
+        ratios.append(own[chosen] / min(own.values()))
+    return statistics.geometric_mean(ratios) - 1
+
+
+def fit(tables, timings, device):
+    """Changes one constant at a time by a shrinking factor, for as long as that helps."""
+    least = error(timings, device)
+    for factor in (2, 1.5, 1.5, 1.2, 1.2, 1.2, 1.1, 1.1, 1.05, 1.05):
+        for name, table in tables.items():
+            for change in (factor, 1 / factor):
+                while True:
+                    table[name] *= change
+                    if (found := error(timings, device)) > least - 1e-4:
+                        table[name] /= change
+                        break
+                    least = found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in (("layers", 240), ("threads", 2), ("seed", 0)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--keep", type=Path)
+    parser.add_argument("--write", action="store_true")
+    options = parser.parse_args()
+    backend, random = CpuBackend(options.threads), np.random.default_rng(options.seed)
+    device = backend.target
+    per_cycle = 2 * device.lanes * costs.PRODUCTS_PER_CYCLE * device.threads
+    hertz = measure_peaks(backend).flops / per_cycle
+
+    timings = (
+        pickle.loads(options.keep.read_bytes()) if options.keep and options.keep.exists() else {}
+    )
+    for _ in range(options.layers // TOGETHER):
+        found = timed([random_layer(random) for _ in range(TOGETHER)], backend, random)
+        timings |= {case: seconds * hertz for case, seconds in found.items()}
+    if options.keep:
+        options.keep.write_bytes(pickle.dumps(timings))
+    unseen = sorted({layer for layer, _ in timings})[::4]
+    judged = {case: cycles for case, cycles in timings.items() if case[0] in unseen}
+    seen = {case: cycles for case, cycles in timings.items() if case not in judged}
+
+    common = dict.fromkeys(COMMON, COMMON)
+    for title, tables in (
+        ("as it is", common),
+        ("fitted", common | dict.fromkeys(FITTED, vars(costs))),
+    ):
+        fit(tables, seen, device)
+        print(
+            f"{title}: off by {error(judged, device):.1%}; choices lose {regret(judged, device):.1%}"
+        )
+    text = (path := Path(costs.__file__)).read_text()
+    for name in FITTED:
+        line = f"{name} = {float(f'{getattr(costs, name):.2g}')}"
+        text = re.sub(rf"^{name} = \S+", line, text, flags=re.MULTILINE)
+        print(line)
+    if options.write:
+        path.write_text(text)
+
+
+if __name__ == "__main__":
+    main()
