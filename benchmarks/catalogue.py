@@ -35,8 +35,19 @@ JOINLESS = {
 
 SIZES = SUITE | OTHERS | JOINLESS
 
+# With trained weights, from fetch.py, each with the height and width of its input.
+TRAINED = {
+    "densenet121": (224, 224),
+    "resnet50": (224, 224),
+    "resnet18": (224, 224),
+    "mobilenet_v3": (224, 224),
+    "mobilenet_v4": (224, 224),
+    "ocr_detector": (320, 640),
+    "dinov2": (224, 224),
+}
+
 
 def chosen(names):
     """Networks by their own names, or by those of their sets. No name means the suite."""
-    sets = {"suite": SUITE, "others": OTHERS, "joinless": JOINLESS}
+    sets = {"suite": SUITE, "others": OTHERS, "joinless": JOINLESS, "trained": TRAINED}
     return [one for name in names or ["suite"] for one in sets.get(name, [name])]

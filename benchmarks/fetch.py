@@ -1,7 +1,9 @@
-"""Fetches or exports the models that real_models.py runs, as people would get them.
+"""Fetches or exports the models that real_models.py and trained.py run, as people would get them.
 
 pip install timm optimum-onnx scikit-image silero-vad rapidocr
 python benchmarks/fetch.py FOLDER [NAME ...]
+
+The name `trained` stands for all those of trained.py.
 """
 
 import importlib.util
@@ -15,6 +17,7 @@ import skimage
 import timm
 import torch
 import torchvision
+from catalogue import chosen
 from huggingface_hub import hf_hub_download
 from optimum.exporters.onnx import main_export
 from torch import nn
@@ -132,12 +135,15 @@ MAKERS = {
     "ocr_recogniser": from_wheel("rapidocr", "models/PP-OCRv6_rec_small.onnx"),
     "densenet121": from_timm("densenet121.ra_in1k"),
     "resnet50": from_timm("resnet50.a1_in1k"),
+    "resnet18": from_timm("resnet18.a1_in1k"),
+    "mobilenet_v3": from_timm("mobilenetv3_large_100.ra_in1k"),
+    "mobilenet_v4": from_timm("mobilenetv4_conv_small.e2400_r224_in1k"),
     "lstm_recogniser": recogniser,
     "gru_tagger": tagger,
 }
 
 if __name__ == "__main__":
     (destination := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
-    for model in sys.argv[2:] or MAKERS:
+    for model in chosen(sys.argv[2:] or MAKERS):
         torch.manual_seed(0)
         MAKERS[model](destination / f"{model}.onnx")

@@ -13,6 +13,7 @@ import math
 import pickle
 import re
 import statistics
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -107,7 +108,7 @@ def predicted(layer, choice, device):
 
 
 def timed(layers, backend, random):
-    """In seconds, for each layer and choice. A step before each makes its input, as in a network."""
+    """In seconds, for each layer and choice. The step before makes its input, as in a network."""
     context, cases = new_context(backend.target, PackedWeights()), {}
     for layer in layers:
         work = convolution(layer)
@@ -129,31 +130,42 @@ def timed(layers, backend, random):
     return {case: seconds[id(own[-1])] for case, own in cases.items()}
 
 
-def error(timings, device):
-    """The mean of the absolute logarithm of predicted over measured."""
-    ratios = (predicted(*case, device) / cycles for case, cycles in timings.items())
-    return statistics.fmean(abs(math.log(ratio)) for ratio in ratios)
+def by_layer(timings):
+    """For each layer, the cycles of each choice."""
+    layers = defaultdict(dict)
+    for (layer, choice), cycles in timings.items():
+        layers[layer][choice] = cycles
+    return layers
 
 
-def regret(timings, device):
+def error(layers, device):
+    """In the logarithm of time. What all of a layer's choices share counts for less."""
+    total = 0
+    for layer, own in layers.items():
+        misses = [math.log(predicted(layer, one, device) / cycles) for one, cycles in own.items()]
+        shared = statistics.median(misses)
+        total += statistics.fmean(abs(miss - shared) for miss in misses) + abs(shared) / 4
+    return total / len(layers)
+
+
+def regret(layers, device):
     """How much longer the choice with the least predicted time takes than the best one."""
-    ratios = []
-    for layer in {layer for layer, _ in timings}:
-        own = {choice: cycles for (one, choice), cycles in timings.items() if one == layer}
-        chosen = min(own, key=lambda choice: predicted(layer, choice, device))
-        ratios.append(own[chosen] / min(own.values()))
+    ratios = (
+        own[min(own, key=lambda one: predicted(layer, one, device))] / min(own.values())
+        for layer, own in layers.items()
+    )
     return statistics.geometric_mean(ratios) - 1
 
 
-def fit(tables, timings, device):
+def fit(tables, layers, device):
     """Changes one constant at a time by a shrinking factor, for as long as that helps."""
-    least = error(timings, device)
+    least = error(layers, device)
     for factor in (2, 1.5, 1.5, 1.2, 1.2, 1.2, 1.1, 1.1, 1.05, 1.05):
         for name, table in tables.items():
             for change in (factor, 1 / factor):
                 while True:
                     table[name] *= change
-                    if (found := error(timings, device)) > least - 1e-4:
+                    if (found := error(layers, device)) > least - 1e-4:
                         table[name] /= change
                         break
                     least = found
@@ -164,6 +176,7 @@ def main():
     for name, default in (("layers", 240), ("threads", 2), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--keep", type=Path)
+    parser.add_argument("--no-fit", action="store_true", help="only add timings to the file")
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
     backend, random = CpuBackend(options.threads), np.random.default_rng(options.seed)
@@ -179,9 +192,10 @@ def main():
         timings |= {case: seconds * hertz for case, seconds in found.items()}
     if options.keep:
         options.keep.write_bytes(pickle.dumps(timings))
-    unseen = sorted({layer for layer, _ in timings})[::4]
-    judged = {case: cycles for case, cycles in timings.items() if case[0] in unseen}
-    seen = {case: cycles for case, cycles in timings.items() if case not in judged}
+    if options.no_fit:
+        return
+    seen = by_layer(timings)
+    judged = {layer: seen.pop(layer) for layer in sorted(seen)[::4]}
 
     common = dict.fromkeys(COMMON, COMMON)
     for title, tables in (
@@ -189,9 +203,8 @@ def main():
         ("fitted", common | dict.fromkeys(FITTED, vars(costs))),
     ):
         fit(tables, seen, device)
-        print(
-            f"{title}: off by {error(judged, device):.1%}; choices lose {regret(judged, device):.1%}"
-        )
+        missed, lost = error(judged, device), regret(judged, device)
+        print(f"{title}: off by {missed:.1%}; its choices lose {lost:.1%}")
     text = (path := Path(costs.__file__)).read_text()
     for name in FITTED:
         line = f"{name} = {float(f'{getattr(costs, name):.2g}')}"

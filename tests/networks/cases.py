@@ -22,6 +22,42 @@ def convolution(shape, outputs, window, op="Conv", before=(), after=(), **attrib
     return model_of(nodes, inputs, f"t{len(steps)}", constants), inputs
 
 
+def channels_last(shape, outputs, window, **attributes):
+    """A first layer that reads an image whose channels are innermost."""
+    nodes = [node("Transpose", "x", "t", perm=[0, 3, 1, 2]), node("Conv", "t w", "y", **attributes)]
+    inputs = {"x": normal(*shape)}
+    return model_of(nodes, inputs, "y", {"w": weights(outputs, shape[3], *window)}), inputs
+
+
+def after_relu(shape, outputs, window, after=(), **attributes):
+    """The ReLU is the epilogue of a layer before, and leaves more zeros from row to row."""
+    nodes = [
+        node("MaxPool", "x", "p", kernel_shape=[1, 1]),
+        node("Relu", "p", "t0"),
+        node("Conv", "t0 w b", "t1", **attributes),
+        *(node(op, f"t{n} {rest}", f"t{n + 1}") for n, (op, rest) in enumerate(after, 1)),
+    ]
+    inputs = {"x": normal(*shape) + np.linspace(3, -4, shape[2], dtype=np.float32)[:, None]}
+    constants = {"w": weights(outputs, shape[1], *window), "b": normal(outputs)}
+    return model_of(nodes, inputs, f"t{len(after) + 1}", constants), inputs
+
+
+def siblings(shape, widths, window, **attributes):
+    """Convolutions of one tensor, each of which another convolution reads."""
+    nodes, constants = [], {}
+    for n, width in enumerate(widths):
+        nodes += [
+            node("Conv", f"x w{n}" + f" b{n}" * (n % 2), f"c{n}", **attributes),
+            node("Relu", f"c{n}", f"r{n}"),
+            node("Conv", f"r{n} v{n}", f"y{n}"),
+        ]
+        constants[f"w{n}"] = weights(width, shape[1], *window, seed=n)
+        constants |= {f"b{n}": normal(width, seed=n), f"v{n}": weights(8, width, 1, 1, seed=n)}
+    nodes.append(node("Sum", " ".join(f"y{n}" for n in range(len(widths))), "y"))
+    inputs = {"x": normal(*shape)}
+    return model_of(nodes, inputs, "y", constants), inputs
+
+
 def single(op, inputs, constants=None, outputs="y", opset=21, **attributes):
     """One node. `inputs` and `constants` are by name, and the node takes them in name order."""
     inputs = {
@@ -62,6 +98,26 @@ CASES = {
     "first layer": convolution((2, 3, 21, 18), 20, (7, 7), strides=[2, 2], pads=[3, 3, 3, 3]),
     "first layer, normalised": convolution((1, 3, 9, 9), 16, (3, 3), before=NORM, pads=ONES),
     "first layer, even": convolution((2, 3, 44, 38), 48, (7, 6), strides=[2, 2], pads=[3, 2, 3, 1]),
+    "first layer, long rows": convolution(
+        (2, 3, 7, 431), 83, (3, 3), after=[("Relu",)], strides=[2, 2], pads=ONES
+    ),
+    "first layer, dilated": convolution(
+        (1, 4, 6, 37), 4, (2, 3), after=[("Add", "x")], dilations=[2, 20], pads=[0, 21, 2, 19]
+    ),
+    "first layer, channels last": channels_last(
+        (2, 5, 61, 3), 24, (3, 5), strides=[1, 2], pads=ONES
+    ),
+    "few outputs": convolution((2, 38, 9, 11), 7, (3, 3), strides=[2, 2], pads=ONES),
+    "few outputs, grouped": convolution((1, 36, 5, 7), 66, (1, 1), after=[("Relu",)], group=2),
+    "3x3, few outputs": convolution((1, 37, 30, 33), 21, (3, 3), pads=ONES),
+    "siblings": siblings((2, 19, 9, 11), (32, 16, 21, 48), (1, 1)),
+    "siblings, 3x3": siblings((1, 16, 12, 12), (16, 32), (3, 3), pads=ONES),
+    "sparse": after_relu((2, 150, 15, 13), 243, (1, 1), after=[("Relu", "")]),
+    "sparse, one chunk": after_relu((1, 27, 23, 21), 128, (1, 1)),
+    "sparse, residual": after_relu((1, 192, 15, 15), 192, (1, 1), after=[("Add", "t0")]),
+    "sparse, strided": after_relu((1, 70, 21, 19), 128, (3, 3), strides=[2, 2], pads=ONES),
+    "sparse, small map": after_relu((1, 256, 5, 5), 257, (3, 3), pads=ONES),
+    "sparse with prologue": convolution((1, 203, 15, 15), 125, (1, 1), before=NORM),
     "one channel": convolution((1, 1, 5, 30), 1, (1, 3)),
     "pointwise": convolution((3, 37, 5, 7), 83, (1, 1), after=[("Relu",)]),
     "pointwise, wide": convolution((1, 600, 3, 3), 320, (1, 1), after=[("Sigmoid",)]),

@@ -98,7 +98,19 @@ def test_the_cases_reach_every_method():
     assert {method.transforms_weights for method in methods} == {False, True}
 
 
-SAMPLE = ("first layer", "pointwise with prologue", "3x3", "depthwise", "softmax", "linear", "tile")
+SAMPLE = (
+    "first layer",
+    "first layer, long rows",
+    "few outputs",
+    "sparse",
+    "sparse with prologue",
+    "pointwise with prologue",
+    "3x3",
+    "depthwise",
+    "softmax",
+    "linear",
+    "tile",
+)
 
 
 def test_compiles_for_neon():

@@ -1,44 +1,35 @@
-"""Finds the convolutions that read what a ReLU made, about half of which is zero."""
+"""Finds the convolutions that read what a ReLU made, about half of which is zero.
+
+It is only a hint, so a wrong one costs a little time and changes no result.
+"""
 
 from __future__ import annotations
 
+import functools
+
 from abut.ir.control import Block, leaves
-from abut.ir.formula import Term
+from abut.ir.formula import Formula, Term
 from abut.ir.operations import Chain, Compute, Convolution, Copy, Operation, Sweep
 from abut.ir.sizes import all_always
 from abut.ir.view import Buffer, View
 
-_KEEPING = frozenset({"same", "cast", "quick_cast", "at_most"})  # the zeros of their first operand
-
 
 def mark_sparse(program: Block[Operation]) -> None:
-    """A buffer counts as sparse if its last writer's part is. A wrong guess costs only time."""
+    """A buffer with several writers is taken to be like the part that was written last."""
     sparse: dict[Buffer, bool] = {}
 
-    def gives_zeros(chain: Chain, passing: bool) -> bool:
-        def of(term: Term, slots: list[bool]) -> bool:
-            if term.function in ("at_least", "maximum"):
-                return any(slot in zeros for slot in term.slots)
-            if term.function == "multiply":
-                return any(slots[slot] for slot in term.slots)
-            return term.function in _KEEPING and slots[term.slots[0]]
-
-        formula = chain.formula
-        zeros = [
-            slot
-            for slot, term in enumerate(formula.terms, formula.arity)
-            if term.function == "literal" and term.literal == 0
-        ] + [slot for slot, operand in enumerate(chain.operands, 1) if _is_zero(operand)]
-        given = (sparse.get(operand.buffer, False) for operand in chain.operands)
-        return formula.evaluate([passing, *given], of)[-1]
+    def through(chain: Chain, passing: bool) -> bool:
+        given = (passing, *(sparse.get(operand.buffer, False) for operand in chain.operands))
+        return _gives_zeros(chain.formula, given, tuple(map(_is_zero, chain.operands)))
 
     for work in leaves(program):
         if isinstance(work, Compute):
-            passing = gives_zeros(work.before, sparse.get(work.source.buffer, False))
+            passing = through(work.before, sparse.get(work.source.buffer, False))
             if isinstance(work, Convolution):
                 work.is_sparse = passing
+            # Sums and maxima of several values are seldom zero.
             keeps = isinstance(work, Sweep) and all_always(work.source.shape, work.target.shape)
-            sparse[work.target.buffer] = gives_zeros(work.after, passing and keeps)
+            sparse[work.target.buffer] = through(work.after, passing and keeps)
         elif isinstance(work, Copy) and work.moves:
             sparse[work.target.buffer] = any(sparse.get(x.buffer) for x in work.sources())
 
@@ -46,3 +37,24 @@ def mark_sparse(program: Block[Operation]) -> None:
 def _is_zero(view: View) -> bool:
     is_single = view.is_constant and view.buffer.nbytes == view.dtype.itemsize
     return is_single and not view.buffer.constant.any()
+
+
+@functools.lru_cache(1024)
+def _gives_zeros(formula: Formula, inputs: tuple[bool, ...], is_zero: tuple[bool, ...]) -> bool:
+    """`inputs` says which are sparse, and `is_zero` which of the operands are that number."""
+    terms = enumerate(formula.terms, formula.arity)
+    literals = {slot: term.literal for slot, term in terms if term.function == "literal"}
+    zeros = {slot for slot, literal in literals.items() if literal == 0}
+    zeros.update(slot for slot, flag in enumerate(is_zero, 1) if flag)
+
+    def of(term: Term, slots: list[bool]) -> bool:
+        match term.function:
+            case "at_least" | "maximum":
+                return not zeros.isdisjoint(term.slots)
+            case "multiply":
+                return any(slots[slot] for slot in term.slots)
+            case "at_most":  # a literal bound is a hard sigmoid's, which cuts off only its tails
+                return slots[term.slots[0]] and term.slots[1] not in literals
+        return term.function in ("same", "cast") and slots[term.slots[0]]
+
+    return formula.evaluate(inputs, of)[-1]

@@ -13,7 +13,7 @@ from abut.compute.costs import cpu as costs
 from abut.compute.product.direct import sparse_speed
 from abut.compute.product.panels import Paneled, held_panels, packed
 from abut.compute.product.reshaping import is_dilated
-from abut.compute.product.sharing import Product, odd_lines, share
+from abut.compute.product.sharing import Product, odd_lines, paired_vectors, share
 from abut.compute.product.tile import MOST_ROWS
 from abut.compute.winograd.kernel import CHUNK, TILE_HEIGHTS, UNROLL, Method, winograd
 from abut.compute.winograd.patches import (
@@ -77,7 +77,9 @@ def _cycles(work: Convolution, method: Method | None, device: Target, speed: flo
     # Threads that cannot have outputs of their own share the rows, and each reads every weight.
     sharers = ceil_divide(device.threads, groups * ceil_divide(results, 2))
     vectors = channels * results  # of weights, for one point
-    working = round_up(rows, 2 * sharers) * points * vectors / costs.PRODUCTS_PER_CYCLE
+    paired = 0 if method and method.transforms_weights else paired_vectors(outputs, device)
+    products = round_up(rows, 2 * sharers) * points * channels * (paired / 2 or results)
+    working = products / costs.PRODUCTS_PER_CYCLE
     working /= speed if method is None else 1
     transforms = (
         0.0 if method is None else rows * points * (inputs + results) * costs.TRANSFORM_CYCLES
