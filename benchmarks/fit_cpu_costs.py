@@ -26,6 +26,7 @@ from abut.compute.lowering import new_context
 from abut.compute.map.lowering import lower_sweep
 from abut.compute.packing import PackedWeights
 from abut.compute.peaks import measure_peaks
+from abut.compute.product import sharing
 from abut.compute.product.direct import dense_product, lower_direct
 from abut.compute.product.reshaping import with_long_rows
 from abut.compute.product.sharing import Sharing, dense_cuts, dense_cycles
@@ -42,7 +43,10 @@ FITTED = (
     "PIXEL_CYCLES",
     "PARTIAL_CYCLES",
     "MASK_CYCLES",
-    "TRANSFORM_CYCLES",
+    "INPUT_CYCLES",
+    "SPILL_CYCLES",
+    "OUTPUT_CYCLES",
+    "UNHIDDEN_SHARE",
     "WEIGHT_CYCLES",
     "MEMORY_BYTES_PER_CYCLE",
 )
@@ -61,19 +65,19 @@ class Layer(NamedTuple):
 def random_layer(random):
     while True:
         side, channels, outputs = np.exp(
-            random.uniform(np.log([6, 24, 16]), np.log([80, 1200, 1200]))
+            random.uniform(np.log([6, 8, 12]), np.log([160, 1200, 1200]))
         )
-        window = int(random.choice([1, 3]))
-        layer = Layer(int(side), int(channels) // 8 * 8, int(outputs) // 8 * 8, window)
+        window = int(random.choice([1, 1, 1, 2, 3, 3, 3, 3, 5]))
+        layer = Layer(int(side), int(channels) // 4 * 4, int(outputs) // 4 * 4, window)
         weights = channels * outputs * window**2
-        if 2e6 < side**2 * weights < 4e8 and weights < 2.5e6:
+        if 2e6 < side**2 * weights < 4e8 and max(weights, side**2 * (channels + outputs)) < 2.5e6:
             return layer
 
 
 @functools.cache
 def convolution(layer):
     side, channels, outputs, size = layer
-    window = Window(size, before=size // 2, after=size // 2)
+    window = Window(size, before=size // 2, after=(size - 1) // 2)
     return with_long_rows(
         Convolution(
             source=View.dense((1, side, side, 1, channels), FLOAT32),
@@ -141,6 +145,7 @@ def by_layer(timings):
 def error(layers, device):
     """In the logarithm of time. What all of a layer's choices share counts for less."""
     total = 0
+    sharing._choose.cache_clear()  # it has the choices of other constants
     for layer, own in layers.items():
         misses = [math.log(predicted(layer, one, device) / cycles) for one, cycles in own.items()]
         shared = statistics.median(misses)

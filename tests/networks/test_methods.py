@@ -31,7 +31,7 @@ def run_with(model, inputs, is_sparse, **options):
     """With the sparse kernel or the dense one, and never with Winograd."""
     with (
         mock.patch.object(costs, "SPARSE_COST", 0 if is_sparse else np.inf),
-        mock.patch("abut.compute.product.direct.least_cycles", return_value=1e9),
+        mock.patch("abut.compute.product.direct.best_cut", return_value=(1e9, None)),
         mock.patch("abut.compute.product.lowering.choose_method", return_value=None),
     ):
         loaded = abut.load(model, **options)

@@ -6,15 +6,18 @@ PRODUCT_LATENCY = 4
 LEAST_BYTES_PER_CYCLE = 4  # from memory, for one of many threads
 
 # Fitted to timings of random layers by benchmarks/fit_cpu_costs.py.
-LOAD_CYCLES = 0.1  # what a load adds to a register tile, beside the products that hide it
-BROADCAST_CYCLES = 1.0  # to load one element into every lane
-FETCH_CYCLES_PER_BYTE = 0.03  # what prefetching leaves of the wait for another cache
-PIXEL_CYCLES = 0.1  # to fetch one channel of a pixel that another core may have made
-PARTIAL_CYCLES = 3.0  # to put one vector of a sparse tile's sums away, and fetch it again
-MASK_CYCLES = 2.0  # to find the zeros in one vector
-TRANSFORM_CYCLES = 4.0  # of Winograd, for one vector at one point, in or out
+LOAD_CYCLES = 0.0042  # what a load adds to a register tile, beside the products that hide it
+BROADCAST_CYCLES = 0.56  # to load one element into every lane
+FETCH_CYCLES_PER_BYTE = 0.02  # what prefetching leaves of the wait for another cache
+PIXEL_CYCLES = 0.013  # to fetch one channel of a pixel that another core may have made
+PARTIAL_CYCLES = 4.0  # to put one vector of a sparse tile's sums away, and fetch it again
+MASK_CYCLES = 2.4  # to find the zeros in one vector
+INPUT_CYCLES = 4.4  # of Winograd's input transform, for one vector at one point
+SPILL_CYCLES = 8.0  # more, where a core's cache cannot hold its results
+OUTPUT_CYCLES = 4.3  # of the output transform
 WEIGHT_CYCLES = 4.0  # to transform one vector of weights for one point
-MEMORY_BYTES_PER_CYCLE = 12.0  # for all threads together; weights seldom stay in any cache
+MEMORY_BYTES_PER_CYCLE = 18.0  # for all threads together; weights seldom stay in any cache
+UNHIDDEN_SHARE = 0.95  # of the shorter of multiplying and fetching, which the longer does not hide
 
 # What is assumed of data. Trained networks mostly have fewer values, and untrained ones more.
 DENSITY = 0.5  # the share of a ReLU's results that are not zero
@@ -34,6 +37,7 @@ SPARSE_BLOCK = 256  # pixels, whose unfinished sums have to stay there too
 WINOGRAD_BLOCKS = 12, 24, 36  # patches: the fewest and the most beside cached weights; without
 FEW_TILES = 8  # of an open number of rows, which stay in one block
 WIDENING_ROWS = 32  # from which a task widens 16-bit weights once, instead of in each tile
+SCRATCH_SHARE = 0.5  # of a core's cache, that a block's transformed inputs can count on
 CHUNK_SHARE = 0.75  # of the first cache, for the weights that sparse tiles read
 
 # Pools.

@@ -16,7 +16,7 @@ from abut.compute.product.reshaping import (
     is_dilated,
     is_pointwise,
 )
-from abut.compute.product.sharing import Product, Sharing, least_cycles, odd_lines, share
+from abut.compute.product.sharing import Product, Sharing, best_cut, odd_lines, share
 from abut.compute.product.sparse import can_skip, is_finite, least_sparse_cycles, share_sparse
 from abut.compute.product.sparse_kernel import convolve_sparse
 from abut.compute.product.tables import TABLE_SLACK
@@ -110,7 +110,7 @@ def sparse_speed(device: Target, work: Convolution) -> float:
     """How many times as fast it is likely to be if it skips zeros, or 1 if that is not worth it."""
     if not (work.is_sparse and can_skip(device, work)):
         return 1
-    speed = least_cycles(dense_product(device, work), device) / least_sparse_cycles(device, work)
+    speed = best_cut(dense_product(device, work), device)[0] / least_sparse_cycles(device, work)
     return speed if speed > costs.SPARSE_COST else 1
 
 

@@ -21,6 +21,16 @@ def is_dilated(work: Convolution) -> bool:
     return work.windows[0].dilation > 1 or work.windows[1].dilation > 1
 
 
+def unpadded_share(work: Convolution) -> float:
+    """Roughly, of the taps: those that do not fall on padding."""
+    share = 1.0
+    for window, extent in zip(work.windows, work.source.shape[1:3], strict=True):
+        before, size = max(mean(window.before), 0), mean(window.size)
+        padded = before * (before / mean(window.dilation) + 1) / size  # in rows of the source
+        share *= max(1 - padded / max(mean(extent), 1), 1 / size)
+    return share
+
+
 def has_adjacent_groups(work: Convolution) -> bool:
     """Whether the groups' channels make one axis in every view, and a dense one in the target."""
     views = (work.source, work.target, *work.before.operands, *work.after.operands)

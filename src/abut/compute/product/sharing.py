@@ -72,10 +72,11 @@ def share(product: Product, device: Target, held: Sequence[Panels] = ()) -> Shar
     return Sharing(panels, block, grid)
 
 
-def least_cycles(product: Product, device: Target) -> float:
-    """Of the best cut, at the typical sizes."""
+def best_cut(product: Product, device: Target) -> tuple[float, Sharing]:
+    """At the typical sizes, after its cycles."""
     usual = _typical(product)
-    return dense_cycles(usual, device, _cut(usual, device, *_choose(usual, device, ())))
+    cut = _cut(usual, device, *_choose(usual, device, ()))
+    return dense_cycles(usual, device, cut), cut
 
 
 def _typical(product: Product) -> Product:

@@ -10,7 +10,7 @@ import numpy as np
 
 from abut.compute.costs import cpu as costs
 from abut.compute.halves import pieces
-from abut.compute.product.reshaping import is_dilated
+from abut.compute.product.reshaping import is_dilated, unpadded_share
 from abut.compute.product.sharing import (
     Sharing,
     cheapest,
@@ -22,7 +22,7 @@ from abut.compute.product.sparse_kernel import MASK_BITS, sparse_heights
 from abut.compute.product.tile import LINE, Panels, tile_cycles
 from abut.interop.store import release
 from abut.ir.operations import Convolution
-from abut.ir.sizes import always, derived, mean, typical
+from abut.ir.sizes import always, derived, typical
 from abut.ir.spec import FLOAT32, ceil_divide, round_up
 from abut.ir.target import Target
 from abut.ir.view import View
@@ -61,10 +61,7 @@ def is_finite(weights: View) -> bool:
 def least_sparse_cycles(device: Target, work: Convolution) -> float:
     """Of the best cut, with as many zeros as are usual."""
     rows, density = typical(math.prod(work.target.shape[:3])), costs.DENSITY
-    if not is_dilated(work):  # else the dense kernel skips padding too
-        for window, extent in zip(work.windows, work.source.shape[1:3], strict=True):
-            padded = mean(window.before) * (mean(window.before) + 1) / window.size
-            density *= max(1 - padded / mean(extent), 0.5)
+    density *= 1 if is_dilated(work) else unpadded_share(work)  # else the dense kernel skips it too
     channels, outputs = work.weights.shape[3:]
     choice = _choose(rows, channels, outputs, device, ())
     return sparse_cycles(density, device, _cut(rows, outputs, *choice))

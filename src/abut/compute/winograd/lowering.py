@@ -10,10 +10,10 @@ import numpy as np
 
 from abut.compute.context import Context, fuse, traffic, zeros
 from abut.compute.costs import cpu as costs
-from abut.compute.product.direct import sparse_speed
+from abut.compute.product.direct import dense_product, sparse_speed
 from abut.compute.product.panels import Paneled, held_panels, packed
-from abut.compute.product.reshaping import is_dilated
-from abut.compute.product.sharing import Product, odd_lines, paired_vectors, share
+from abut.compute.product.reshaping import is_dilated, unpadded_share
+from abut.compute.product.sharing import Product, best_cut, odd_lines, share
 from abut.compute.product.tile import MOST_ROWS
 from abut.compute.winograd.kernel import CHUNK, TILE_HEIGHTS, UNROLL, Method, winograd
 from abut.compute.winograd.patches import (
@@ -23,7 +23,7 @@ from abut.compute.winograd.patches import (
     without_group,
 )
 from abut.ir.operations import Convolution
-from abut.ir.sizes import mean, typical
+from abut.ir.sizes import mean
 from abut.ir.spec import Array, ceil_divide, round_up
 from abut.ir.step import Step
 from abut.ir.target import Target
@@ -67,31 +67,43 @@ def _cycles(work: Convolution, method: Method | None, device: Target, speed: flo
     """For one group, summed over the threads. Skipping zeros gives direct convolution `speed`."""
     groups, height, width, channels, outputs = work.weights.shape
     inputs, results = ceil_divide(channels, device.lanes), ceil_divide(outputs, device.lanes)
-    rows, points = typical(math.prod(work.target.shape[:3])), height * width
-    if method is None and is_dilated(work):  # it skips most of the taps that fall on padding
-        for window, extent in zip(work.windows, work.source.shape[1:3], strict=True):
-            rows -= int(rows * min(mean(window.before) / 2 / mean(extent), 1 - 1 / window.size))
-    if method is not None:
-        rows = typical(work.target.shape[0] * math.prod(patches_per_image(work, method.patch)))
-        points = method.patch.points
+    points, vectors = height * width, channels * results  # of weights, for one point
+    product = dense_product(device, work) if method is None else _product(work, method, device)
+    working, (_, block, (blocks, _, _)) = best_cut(product, device)
+    working *= channels * device.threads / groups
+    if method is None:
+        working *= points / speed * (unpadded_share(work) if is_dilated(work) else 1)
+        others = 0.0
+    else:
+        working *= method.patch.points
+        cells = mean(product.rows) * method.patch.points
+        scratch = block * method.patch.points * inputs * device.vector_bytes
+        spilled = max(1 - device.core_cache * costs.SCRATCH_SHARE / scratch, 0)
+        others = cells * (results * costs.OUTPUT_CYCLES + inputs * spilled * costs.SPILL_CYCLES)
+        if method.transforms_weights:
+            others += blocks * method.patch.points * vectors * costs.WEIGHT_CYCLES
+        else:
+            points = method.patch.points
+    rate = max(costs.MEMORY_BYTES_PER_CYCLE / device.threads, costs.LEAST_BYTES_PER_CYCLE)
     # Threads that cannot have outputs of their own share the rows, and each reads every weight.
     sharers = ceil_divide(device.threads, groups * ceil_divide(results, 2))
-    vectors = channels * results  # of weights, for one point
-    paired = 0 if method and method.transforms_weights else paired_vectors(outputs, device)
-    products = round_up(rows, 2 * sharers) * points * channels * (paired / 2 or results)
-    working = products / costs.PRODUCTS_PER_CYCLE
-    working /= speed if method is None else 1
-    transforms = (
-        0.0 if method is None else rows * points * (inputs + results) * costs.TRANSFORM_CYCLES
-    )
-    if method is not None and method.transforms_weights:
-        blocks = max(ceil_divide(rows, costs.WINOGRAD_BLOCKS[-1]), sharers)
-        transforms += blocks * points * vectors * costs.WEIGHT_CYCLES
-        points = height * width
-    rate = max(costs.MEMORY_BYTES_PER_CYCLE / device.threads, costs.LEAST_BYTES_PER_CYCLE)
     rate = min(rate, costs.MEMORY_BYTES_PER_CYCLE / sharers)
     fetching = points * vectors * device.vector_bytes / rate
-    return max(working, fetching) + min(working, fetching) / 4 + transforms
+    return max(working, fetching) + min(working, fetching) * costs.UNHIDDEN_SHARE + others
+
+
+def _product(work: Convolution, method: Method, device: Target) -> Product:
+    """The matrix product of one point."""
+    (groups, _, _, channels, outputs), patch, lanes = work.weights.shape, method.patch, device.lanes
+    patches = work.target.shape[0] * math.prod(patches_per_image(work, patch))
+    # A block shares a core's cache with the weights if they fit. If they do not, it has to be
+    # large enough for the products to hide the time that the weights take to arrive.
+    patch_bytes = patch.points * (round_up(channels, lanes) + min(outputs, 4 * lanes)) * 4
+    room = device.core_cache * 3 // 4 - patch.points * groups * channels * outputs * 4
+    fewest, usual, largest = costs.WINOGRAD_BLOCKS
+    most = min(room // patch_bytes, usual) if room >= fewest * patch_bytes else largest
+    row_cycles, can_pair = costs.INPUT_CYCLES / lanes, not method.transforms_weights
+    return Product(patches, groups, outputs, most, row_cycles, TILE_HEIGHTS, can_pair)
 
 
 def _arranged(method: Method, weights: Array) -> Array:
@@ -107,24 +119,7 @@ def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
     device, lanes, patch = context.device, context.device.lanes, method.patch
     source, target = without_group(work.source), without_group(work.target)
     groups, height, width, channels, outputs = work.weights.shape
-    per_image = patches_per_image(work, patch)
-    patches = target.shape[0] * math.prod(per_image)
-
-    # A block shares a core's cache with the weights if they fit. If they do not, it has to be
-    # large enough for the products to hide the time that the weights take to arrive.
-    patch_bytes = patch.points * (round_up(channels, lanes) + min(outputs, 4 * lanes)) * 4
-    room = device.core_cache * 3 // 4 - patch.points * groups * channels * outputs * 4
-    fewest, usual, largest = costs.WINOGRAD_BLOCKS
-    most = min(room // patch_bytes, usual) if room >= fewest * patch_bytes else largest
-    product = Product(
-        patches,
-        groups,
-        outputs,
-        most,
-        costs.TRANSFORM_CYCLES / lanes,
-        TILE_HEIGHTS,
-        not method.transforms_weights,
-    )
+    product = _product(work, method, device)
     panels, block, grid = share(
         product, device, held_panels(context, work.weights).get(_form(method), ())
     )
@@ -148,8 +143,8 @@ def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
                 "weights": weights,
                 "zeros": zeros(groups * channels * 4),
                 "padding": (work.windows[0].before, work.windows[1].before),
-                "patches": patches,
-                "patches_per_image": per_image,
+                "patches": product.rows,
+                "patches_per_image": patches_per_image(work, patch),
                 "block": block,
                 "weight_pitch": weight_pitch,
                 "depth": round_up(channels, UNROLL),
