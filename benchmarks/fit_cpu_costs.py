@@ -41,17 +41,18 @@ FITTED = (
     "BROADCAST_CYCLES",
     "FETCH_CYCLES_PER_BYTE",
     "PIXEL_CYCLES",
+    "CHUNK_CYCLES_PER_BYTE",
     "PARTIAL_CYCLES",
     "MASK_CYCLES",
     "INPUT_CYCLES",
     "SPILL_CYCLES",
     "OUTPUT_CYCLES",
-    "UNHIDDEN_SHARE",
     "WEIGHT_CYCLES",
     "MEMORY_BYTES_PER_CYCLE",
 )
 # What every method has to do alike, so that lowering has no need of it.
 COMMON = {"step": 3000.0, "result": 1.0}
+LEAST_GAIN = 1.5e-3  # or a constant that the timings hardly feel would drift with their noise
 TOGETHER = 6  # layers in one program, whose weights push each other out of the cores' caches
 
 
@@ -143,14 +144,18 @@ def by_layer(timings):
 
 
 def error(layers, device):
-    """In the logarithm of time. What all of a layer's choices share counts for less."""
-    total = 0
+    """In the logarithm of time, between the choices that are near the best one.
+
+    What they share decides nothing, and counts for little. Long layers count for more.
+    """
     sharing._choose.cache_clear()  # it has the choices of other constants
-    for layer, own in layers.items():
-        misses = [math.log(predicted(layer, one, device) / cycles) for one, cycles in own.items()]
+    errors, bests = [], [min(own.values()) for own in layers.values()]
+    for (layer, own), best in zip(layers.items(), bests, strict=True):
+        near = {one: cycles for one, cycles in own.items() if cycles < 1.5 * best}
+        misses = [math.log(predicted(layer, one, device) / cycles) for one, cycles in near.items()]
         shared = statistics.median(misses)
-        total += statistics.fmean(abs(miss - shared) for miss in misses) + abs(shared) / 4
-    return total / len(layers)
+        errors.append(statistics.fmean(abs(miss - shared) for miss in misses) + abs(shared) / 10)
+    return np.average(errors, weights=np.sqrt(bests))
 
 
 def regret(layers, device):
@@ -170,7 +175,7 @@ def fit(tables, layers, device):
             for change in (factor, 1 / factor):
                 while True:
                     table[name] *= change
-                    if (found := error(layers, device)) > least - 1e-4:
+                    if (found := error(layers, device)) > least - LEAST_GAIN * math.log(factor):
                         table[name] /= change
                         break
                     least = found

@@ -4,20 +4,21 @@
 PRODUCTS_PER_CYCLE = 2  # vector multiply-adds, and as many vector loads
 PRODUCT_LATENCY = 4
 LEAST_BYTES_PER_CYCLE = 4  # from memory, for one of many threads
+UNHIDDEN_SHARE = 0.25  # of the shorter of multiplying and fetching, which the longer does not hide
 
 # Fitted to timings of random layers by benchmarks/fit_cpu_costs.py.
-LOAD_CYCLES = 0.0042  # what a load adds to a register tile, beside the products that hide it
-BROADCAST_CYCLES = 0.56  # to load one element into every lane
-FETCH_CYCLES_PER_BYTE = 0.02  # what prefetching leaves of the wait for another cache
-PIXEL_CYCLES = 0.013  # to fetch one channel of a pixel that another core may have made
-PARTIAL_CYCLES = 4.0  # to put one vector of a sparse tile's sums away, and fetch it again
-MASK_CYCLES = 2.4  # to find the zeros in one vector
-INPUT_CYCLES = 4.4  # of Winograd's input transform, for one vector at one point
-SPILL_CYCLES = 8.0  # more, where a core's cache cannot hold its results
-OUTPUT_CYCLES = 4.3  # of the output transform
+LOAD_CYCLES = 0.05  # what a load adds to a register tile, beside the products that hide it
+BROADCAST_CYCLES = 0.6  # to load one element into every lane
+FETCH_CYCLES_PER_BYTE = 0.023  # what prefetching leaves of the wait for another cache
+CHUNK_CYCLES_PER_BYTE = 0.03  # what sparse tiles wait on top of that, for a chunk of weights
+PIXEL_CYCLES = 0.1  # to fetch one channel of a pixel that another core may have made
+PARTIAL_CYCLES = 3.7  # to put one vector of a sparse tile's sums away, and fetch it again
+MASK_CYCLES = 2.0  # to find the zeros in one vector
+INPUT_CYCLES = 7.2  # of Winograd's input transform, for one vector at one point
+SPILL_CYCLES = 10.0  # more, where a core's cache cannot hold its results
+OUTPUT_CYCLES = 5.1  # of the output transform
 WEIGHT_CYCLES = 4.0  # to transform one vector of weights for one point
-MEMORY_BYTES_PER_CYCLE = 18.0  # for all threads together; weights seldom stay in any cache
-UNHIDDEN_SHARE = 0.95  # of the shorter of multiplying and fetching, which the longer does not hide
+MEMORY_BYTES_PER_CYCLE = 11.0  # for all threads together; weights seldom stay in any cache
 
 # What is assumed of data. Trained networks mostly have fewer values, and untrained ones more.
 DENSITY = 0.5  # the share of a ReLU's results that are not zero

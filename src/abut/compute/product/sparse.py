@@ -122,6 +122,7 @@ def sparse_cycles(density: float, device: Target, sharing: Sharing) -> float:
             for height in sparse_heights(vectors, device.registers)
         )
         partial = vectors * costs.PARTIAL_CYCLES / sharing.panels.chunk
-        return sharing.block * (tiles + partial + costs.MASK_CYCLES / device.lanes)
+        waiting = vectors * device.vector_bytes * costs.CHUNK_CYCLES_PER_BYTE
+        return sharing.block * (tiles + partial + costs.MASK_CYCLES / device.lanes) + waiting
 
     return thread_cycles(device, sharing, products, costs.PIXEL_CYCLES)
