@@ -115,7 +115,7 @@ def _list_pixels(
             first = Host(k).address(corner + y * steps[0] + x * steps[1])
             table.store(y * block.width + x, ramp + first)
     count = block.height * block.width
-    table.store(count, table[count - 1].splat(_ADDRESSES))
+    table.store(count, table[count - 1].splat(2 * _ADDRESSES))
 
 
 def _multiply(

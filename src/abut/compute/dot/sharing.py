@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.compute.dot.instruction import Dot
-from abut.compute.product.tile import Panels
+from abut.compute.product.tile import MOST_ROWS, Panels
 from abut.ir.sizes import derived, typical
-from abut.ir.spec import ceil_divide, round_up
+from abut.ir.spec import FLOAT32, ceil_divide, round_up
 from abut.ir.target import Target
 from abut.lang import FRAGMENT_ROWS, I32
 
@@ -45,7 +45,9 @@ def choose_panels(outputs: int, words: int, instruction: Dot, device: Target) ->
     last, is_ragged = total % vectors or vectors, outputs % device.lanes > 0
     # Two instructions to a product need a register between them.
     registers = device.registers - (instruction.operand == np.int16)
-    return Panels(device.lanes, registers, vectors, last, is_ragged, I32, _MOST_ROWS, I32)
+    # A dot product of floats takes longer, so more sums must be in flight.
+    rows = MOST_ROWS if vectors == 1 and instruction.total == FLOAT32 else _MOST_ROWS
+    return Panels(device.lanes, registers, vectors, last, is_ragged, I32, rows, I32)
 
 
 def choose_block(layer: Layer, panels: Panels, instruction: Dot, device: Target) -> tuple[int, int]:
