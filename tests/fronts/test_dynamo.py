@@ -45,6 +45,16 @@ def agree(compiled, module, x):
         )
 
 
+def test_precision_is_an_option(place, runs):
+    module, x = Dense().eval().to(place), torch.randn(2, 3, 20, 20, device=place)
+    compiled = torch.compile(module, backend="abut", options={"precision": "bfloat16"})
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), module(x), atol=0.05, rtol=0.02)
+    assert [model.precision for model in runs] == ["bfloat16"]
+    with pytest.raises(Exception, match="expected only 'precision'"), torch.no_grad():
+        torch.compile(module, backend="abut", options={"fast": True})(x)
+
+
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_changing_shapes(dynamic, place, runs):
     module = Dense().eval().to(place)

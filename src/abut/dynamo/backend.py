@@ -5,26 +5,33 @@ from __future__ import annotations
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from abut.compute.halves import precision_named
 from abut.dynamo.exporting import Capture
 from abut.dynamo.vetting import Declined
 from abut.dynamo.weights import Watch
 from abut.frontends.onnx.reading import Content
 from abut.interop.storage import borrowed
 from abut.interop.store import Store
-from abut.ir.errors import DeviceError, ModelError, ShapeError, UnsupportedError
+from abut.ir.errors import ArgumentError, DeviceError, ModelError, ShapeError, UnsupportedError
 from abut.model.model import FallbackWarning, Model
 
 _MOST_MODELS = 8  # of one graph, which modules that are alike share
 
 
-def compile_graph(graph: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_graph(
+    graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """The one option is "precision", as `load` takes it."""
+    if unknown := [name for name in options or () if name != "precision"]:
+        raise ArgumentError(f"options has {unknown}; expected only 'precision'")
+    precision = precision_named((options or {}).get("precision", "float32"))
     try:
-        return _Compiled(Capture(graph, example_inputs))
+        return _Compiled(Capture(graph, example_inputs), precision.name)
     except Declined as reason:
         _warn(str(reason))
         return graph.forward  # type: ignore[no-any-return]
@@ -43,7 +50,8 @@ class _Loaded(NamedTuple):
 class _Compiled:
     """The graph is exported once, with its weights as inputs. Each set of weights is one model."""
 
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, precision: str) -> None:
+        self._precision = precision
         self._capture, self._lock, self._is_declined = capture, threading.Lock(), False
         self._models: dict[Any, _Loaded] = {}
 
@@ -83,5 +91,13 @@ class _Compiled:
             own = dict(zip(map(capture.name_of, capture.weights), arrays, strict=True))
         threads = torch.get_num_threads()
         return _Loaded(
-            Model(Content(proto, constants | own), capture.device, threads, False, True), watch
+            Model(
+                Content(proto, constants | own),
+                capture.device,
+                threads,
+                False,
+                True,
+                self._precision,
+            ),
+            watch,
         )

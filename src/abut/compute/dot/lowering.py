@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -26,7 +27,7 @@ from abut.lang import FRAGMENT_ROWS, FRAGMENT_WORDS, type_of
 
 _Product = TypeVar("_Product", bound=Convolution)
 
-_FEW_CHANNELS = 4
+_FEW_CHANNELS, _FEW_ROWS = 4, 4
 _SHORT_RUN = 24  # vectors of weights, that are unrolled
 _COPY_CYCLES, _TERM_CYCLES = 0.05, 0.02  # to stage a byte, and for each term of a prologue
 
@@ -93,6 +94,9 @@ def lower_in_words(context: Context, work: Convolution, instruction: Dot) -> Non
     after, others = fuse("after", work.after, passing=instruction.total)
     is_short = words * max(panels.vectors, 2) <= _SHORT_RUN and not instruction.has_fragments
     prefetches = not is_short and groups * outputs > panels.width
+    if not is_open([rows := math.prod(target.shape[:3])]) and rows < _FEW_ROWS:
+        # The weights stream by once, which the processor foresees itself.
+        panels, prefetches = panels._replace(most_rows=rows), False
     loop = Loop(type_of(instruction.operand), words * is_short, prefetches)
     blocks = (ceil_divide(target.shape[1], lines), ceil_divide(target.shape[2], columns))
     context.method = Method(
