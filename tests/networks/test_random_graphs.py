@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from oracle import check, normal, weights
 
 import abut
+from abut.passes import narrowing
 
 SHAPE = (2, 16, 4, 6)
 
@@ -45,7 +46,7 @@ def grow(g, values, draw):
     return [g.concat([*others, x], axis)]
 
 
-def check_random_graph(data, device):
+def random_graph(data):
     g = abut.Graph()
     x = g.input("x", SHAPE)
     values = [x, g.conv(x, weights(16, 16, 1, 1))]
@@ -53,6 +54,11 @@ def check_random_graph(data, device):
         values += grow(g, values, data.draw)
     for value in {values[-1], *data.draw(st.lists(st.sampled_from(values[1:]), max_size=3))}:
         g.output(value)
+    return g
+
+
+def check_random_graph(data, device):
+    g = random_graph(data)
     for elide in (True, False):
         check(g, {"x": normal(*SHAPE)}, device, elide=elide)
 
@@ -60,6 +66,14 @@ def check_random_graph(data, device):
 @given(data=st.data())
 def test_random_graphs(data, device):
     check_random_graph(data, device)
+
+
+@settings(max_examples=25)
+@given(data=st.data())
+def test_random_graphs_in_16_bits(data, device, monkeypatch):
+    monkeypatch.setattr(narrowing, "_LEAST_BYTES", 0)
+    precision, tolerance = ("bfloat16", 2e-2) if device == "cpu" else ("float16", 2e-3)
+    check(random_graph(data), {"x": normal(*SHAPE)}, device, tolerance, precision=precision)
 
 
 @pytest.mark.slow
