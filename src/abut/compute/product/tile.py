@@ -6,10 +6,14 @@ rows (pixels) against one panel.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from abut.lang import F32, Builder, Host, Pointer, Type, Value, Variable, fma
+from abut.compute.costs import cpu as costs
+from abut.compute.strips import Strip
+from abut.lang import F32, F64, Builder, Host, Pointer, Type, Value, Variable, fma
 
 MOST_ROWS = 12  # each row needs an address register
 LINE = 16  # floats in a cache line
@@ -24,6 +28,8 @@ class Panels(NamedTuple):
     type: Type = F32  # of the operands and the sums
     most_rows: int = MOST_ROWS
     stored: Type | None = None  # of the weights, which may be narrower than `type`
+    chunk: int = 0  # the channels that a sparse tile takes at a time, if the panels are for one
+    paired: int = 0  # how many vectors the one panel fills, if each lane pair has two channels
 
     @property
     def width(self) -> int:
@@ -31,6 +37,7 @@ class Panels(NamedTuple):
 
     def heights(self, vectors: int, count: int) -> list[int]:
         """`count` heights of tile, evenly spaced, from the most rows that the registers hold."""
+        vectors = self.paired or vectors
         tallest = min((self.registers - vectors - 1) // vectors, MOST_ROWS) // 2 * 2
         tallest = min(tallest, self.most_rows)
         return sorted({-(-tallest * part // count) for part in range(1, count + 1)}, reverse=True)
@@ -47,6 +54,13 @@ class Panels(NamedTuple):
             yield (self.vectors, 0) if is_whole else (self.last_vectors, int(self.is_ragged))
 
 
+def tile_cycles(height: int, vectors: int) -> float:
+    """For one channel: no less than its loads take, nor than the latency of one product."""
+    products = height * vectors / costs.PRODUCTS_PER_CYCLE
+    loads = vectors / costs.PRODUCTS_PER_CYCLE + height * costs.BROADCAST_CYCLES
+    return max(products, loads, costs.PRODUCT_LATENCY) + (height + vectors) * costs.LOAD_CYCLES
+
+
 def row_tiles(k: Builder, count: Value, heights: Sequence[int]) -> Iterator[tuple[Value, int]]:
     """Covers `count` rows with (first row, height), ending on the lowest height that suffices."""
     done = k.variable(0)
@@ -60,7 +74,7 @@ class Sums:
     """One register tile."""
 
     def __init__(self, k: Builder, rows: int, vectors: int, lanes: int, type: Type = F32) -> None:
-        self.vectors, self.lanes, self.type = vectors, lanes, type
+        self.k, self.vectors, self.lanes, self.type = k, vectors, lanes, type
         self.rows = [
             [k.variable(0.0, type.vector(lanes)) for _ in range(vectors)] for _ in range(rows)
         ]
@@ -73,19 +87,79 @@ class Sums:
         for offset, total in self._places(pitch):
             target.store(offset, total.value)
 
+    def outlets(self, first: Value, stop: Value, masked: int) -> list[Strip]:
+        """Each vector's outputs, from `first`. The last `masked` of them may pass `stop`."""
+        return [
+            Strip(self.k, first + vector * self.lanes, self.lanes)
+            if vector < self.vectors - masked
+            else Strip.until(self.k, first + vector * self.lanes, stop, self.lanes)
+            for vector in range(self.vectors)
+        ]
+
     def _places(self, pitch: int) -> Iterator[tuple[int, Variable]]:
         for row, totals in enumerate(self.rows):
             for vector, total in enumerate(totals):
                 yield row * pitch + vector * self.lanes, total
 
+    def element(self, row: Pointer) -> Value:
+        return row[0].splat(self.lanes)
+
+    def add_run(self, rows: Sequence[Pointer], first: Value, count: int, weights: Pointer) -> None:
+        """`add`, for `count` neighbouring channels."""
+        for extra in range(count):
+            self.add(rows, first + extra, weights + extra * self.vectors * self.lanes)
+
+    def finish(self) -> None:
+        """Leaves one lane for each output."""
+
     def add(self, rows: Sequence[Pointer], offset: Value | int, weights: Pointer) -> None:
         """Adds the element at `offset` in each row, times one row of the panel."""
-        panel = [weights.load(vector * self.lanes, self.lanes) for vector in range(self.vectors)]
-        panel = [vector.cast(self.type) for vector in panel]
-        for row, sums in zip(rows, self.rows, strict=True):
-            element = row[offset].splat(self.lanes)
-            for weight, total in zip(panel, sums, strict=True):
-                total.value = fma(element, weight, total.value)
+        lanes, height = self.lanes, len(rows)
+        weight = functools.cache(lambda n: weights.load(n * lanes, lanes).cast(self.type))
+        element = functools.cache(lambda n: self.element(rows[n] + offset))
+        pairs = list(itertools.product(range(height), range(self.vectors)))
+        # The operands along the shorter side stay in registers, while the others pass through one.
+        if self.vectors > 2 * height:
+            pairs.sort(key=lambda pair: pair[1])
+        else:
+            for vector in range(self.vectors):
+                weight(vector)
+        for row, vector in pairs:
+            total = self.rows[row][vector]
+            total.value = fma(element(row), weight(vector), total.value)
+
+
+class PairedSums(Sums):
+    """A tile for few outputs, in which each has two lanes: for the even channels, and the odd.
+
+    One broadcast then serves twice the products, and outputs fill half vectors.
+    """
+
+    def __init__(self, k: Builder, rows: int, panels: Panels) -> None:
+        super().__init__(k, rows, panels.paired, panels.lanes)
+
+    def element(self, row: Pointer) -> Value:
+        return row.reinterpret(F64)[0].splat(self.lanes // 2).bitcast(F32)
+
+    def add_run(self, rows: Sequence[Pointer], first: Value, count: int, weights: Pointer) -> None:
+        assert count == 2
+        self.add(rows, first, weights)
+
+    def finish(self) -> None:
+        even, odd = (range(first, 2 * self.lanes, 2) for first in (0, 1))
+        for totals in self.rows:
+            values = [total.value for total in totals]
+            del totals[-(-self.vectors // 2) :]
+            for number, total in enumerate(totals):
+                low, *high = values[2 * number :][:2]
+                total.value = low.shuffle(even, *high) + low.shuffle(odd, *high)
+        self.vectors = len(self.rows[0])
+
+
+def new_sums(k: Builder, rows: int, vectors: int, panels: Panels) -> Sums:
+    if panels.paired:
+        return PairedSums(k, rows, panels)
+    return Sums(k, rows, vectors, panels.lanes, panels.type)
 
 
 class Lookahead:
