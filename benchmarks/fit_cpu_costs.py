@@ -23,7 +23,7 @@ from abut.backends.cpu.backend import CpuBackend
 from abut.backends.interface import Place
 from abut.compute.costs import cpu as costs
 from abut.compute.lowering import new_context
-from abut.compute.map.lowering import lower_sweep
+from abut.compute.map.lowering import lower_map_reduce
 from abut.compute.packing import PackedWeights
 from abut.compute.peaks import measure_peaks
 from abut.compute.product.direct import dense_product, lower_direct
@@ -31,7 +31,7 @@ from abut.compute.product.reshaping import with_long_rows
 from abut.compute.product.sharing import Sharing, dense_cuts, dense_cycles
 from abut.compute.product.sparse import can_skip, sparse_cuts, sparse_cycles
 from abut.compute.winograd import lowering as winograd
-from abut.ir.operations import Convolution, Sweep, Window
+from abut.ir.operations import Convolution, MapReduce, Window
 from abut.ir.spec import FLOAT32
 from abut.ir.view import View
 
@@ -115,7 +115,7 @@ def timed(layers, backend, random):
         values = (random.random(work.source.shape) < costs.DENSITY).astype(FLOAT32)
         for choice in choices(layer, backend.target):
             context.steps = cases[layer, choice] = []
-            lower_sweep(context, Sweep(source=View.over(values), target=work.source))
+            lower_map_reduce(context, MapReduce(source=View.over(values), target=work.source))
             if isinstance(choice, winograd.Method):
                 winograd.lower_winograd(context, work, choice)
             else:

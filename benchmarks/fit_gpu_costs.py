@@ -17,7 +17,7 @@ import numpy as np
 
 from abut.backends import registry
 from abut.backends.gpu.cuda import variant_of
-from abut.backends.gpu.program import Fields
+from abut.backends.gpu.program import StepFields
 from abut.backends.interface import Place
 from abut.compute.costs import gpu
 from abut.compute.halves import FLOAT16, casting
@@ -25,7 +25,7 @@ from abut.compute.lowering import new_context
 from abut.compute.packing import PackedWeights
 from abut.compute.product import fragment_tiles, gpu_lowering, gpu_tiles
 from abut.compute.product.fragment_lowering import lower_fragments
-from abut.compute.product.gpu_tiles import Product
+from abut.compute.product.gpu_tiles import ProductShape
 from abut.compute.product.reshaping import with_long_rows
 from abut.compute.winograd import gpu_lowering as winograd
 from abut.compute.winograd.patches import possible_patches
@@ -83,7 +83,7 @@ def trials(layer, dtype, device, draw):
     """The steps, and for each trial the name of its table, its work, and its steps."""
     work, context = convolution(layer, dtype), new_context(device, PackedWeights())
     has_window, found = layer[2] > 1, []
-    product, table = Product.of(work, has_window, dtype.itemsize), _TABLES[dtype]
+    product, table = ProductShape.of(work, has_window, dtype.itemsize), _TABLES[dtype]
     for tile in fragment_tiles.fragment_tiles(device):
         if is_sensible(tile, product):
             lower_fragments(context, work, has_window, dtype, tile)
@@ -112,7 +112,7 @@ def measure(layers):
     memories = [backend.allocate(6 * _MOST_BYTES) for _ in range(6)]
     every = [(x, dtype) for x in [random_layer(draw) for _ in range(layers)] for dtype in _TABLES]
     every = [(layer, *trials(layer, dtype, backend.target, draw)) for layer, dtype in every]
-    calls = (Fields.of(step).call(step) for _, steps, _ in every for step in steps)
+    calls = (StepFields.of(step).call(step) for _, steps, _ in every for step in steps)
     backend.kernels([variant_of(call, "overlap" in backend.target.features) for call in calls])
     for layer, steps, found in every:
         buffers = {x.buffer: None for step in steps for x in step.views() if not x.is_constant}

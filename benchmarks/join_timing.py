@@ -14,7 +14,7 @@ from abut.backends.cpu.backend import CpuBackend
 from abut.backends.interface import Place
 from abut.ir.step import Step
 from abut.ir.view import View, aligned_bytes
-from abut.lang import U8, Builder, Host, kernel, minimum
+from abut.lang import U8, Builder, Cpu, kernel, minimum
 
 BACKEND = CpuBackend()
 TURNS = 5
@@ -54,12 +54,12 @@ def kept_times(calls: dict[str, Callable[[], object]], nbytes: int) -> dict[str,
 @kernel
 def plain_copy(k: Builder) -> None:
     """The C library's memcpy, on one share of the bytes."""
-    source, target, host = k.reads("source", U8), k.writes("target", U8), Host(k)
+    source, target, cpu = k.reads("source", U8), k.writes("target", U8), Cpu(k)
     share = (source.extent(0) // k.grid(0) + 64) & -64
     for (index,) in k.tasks(1):
         start = minimum(index * share, source.extent(0))
-        ends = (host.address(one.pointer + start) for one in (target, source))
-        host.call("memcpy", *ends, minimum(share, source.extent(0) - start))
+        ends = (cpu.address(one.pointer + start) for one in (target, source))
+        cpu.call("memcpy", *ends, minimum(share, source.extent(0) - start))
 
 
 def copy_call(nbytes: int) -> Callable[[], object]:

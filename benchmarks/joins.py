@@ -157,7 +157,7 @@ def centring_calls() -> Calls:
     )
 
 
-def requantising_calls() -> Calls:
+def requantizing_calls() -> Calls:
     warnings.filterwarnings("ignore", ".*quantized tensor creation functions")
     output, inputs, tables, tensors = abut.Quant(0.25, 100), [], [], []
     for quant in (abut.Quant(0.125, 128), abut.Quant(0.5, 90), output):
@@ -214,7 +214,7 @@ FEATURES = {
     "split (100000,40) into 40 columns": lambda: split_calls((100_000, 40), "f4", 40),
     "pad 64 x (100..1000,80) at the end": ragged_calls,
     "centre 3 x (8,64,48..56,48..56)": centring_calls,
-    "requantise 3 x uint8 (8,64,56,56)": requantising_calls,
+    "requantize 3 x uint8 (8,64,56,56)": requantizing_calls,
     "64 uint8 HWC images to float32 NCHW": image_batch_calls,
     "assemble 10000 uint8 (16,16,3) tiles": mosaic_calls,
     "10000 x (1..3,8), axis 0": lambda: many_inputs_calls(10_000),

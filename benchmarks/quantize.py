@@ -1,4 +1,4 @@
-"""Quantises the models of export.py and fetch.py with ONNX Runtime's own tools.
+"""Quantizes the models of export.py and fetch.py with ONNX Runtime's own tools.
 
 python benchmarks/quantize.py FOLDER DESTINATION [NAME.FORM ...]
 

@@ -86,4 +86,6 @@ def test_the_oldest_entries_go_first(monkeypatch):
 def test_sources_can_be_dumped(tmp_path, monkeypatch):
     monkeypatch.setenv("ABUT_DUMP_DIR", str(tmp_path / "dump"))
     assert run_python(PROGRAM) == RESULT
-    assert any(path.read_text().startswith("; sweep") for path in (tmp_path / "dump").iterdir())
+    assert any(
+        path.read_text().startswith("; map_reduce") for path in (tmp_path / "dump").iterdir()
+    )

@@ -14,7 +14,7 @@ from support import against_guard_page, assert_same, random_array, run_python
 import abut
 from abut.backends import cache
 from abut.backends.cpu import machine
-from abut.backends.cpu.pool import shared_pool
+from abut.backends.cpu.threads import shared_pool
 from abut.cli import main
 from abut.joins.policy import Policy, policy
 

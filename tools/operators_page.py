@@ -71,7 +71,7 @@ These become other operators at load. An option that a rewrite lacks is an `Unsu
 |---|---|
 {rewritten}
 
-[Quantised models](quantization.md) says which of them are computed in integers.
+[Quantized models](quantization.md) says which of them are computed in integers.
 
 ## Through `onnx.reference`
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from abut.backends.registry import Device, devices
 from abut.interop.device import DeviceArray
-from abut.interop.pool import release_memory
+from abut.interop.result_pool import release_memory
 from abut.ir.errors import (
     ArgumentError,
     DeviceError,

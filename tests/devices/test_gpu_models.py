@@ -14,7 +14,7 @@ from support import run_python
 import abut
 from abut.backends import registry
 from abut.backends.gpu import process
-from abut.backends.gpu.memory import Block
+from abut.backends.gpu.memory import DeviceBlock
 from abut.compute.product import gpu_lowering as convolution
 from abut.compute.product.gpu_tiles import tiles
 from abut.compute.winograd import gpu_lowering as winograd
@@ -59,7 +59,10 @@ def test_every_tile(part, backend, monkeypatch):
 def test_winograd(name, choice, gpu, queued, monkeypatch):
     monkeypatch.setattr(winograd, "choose_patch", lambda work, *_: possible_patches(work)[choice])
     check(*CASES[name], gpu)
-    assert any(re.search(r"spread convolve\w* collect", " ".join(kernels)) for kernels in queued)
+    assert any(
+        re.search(r"transform_inputs convolve\w* transform_outputs", " ".join(kernels))
+        for kernels in queued
+    )
 
 
 def test_a_run_is_one_submission_and_weights_go_up_once(proto, gpu, queued):
@@ -67,7 +70,7 @@ def test_a_run_is_one_submission_and_weights_go_up_once(proto, gpu, queued):
     model(X)
     queued.clear()
     model(X[:1])
-    assert queued == [["convolve", "sweep"], "wait"]
+    assert queued == [["convolve", "map_reduce"], "wait"]
 
 
 def test_device_arrays_stay_on_the_device(proto, gpu, queued):
@@ -127,10 +130,10 @@ def test_threads_share_a_model(proto, gpu):
 @pytest.mark.parametrize("end", ["close", "drop"])
 def test_a_model_gives_back_its_memory_without_the_collector(proto, gpu, end):
     def held():
-        return sum(one.nbytes if type(one) is Block else 1 for one in process._holders)
+        return sum(one.nbytes if type(one) is DeviceBlock else 1 for one in process._holders)
 
     abut.load(proto, device=gpu)(X)  # the staging stays with the device
-    gc.collect()
+    gc.transform_outputs()
     gc.disable()
     try:
         before, model = held(), abut.load(proto, device=gpu)
@@ -156,7 +159,7 @@ def test_a_forked_child_is_told_and_its_parent_goes_on(gpu):
                 except abut.DeviceError as error:
                     print(error, flush=True)
             del model, placed, use
-            gc.collect()
+            gc.transform_outputs()
             print(abut.load(g)(x).sum(), flush=True)
             os._exit(0)
         assert os.wait()[1] == 0

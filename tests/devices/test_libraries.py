@@ -78,7 +78,7 @@ def test_out_is_written_in_place_even_over_an_input(library):
     assert_same(library.get(values), np.roll(np.arange(4000), -1000))
 
 
-def test_quantised(library):
+def test_quantized(library):
     arrays = [abut.Quantized(random_array(99, "u1"), abut.Quant(scale)) for scale in (0.1, 0.3)]
     result = abut.stack([abut.Quantized(library.put(x.values), x.quant) for x in arrays])
     assert_same(library.get(result.values), abut.stack(arrays).values)

@@ -10,7 +10,7 @@ from test_resident_joins import CASTS, SHAPES
 import abut
 from abut.backends import registry
 from abut.backends.gpu.backend import Adapter, GpuBackend
-from abut.backends.gpu.memory import ALL_MEMORY, Block
+from abut.backends.gpu.memory import ALL_MEMORY, DeviceBlock
 from abut.backends.gpu.process import Holder
 from abut.compute.peaks import measure_peaks
 
@@ -27,7 +27,7 @@ class Compiler(GpuBackend):
         self.compiled = set()
 
     def _create(self, nbytes):
-        return Block(0, nbytes)
+        return DeviceBlock(0, nbytes)
 
     def bank(self, block, offset):
         return ALL_MEMORY, offset
@@ -74,7 +74,7 @@ def test_conversions(compiled):
         abut.stack([np.ones(9, source)], dtype=target, casting="unsafe", device="cuda")
     abut.stack([np.ones(9, "f4")] * 2, dtype="i1", quant=abut.Quant(2), pad="end", device="cuda")
     measure_peaks(registry.open_gpu("cuda:0"))
-    assert compiled == {"move_rows", "sweep", "multiply_add"}
+    assert compiled == {"move_rows", "map_reduce", "multiply_add"}
 
 
 def test_without_a_gpu_cuda_is_an_error():

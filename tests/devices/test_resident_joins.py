@@ -191,7 +191,7 @@ def test_casts_equal_those_of_the_cpu(source, target, gpu):
 
 
 @pytest.mark.parametrize("scale", [0.1, 1 / 3, 2.0**-126, 3e37])
-def test_quantising_divides_exactly(scale, gpu):
+def test_quantizing_divides_exactly(scale, gpu):
     with np.errstate(over="ignore"):
         ties = (np.arange(-40_000, 40_000) + 0.5).astype(np.float32) * np.float32(scale)
     edges = [np.nextafter(ties, np.float32(side * np.inf)) for side in (-1, 1)]
@@ -202,7 +202,7 @@ def test_quantising_divides_exactly(scale, gpu):
         assert_same(placed.values.numpy(), abut.concatenate(arrays, **options).values)
 
 
-def test_quantised_inputs_keep_their_parameters(gpu):
+def test_quantized_inputs_keep_their_parameters(gpu):
     quants = [abut.Quant(0.1, 3), abut.Quant(0.37, 200), abut.Quant(1.0, 0)]
     arrays = [abut.Quantized(noise((9, 30), "u1"), quant) for quant in quants]
     got, wanted = (

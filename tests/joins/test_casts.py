@@ -45,7 +45,7 @@ def test_warnings_that_are_errors_are_raised():
             abut.concatenate(inputs, dtype="f2")
 
 
-def test_quantising_signals_nothing():
+def test_quantizing_signals_nothing():
     values = np.float32([np.nan, 1e38, 1e-38, 3] * 999)
     with np.errstate(all="raise"):
         found = abut.concatenate([values], dtype="u1", quant=abut.Quant(3))
@@ -67,7 +67,7 @@ def test_a_value_that_cannot_be_cast_leaves_out_untouched():
         lambda half, out: [abut.Quantized(half.astype("u1"), abut.Quant(1))] * 2,
         lambda half, out: [out[: half.size], half],
     ],
-    ids=["cast", "unpickled", "quantised", "appended in place"],
+    ids=["cast", "unpickled", "quantized", "appended in place"],
 )
 @pytest.mark.parametrize("errors", ["warn", "raise"])
 def test_a_mapped_file_needs_no_temporary(inputs, errors, tmp_path):

@@ -141,7 +141,7 @@ def test_every_cast():
         check_cast(*pair)
 
 
-def test_requantisation_rounds_half_to_even_then_adds_the_zero_point():
+def test_requantization_rounds_half_to_even_then_adds_the_zero_point():
     source, target = np.array([1, 3, 5, 255], np.uint8), np.zeros(4, np.int8)
     run_move(source, target, quants=(Quant(1, 0), Quant(2, 1)))
     assert target.tolist() == [1, 3, 3, 127]

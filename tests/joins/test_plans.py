@@ -43,7 +43,7 @@ def test_no_data_is_needed():
     assert plan.output == Spec((2**30, 2**20 + 1), "f2")
 
 
-def test_quantised_plans():
+def test_quantized_plans():
     quant = Quant(0.5, 9)
     plan = abut.plan(abut.stack, [Spec((n,), "u1", quant) for n in (1, 2)], pad="end")
     whole, parts = plan.allocate()

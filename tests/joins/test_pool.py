@@ -9,29 +9,29 @@ from support import run_python
 
 import abut
 from abut.backends import idle
-from abut.backends.gpu.memory import Block, DevicePool, Span
-from abut.interop import pool
+from abut.backends.gpu.memory import DeviceBlock, DevicePool, Span
+from abut.interop import result_pool
 
 BYTE = np.dtype("u1")
 MEBIBYTE = 1 << 20
 PATIENCE = 30  # seconds, after which a test gives up on the sweeping thread
 
 
-@pytest.mark.parametrize("nbytes", [pool.LEAST_BYTES, MEBIBYTE])
+@pytest.mark.parametrize("nbytes", [result_pool.LEAST_BYTES, MEBIBYTE])
 def test_a_block_returns_only_when_its_last_view_is_gone(nbytes):
-    result = pool.empty((nbytes,), BYTE)
+    result = result_pool.empty((nbytes,), BYTE)
     address, view = result.ctypes.data, memoryview(result[10:].reshape(2, -1).T)
     del result
-    other = pool.empty((nbytes,), BYTE)
+    other = result_pool.empty((nbytes,), BYTE)
     assert other.ctypes.data != address
     del view
-    assert pool.empty((nbytes,), BYTE).ctypes.data == address
+    assert result_pool.empty((nbytes,), BYTE).ctypes.data == address
 
 
 def test_a_fresh_block_is_at_most_a_quarter_larger_than_its_result():
     abut.release_memory()
-    for nbytes in np.geomspace(pool.LEAST_BYTES, 64 * MEBIBYTE, 200).astype(int).tolist():
-        assert nbytes <= len(pool.empty((nbytes,), BYTE).base) <= 1.25 * nbytes
+    for nbytes in np.geomspace(result_pool.LEAST_BYTES, 64 * MEBIBYTE, 200).astype(int).tolist():
+        assert nbytes <= len(result_pool.empty((nbytes,), BYTE).base) <= 1.25 * nbytes
 
 
 def test_a_debugger_does_not_change_who_owns_a_block():
@@ -55,9 +55,9 @@ def test_a_result_may_outlive_the_modules():
     run_python("""
         import os, sys, numpy as np
         from abut.backends import idle
-        from abut.interop import pool
+        from abut.interop import result_pool
         sys.unraisablehook = lambda _, leave=os._exit: leave(1)
-        sys.kept, os.kept = (idle, pool), pool.empty((1 << 20,), np.dtype("u1"))
+        sys.kept, os.kept = (idle, result_pool), result_pool.empty((1 << 20,), np.dtype("u1"))
     """)
 
 
@@ -99,10 +99,10 @@ def test_under_an_address_limit_all_memory_is_the_programs():
 
 
 def test_idle_blocks_go_before_a_result_is_refused():
-    watched = weakref.ref(pool.empty((MEBIBYTE,), BYTE).base.block._release)
+    watched = weakref.ref(result_pool.empty((MEBIBYTE,), BYTE).base.block._release)
     assert watched() is not None
     with pytest.raises(MemoryError):
-        pool.empty((1 << 60,), BYTE)
+        result_pool.empty((1 << 60,), BYTE)
     assert watched() is None
 
 
@@ -115,7 +115,7 @@ class Driver:
 
     def allocate(self, nbytes):
         self.held, self.allocations = self.held + nbytes // MEBIBYTE, self.allocations + 1
-        return Span(Block(nbytes, nbytes, self.release), 0, nbytes)
+        return Span(DeviceBlock(nbytes, nbytes, self.release), 0, nbytes)
 
     def release(self, nbytes):
         self.held -= nbytes // MEBIBYTE
@@ -168,6 +168,6 @@ def test_small_arrays_reuse_a_slab_for_as_long_as_one_holds_it():
 
 
 def test_release_memory_empties_the_pool():
-    pool.empty((MEBIBYTE,), BYTE)[:] = 1
+    result_pool.empty((MEBIBYTE,), BYTE)[:] = 1
     abut.release_memory()
-    assert not pool.empty((MEBIBYTE,), BYTE).any()
+    assert not result_pool.empty((MEBIBYTE,), BYTE).any()

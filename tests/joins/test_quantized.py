@@ -1,4 +1,4 @@
-"""Quantised joins, against ONNX's rule written out."""
+"""Quantized joins, against ONNX's rule written out."""
 
 import numpy as np
 import pytest
@@ -35,7 +35,7 @@ def quantized(shape, dtype, quant):
     STORAGE,
     QUANTS,
 )
-def test_requantising_and_dequantising(described, dtype, quant):
+def test_requantizing_and_dequantizing(described, dtype, quant):
     inputs = [quantized((23, width), storage, own) for storage, own, width in described]
     reals = np.concatenate([real(one) for one in inputs], 1)
     joined = abut.concatenate(inputs, 1, dtype=dtype, quant=quant)
@@ -72,7 +72,7 @@ def test_arm_nns_known_answer():
     assert joined == [value for low, high in runs for value in range(low, high + 1)]
 
 
-def test_floats_are_quantised_on_the_way():
+def test_floats_are_quantized_on_the_way():
     floats = np.array([0.25, 0.75, -1e30, np.inf, np.nan], "f4")
     inputs = [Quantized(np.array([7], "u1"), Quant(0.5, 3)), floats]
     assert abut.concatenate(inputs, quant=Quant(0.5, 3)).values.tolist() == [7, 3, 5, 0, 255, 3]
@@ -105,7 +105,7 @@ def test_splits_keep_the_parameters():
     ("other", "options", "message"),
     [
         (Quantized(np.ones(2, "i1"), Quant(1)), {}, "int8 and uint8; expected dtype="),
-        (random_array(2), {}, "input 1 is float32 among quantised ones; expected quant="),
+        (random_array(2), {}, "input 1 is float32 among quantized ones; expected quant="),
         (np.ones(2, "u1"), {"quant": Quant(1)}, "input 1 is plain uint8"),
         (random_array(2), {"quant": Quant(1), "dtype": "f4"}, "output is stored as float32"),
     ],

@@ -229,7 +229,7 @@ def test_splits_have_numpys_meaning(copy):
         assert (part.untyped_storage().data_ptr() == tensor.data_ptr()) != copy
 
 
-def test_quantised_tensors():
+def test_quantized_tensors():
     inputs = [abut.Quantized(torch.tensor([10], dtype=torch.uint8), abut.Quant(s)) for s in (1, 2)]
     assert_equal(abut.concatenate(inputs, dtype=torch.float32), torch.tensor([10.0, 20.0]))
     assert_equal(abut.concatenate(inputs).values, torch.tensor([5, 10], dtype=torch.uint8))

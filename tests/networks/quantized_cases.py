@@ -1,4 +1,4 @@
-"""Quantised models, each with its inputs and the result that ONNX defines for them."""
+"""Quantized models, each with its inputs and the result that ONNX defines for them."""
 
 import itertools
 import re
@@ -233,8 +233,8 @@ CASES = {
     "matrix": integer_product((3, 37, 100), 83),
     "matrix, with zeros": integer_product((5, 67), 40, (U8, U8), has_zeros=True),
     "vector": integer_product((300,), 129, (S8, S8)),
-    "requantised": requantized_convolution(IMAGE, 115, (3, 3), U8, pads=ONES),
-    "requantised, signed": requantized_convolution(IMAGE, 64, (1, 1), S8),
+    "requantized": requantized_convolution(IMAGE, 115, (3, 3), U8, pads=ONES),
+    "requantized, signed": requantized_convolution(IMAGE, 64, (1, 1), S8),
     **{name: network_case(name, U8) for name in NETWORKS},
     **{f"{name}, signed": network_case(name, S8) for name in ("dense block", "pools", "table")},
     "4 bits": block_product((2, 7, 96), 70),

@@ -142,7 +142,7 @@ def test_a_pinwheel_with_a_hole(device):
 
 
 @pytest.mark.parametrize("quant", [None, abut.Quant(0.5, 3)])
-def test_quantised_joins(quant, device):
+def test_quantized_joins(quant, device):
     arrays = [
         np.arange(256, dtype=np.uint8).reshape(1, 4, 8, 8),
         np.full((1, 2, 6, 8), 9, np.uint8),
@@ -198,7 +198,7 @@ def test_a_join_of_signed_and_unsigned_storage(dtype):
         lambda g, x: g.split(x, 2)[1],
     ],
 )
-def test_what_only_picks_values_keeps_their_quantisation(build):
+def test_what_only_picks_values_keeps_their_quantization(build):
     g, x = abut.Graph("NHWC"), (normal(1, 4, 4, 2) * 40).astype(np.int8)
     stored = g.input("x", x.shape, x.dtype, abut.Quant(0.5, -100))
     g.output(g.dequantize(build(g, stored)), "after")
@@ -220,7 +220,7 @@ def test_what_only_picks_values_keeps_their_quantisation(build):
 )
 def test_what_would_misread_stored_values_is_refused(mistake):
     g = abut.Graph()
-    with pytest.raises(abut.DTypeError, match=r"node .* quantised"):
+    with pytest.raises(abut.DTypeError, match=r"node .* quantized"):
         mistake(g, g.input("x", (2,), np.int8, abut.Quant(0.5, -100)))
 
 

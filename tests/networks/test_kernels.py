@@ -90,7 +90,7 @@ def test_the_cases_reach_every_method():
         for plan in plans
         for step in lower(new_context(target, PackedWeights()), plan.operations)
     }
-    assert {"convolve", "winograd", "slide_window", "sweep", "resample", "sample"} <= {
+    assert {"convolve", "winograd", "slide_window", "map_reduce", "resample", "sample"} <= {
         k.name for k in kernels
     }
     methods = {k.structure[0] for k in kernels if k.name == "winograd"}

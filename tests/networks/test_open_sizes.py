@@ -14,7 +14,7 @@ from support import against_guard_page
 import abut
 from abut.backends.cpu import compiler
 from abut.backends.cpu.backend import CpuBackend
-from abut.interop import pool
+from abut.interop import result_pool
 from abut.model import planner
 
 IMAGE, TEXT = "float[N, 8, H, W] x", "float[N, H, 16] x"
@@ -140,8 +140,8 @@ def inputs_of(model, seed, least=1):
 @pytest.fixture
 def plans(monkeypatch):
     """Those that have been made."""
-    made, plan = [], planner.StretchPlan
-    monkeypatch.setattr(planner, "StretchPlan", lambda *x: (made.append(plan(*x)), made[-1])[1])
+    made, plan = [], planner.PartitionPlan
+    monkeypatch.setattr(planner, "PartitionPlan", lambda *x: (made.append(plan(*x)), made[-1])[1])
     return made
 
 
@@ -168,7 +168,7 @@ def test_a_bound_plan_stays_inside_its_memory(name, side, monkeypatch):
     guarded = functools.partial(against_guard_page, side=side)
     monkeypatch.setattr(CpuBackend, "allocate", lambda _, n: guarded(np.full(n, 0xFF, np.uint8)))
     monkeypatch.setattr("abut.model.arenas.Arenas.give", lambda *_: None)
-    monkeypatch.setattr(pool, "empty", lambda *x: guarded(np.empty(*x)))
+    monkeypatch.setattr(result_pool, "empty", lambda *x: guarded(np.empty(*x)))
     check_stream(name, "cpu", range(100, 116), guarded)
 
 
@@ -211,7 +211,7 @@ def test_a_new_shape_needs_no_plan_and_no_kernel(device, plans):
 def test_joins_are_as_free_as_with_fixed_sizes(name, plans):
     warmed(name)
     exact, opened = plans
-    assert not opened.views[opened.stretch.inputs[0]].is_fixed
+    assert not opened.views[opened.partition.inputs[0]].is_fixed
     assert opened.obstacles == exact.obstacles
 
 

@@ -90,7 +90,7 @@ def test_old_spellings(op, opset, attributes, outputs):
     check(*single(op, {"a": (1, 4, 5, 6)}, outputs=outputs, opset=opset, **attributes))
 
 
-def test_quantised_concat_has_its_parts_written_in_its_scale(device):
+def test_quantized_concat_has_its_parts_written_in_its_scale(device):
     nodes = [
         node("QuantizeLinear", "x tenth zero", "a"),
         node("QuantizeLinear", "x one zero", "b"),
@@ -391,7 +391,7 @@ def test_top_k_takes_nan_for_the_largest(count, largest):
 
 
 @pytest.mark.parametrize("stored", [np.uint8, np.int8, np.int16])
-def test_nan_is_quantised_alike_in_data_and_in_constants(stored):
+def test_nan_is_quantized_alike_in_data_and_in_constants(stored):
     x, parameters = floats(np.nan, 1, -np.inf), {"s": np.float32(1), "z": stored(9)}
     nodes = [node("QuantizeLinear", "x s z", "y"), node("QuantizeLinear", "c s z", "folded")]
     model, lowest = (

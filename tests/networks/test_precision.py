@@ -24,7 +24,7 @@ from abut.compute.halves import BFLOAT16, multiplies_halves, stores_halves
 from abut.compute.lowering import lower, new_context
 from abut.compute.packing import PackedWeights
 from abut.compute.product import gpu_lowering
-from abut.compute.product.fragment_kernel import Tile
+from abut.compute.product.fragment_kernel import FragmentTile
 from abut.compute.product.fragment_tiles import fragment_tiles
 from abut.compute.winograd import gpu_lowering as winograd
 from abut.ir.target import Target
@@ -242,7 +242,7 @@ def exchanged(words):
     if not hasattr(k, "exchange"):
         k.exchange = lang.Pointer(k, "shared", lang.I32, (), 8 * k.group_size)
         k.first_block.insert(0, k.exchange)
-    thread = k.record(lang.Value, "thread", lang.INDEX)
+    thread = k.record(lang.Expr, "thread", lang.INDEX)
     k.barrier()
     k.exchange.store(8 * thread, words)
     k.barrier()
@@ -269,7 +269,7 @@ def emulated_product(sums, left, right, operand):
         columns = [warp.load(8 * (8 * (thread & 3) + 4 * n + member) + 4, 4) for n in range(2)]
         parts = [
             (terms(rows.shuffle([row, row + 2])) * terms(column.shuffle([0, 1]))).fold(
-                lang.Value.__add__
+                lang.Expr.__add__
             )
             for row in range(2)
             for column in columns
@@ -303,7 +303,7 @@ def matrix_units(request, require, monkeypatch):
 
 @pytest.mark.parametrize(
     ("precision", "tile"),
-    [("float16", Tile(1, 1, 1, 1, 2, 2)), ("float32", Tile(1, 1, 1, 2, 1, 1))],
+    [("float16", FragmentTile(1, 1, 1, 1, 2, 2)), ("float32", FragmentTile(1, 1, 1, 2, 1, 1))],
 )
 @pytest.mark.parametrize("name", SAMPLE)
 def test_matrix_units(name, precision, tile, matrix_units):
@@ -338,7 +338,7 @@ def test_attention_on_matrix_units(depth, keys, is_masked, matrix_units):
 
 def test_three_products_are_as_exact_as_float32_over_a_long_sum(matrix_units):
     device, use = matrix_units
-    use(Tile(1, 1, 1, 1, 1, 1))
+    use(FragmentTile(1, 1, 1, 1, 1, 1))
     x, w = np.abs(normal(8, 4096)), np.abs(weights(4096, 32))
     got = abut.load(model_of([node("MatMul", "x w", "y")], {"x": x}, "y", {"w": w}), device=device)
     assert_close({"y": got(x)}, {"y": (x.astype("f8") @ w).astype("f")}, 5e-7)

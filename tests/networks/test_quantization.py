@@ -1,4 +1,4 @@
-"""Quantised models: exact on every device and processor, in bytes, and with few steps."""
+"""Quantized models: exact on every device and processor, in bytes, and with few steps."""
 
 import os
 import random
@@ -139,7 +139,7 @@ def test_a_branch_multiplies_by_weights_from_outside():
     model = qdq_model("float[1, 3, 4, 5] x, bool c", text, w=(0, 6, 3, 1, 1))
     for choice in (True, False):
         report = check(model, {"x": normal(1, 3, 4, 5), "c": np.array(choice)})
-    assert report.notes == ["1 of the products with quantised weights run in 32 bits"]
+    assert report.notes == ["1 of the products with quantized weights run in 32 bits"]
 
 
 def test_a_product_writes_its_heads_into_a_join(device):
@@ -208,7 +208,7 @@ def test_operators_of_onnx_runtime(op, device):
 
 SAMPLE = (
     *("pointwise", "3x3", "extremes", "first layer", "signed, with zeros", "depthwise"),
-    *("requantised", "requantised, signed", "table", "dense block", "pools", "4 bits, rounded"),
+    *("requantized", "requantized, signed", "table", "dense block", "pools", "4 bits, rounded"),
 )
 
 
@@ -324,7 +324,7 @@ def test_nan_reaches_the_result_of_a_rounded_product():
 
 
 @pytest.mark.parametrize("dtype", [U8, S8, np.uint16, np.int16])
-def test_quantising_rounds_and_saturates(dtype, device):
+def test_quantizing_rounds_and_saturates(dtype, device):
     edges = [0, -0.0, 1e-40, 3e38, -3e38, np.inf, -np.inf, 2**22, -(2**22), -2e7, 2**31, -(2**31)]
     x = np.float32([*edges, *np.arange(-300, 300) / 4, *normal(99) * 30_000])
     model, inputs = single("QuantizeLinear", {"a": x}, {"b": np.float32(0.5), "c": dtype(3)})
@@ -337,7 +337,7 @@ def test_wider_activations_are_computed_in_floats_and_say_so(device):
     text, shape = "i:5 = Identity(x); y:4 = Conv(i, w)", (1, 3, 4, 5)
     model = qdq_model(f"float{list(shape)} x", text, np.int16, w=(0, 6, 3, 1, 1))
     report = check(model, {"x": normal(*shape)}, device)
-    assert report.notes == ["1 of the products with quantised weights run in 32 bits"]
+    assert report.notes == ["1 of the products with quantized weights run in 32 bits"]
 
 
 def test_norms_that_do_not_fit_each_other_are_refused():

@@ -1,4 +1,4 @@
-"""The operators of com.microsoft, and those on quantised tensors, against ONNX Runtime."""
+"""The operators of com.microsoft, and those on quantized tensors, against ONNX Runtime."""
 
 import logging
 
@@ -179,7 +179,7 @@ def test_what_onnx_runtime_saves_after_its_optimisers(tmp_path):
 
 @pytest.mark.parametrize("form", ["QOperator", "QDQ", "dynamic"])
 @pytest.mark.parametrize("per_channel", [False, True])
-def test_quantised_models(form, per_channel, tmp_path, caplog):
+def test_quantized_models(form, per_channel, tmp_path, caplog):
     caplog.set_level(logging.ERROR)
     (model, inputs), path = small_network(), tmp_path / "m.onnx"
     options = {"per_channel": per_channel, "weight_type": quantization.QuantType.QUInt8}

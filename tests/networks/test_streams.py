@@ -12,7 +12,7 @@ from support import against_guard_page
 from test_open_sizes import plans  # noqa: F401
 
 import abut
-from abut.interop import pool
+from abut.interop import result_pool
 from abut.model import runner
 
 HEADS = "{0}r = Reshape({0}p, heads) {0} = Transpose<perm = [0, 2, 1, 3]>({0}r)"
@@ -110,7 +110,7 @@ def test_stays_inside_its_storage(side, monkeypatch):
     def guarded(shape, dtype):
         return against_guard_page(np.full(shape, np.nan, dtype), side)
 
-    monkeypatch.setattr(pool, "empty", guarded)
+    monkeypatch.setattr(result_pool, "empty", guarded)
     agree(*decoding(batch=2), [2, 1, 1, 1, 3, 9, 1, 14], 2)
 
 
@@ -215,7 +215,7 @@ ROWS = "(float[N, 4] x, float[P, 4] past) => (y, present)"
 ODD_MODELS = {
     "two joins of one past": """n = Neg(x) other = Concat<axis = 0>(past, n)
         present = Concat<axis = 0>(past, x) y = Sub(other, present)""",
-    "the same, in two stretches": """n = Neg(x) present = Concat<axis = 0>(past, x)
+    "the same, in two partitions": """n = Neg(x) present = Concat<axis = 0>(past, x)
         s = ReduceSum<keepdims = 1>(present) z = NonZero(s) f = Cast<to = 1>(z) u = ReduceSum(f)
         m = Mul(n, u) y = Concat<axis = 0>(past, m)""",
     "a longer join that is a result": """present = Concat<axis = 0>(past, x)

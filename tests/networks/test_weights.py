@@ -22,7 +22,7 @@ from support import assert_same, run_python
 import abut
 from abut.compute.product.panels import packed
 from abut.compute.product.tile import Panels
-from abut.frontends.onnx.wire import Span, outline
+from abut.frontends.onnx.wire import FileRange, outline
 from abut.interop import store
 from abut.model.planner import STREAK
 
@@ -212,7 +212,7 @@ def test_an_outline_agrees_with_protobuf_on_damaged_files():
         return onnx.ModelProto.FromString(data)
 
     def outlined(data):
-        message, spans = outline(Span(io.BytesIO(data), 0, len(data), "the model"))
+        message, spans = outline(FileRange(io.BytesIO(data), 0, len(data), "the model"))
         for tensor in (model := whole(message)).graph.initializer:
             if tensor.raw_data in spans:
                 tensor.raw_data = spans[tensor.raw_data].read()

@@ -38,7 +38,7 @@ class Program(Protocol):
         ...
 
 
-class Layout(NamedTuple):
+class MemoryMap(NamedTuple):
     """Where the buffers of a network's steps lie."""
 
     offsets: Mapping[Buffer, int]  # in the arena
@@ -82,6 +82,6 @@ class Backend(Protocol):
         """Compiles `steps`. Every buffer that they use has a place or holds a constant."""
         ...
 
-    def link(self, steps: Block[Step], layout: Layout) -> Executable:
+    def link(self, steps: Block[Step], layout: MemoryMap) -> Executable:
         """There is control flow among the steps only if the target has that feature."""
         ...

@@ -18,7 +18,7 @@ import numpy as np
 from abut.backends.cpu.machine import thread_count
 from abut.cli import terminal, wording
 from abut.cli.inputs import random_inputs
-from abut.cli.peers import PEERS, Call, Inputs, Runtime
+from abut.cli.peers import PEERS, Inputs, RunOnce, Runtime
 from abut.cli.sizes import Sizes
 from abut.cli.timing import median_seconds, stream_seconds
 from abut.ir.errors import ShapeError
@@ -85,7 +85,7 @@ def bench(
     return setting | ranges | {"runtimes": runtimes, "absent": absent}
 
 
-def _call_of(model: Model) -> Call:
+def _call_of(model: Model) -> RunOnce:
     def call(inputs: Inputs) -> Sequence[Array]:
         try:
             return list(model.run(inputs).values())
@@ -96,7 +96,7 @@ def _call_of(model: Model) -> Call:
     return call
 
 
-def _last_result(call: Call, samples: Sequence[Inputs]) -> Sequence[Array]:
+def _last_result(call: RunOnce, samples: Sequence[Inputs]) -> Sequence[Array]:
     return deque(map(call, samples), 1)[0]
 
 
@@ -141,7 +141,7 @@ def show(result: dict[str, Any]) -> None:
 
 
 def _figures(
-    calls: Mapping[str, Call], draw: Callable[[], Inputs], sizes_vary: bool, seconds: float
+    calls: Mapping[str, RunOnce], draw: Callable[[], Inputs], sizes_vary: bool, seconds: float
 ) -> dict[str, dict[str, float]]:
     if not sizes_vary:
         bound = {name: functools.partial(call, draw()) for name, call in calls.items()}
@@ -157,7 +157,7 @@ def _figures(
     }
 
 
-def _guarded(name: str, call: Call, absent: dict[str, str]) -> Call:
+def _guarded(name: str, call: RunOnce, absent: dict[str, str]) -> RunOnce:
     """A peer may fail only at some of the sizes. It then drops out."""
 
     def guarded(inputs: Inputs) -> Sequence[Array]:

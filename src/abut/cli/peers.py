@@ -11,14 +11,16 @@ from typing import NamedTuple, TypeAlias
 from abut.ir.spec import Array
 
 Inputs: TypeAlias = dict[str, Array]
-Call: TypeAlias = Callable[[Inputs], Sequence[Array]]  # runs once, and gives the outputs in order
+RunOnce: TypeAlias = Callable[
+    [Inputs], Sequence[Array]
+]  # runs once, and gives the outputs in order
 Open: TypeAlias = dict[str, list[int]]  # each input's shape, with -1 for a size that varies
 
 _OPENVINO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
 class Runtime(NamedTuple):
-    call: Call
+    call: RunOnce
     precision: str  # that it really uses
 
 

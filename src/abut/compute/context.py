@@ -13,11 +13,11 @@ from abut.compute.move import gpu_lowering as gpu_moves
 from abut.compute.move.conversions import can_cast
 from abut.compute.move.lowering import lower_moves
 from abut.compute.packing import PackedWeights, arranged
-from abut.compute.strips import TABLE, Access, Fusion
+from abut.compute.strips import TABLE, Access, ChainForm
 from abut.ir.derived import tabulated
 from abut.ir.dtypes import DType
 from abut.ir.move import Move
-from abut.ir.operations import Chain, Lookup, Sweep
+from abut.ir.operations import Chain, Lookup, MapReduce
 from abut.ir.sizes import NeedsNumber, always, is_open
 from abut.ir.spec import FLOAT32, TRANSLATION, Array, ceil_divide, round_up
 from abut.ir.step import Argument, Method, Step
@@ -32,7 +32,7 @@ _SPAN = 4096  # elements of the last axis in one CPU task
 class Context:
     device: Target
     packed: PackedWeights  # weights in the kernels' layouts, of all plans
-    sweep: Callable[[Context, Sweep], None]  # its lowering, which in turn needs a context
+    map_reduce: Callable[[Context, MapReduce], None]  # its lowering, which in turn needs a context
     may_smear: bool = True  # whether an output may feel inputs that it does not depend on
     precision: DType = FLOAT32  # what products by constant weights may round their operands to
     has_smeared: bool = False
@@ -48,7 +48,7 @@ class Context:
             if move.source.is_fixed and move.target.is_fixed:
                 fixed.append(move)
             elif 0 not in move.target.shape:
-                self.sweep(self, _as_sweep(move, self.device))
+                self.map_reduce(self, _as_map_reduce(move, self.device))
         self.steps += lower(fixed, self.device)
 
     def contiguous(self, view: View) -> View:
@@ -91,16 +91,16 @@ class Context:
         return ceil_divide(extent, span), span
 
 
-def _as_sweep(move: Move, device: Target) -> Sweep:
-    """The moves' own kernels are chosen by their sizes, but a sweep serves any."""
+def _as_map_reduce(move: Move, device: Target) -> MapReduce:
+    """The moves' own kernels are chosen by their sizes, but a map-reduce serves any."""
     source, target = move.source, move.target
     if source.dtype == target.dtype:
         rank = len(source.shape)
-        return Sweep(source=source.as_words(rank), target=target.as_words(rank))
+        return MapReduce(source=source.as_words(rank), target=target.as_words(rank))
     if not can_cast(source.dtype, target.dtype, device):
         raise NeedsNumber
     chain = Chain.of(lambda x: x.cast(target.dtype))
-    return Sweep(source=source, target=target, before=chain)
+    return MapReduce(source=source, target=target, before=chain)
 
 
 def working_type(dtype: DType) -> Type:
@@ -117,14 +117,14 @@ def access(view: View, pixel_axes: int) -> Access:
     return Access(working_type(view.dtype), spacing, is_uniform)
 
 
-def fuse(
+def chain_form(
     name: str, chain: Chain, pixel_axes: int = 3, passing: DType = FLOAT32
-) -> tuple[Fusion, dict[str, View]]:
+) -> tuple[ChainForm, dict[str, View]]:
     """A chain's structure and its arguments. The leading `pixel_axes` say which pixel it is."""
     accesses = tuple(access(operand, pixel_axes) for operand in chain.operands)
     arguments = {f"{name}{number}": operand for number, operand in enumerate(chain.operands)}
     result = Access(working_type(chain.dtype(passing)))
-    return Fusion(chain.formula, accesses, working_type(passing), result), arguments
+    return ChainForm(chain.formula, accesses, working_type(passing), result), arguments
 
 
 def look_up(lookup: Lookup) -> tuple[Indexing, dict[str, Argument]]:

@@ -10,7 +10,7 @@ from abut.compute.context import Context
 from abut.compute.integer.block_lowering import lower_block_product
 from abut.compute.integer.lowering import lower_integer_convolution
 from abut.compute.limits import Refusal, check_operation, check_step
-from abut.compute.map.lowering import lower_sweep
+from abut.compute.map.lowering import lower_map_reduce
 from abut.compute.packing import PackedWeights
 from abut.compute.product.lowering import lower_convolution
 from abut.compute.sampling.regions import lower_region_pool
@@ -30,7 +30,7 @@ from abut.ir.target import Target
 
 _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
     operations.Copy: lambda context, copy: context.move(copy.moves),
-    operations.Sweep: lower_sweep,
+    operations.MapReduce: lower_map_reduce,
     operations.Scatter: lower_scatter,
     operations.Screen: lower_screen,
     operations.Attend: lower_attention,
@@ -48,7 +48,7 @@ _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
 def new_context(
     device: Target, packed: PackedWeights, may_smear: bool = True, precision: DType = FLOAT32
 ) -> Context:
-    return Context(device, packed, lower_sweep, may_smear, precision)
+    return Context(device, packed, lower_map_reduce, may_smear, precision)
 
 
 def lower(context: Context, block: Block[Operation]) -> Block[Step]:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from typing import Any, TypeAlias
 
-from abut.interop import pool
+from abut.interop import result_pool
 from abut.interop.store import release
 from abut.ir.spec import Array
 from abut.ir.view import ALIGNMENT, Buffer, View
@@ -52,7 +52,7 @@ def arranged(weights: View, arrange: Callable[[Array], Array]) -> View:
     """A new constant from `weights`, whose own pages can then go."""
     values = arrange(plain := weights.values())
     if not values.flags.c_contiguous or values.ctypes.data % ALIGNMENT:
-        values, unaligned = pool.lasting_zeros(values.shape, values.dtype), values
+        values, unaligned = result_pool.lasting_zeros(values.shape, values.dtype), values
         values[...] = unaligned
     release(plain)
     return View.over(values, is_lasting=weights.buffer.is_lasting)

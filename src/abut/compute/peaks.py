@@ -8,7 +8,7 @@ from abut.backends.interface import Backend, Place
 from abut.compute.lowering import lower, new_context
 from abut.compute.packing import PackedWeights
 from abut.ir.control import Block, leaves
-from abut.ir.operations import Chain, Operation, Sweep
+from abut.ir.operations import Chain, MapReduce, Operation
 from abut.ir.spec import FLOAT32
 from abut.ir.step import Step
 from abut.ir.view import View
@@ -44,8 +44,8 @@ def measure_peaks(backend: Backend) -> Peaks:
     source, target = (View.dense((elements,), FLOAT32) for _ in range(2))
     clear = Chain.of(lambda x: x.like(0))
     copies: Block[Operation] = [
-        Sweep(target=target, source=source, before=clear),
-        Sweep(target=source, source=target),
+        MapReduce(target=target, source=source, before=clear),
+        MapReduce(target=source, source=target),
     ]
     rows = target.restride((tasks, CHAINS * device.lanes), (4 * CHAINS * device.lanes, 4))
     flops = 2 * rows.size * rounds

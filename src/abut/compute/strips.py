@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from abut.compute.map.functions import evaluate
 from abut.ir.formula import Formula
-from abut.lang import BOOL, F32, I32, U8, Builder, Pointer, Tensor, Type, Value, minimum
+from abut.lang import BOOL, F32, I32, U8, Builder, Expr, KernelView, Pointer, Type, minimum
 
 TABLE = Type("table", 256 * 8)  # an operand that stays in memory, so its value is its address
 
@@ -25,7 +25,7 @@ class Access(NamedTuple):
         return U8 if self.type in (BOOL, TABLE) else self.type
 
 
-class Fusion(NamedTuple):
+class ChainForm(NamedTuple):
     """The compile-time half of a `Chain`."""
 
     formula: Formula
@@ -39,27 +39,32 @@ class Strip:
     """`lanes` elements of an axis from `start`, less those that `mask` turns off."""
 
     k: Builder
-    start: Value
+    start: Expr
     lanes: int
-    mask: Value | None = None
+    mask: Expr | None = None
 
     @staticmethod
-    def until(k: Builder, start: Value, stop: Value, lanes: int) -> Strip:
+    def until(k: Builder, start: Expr, stop: Expr, lanes: int) -> Strip:
         return Strip(k, start, lanes, k.iota(lanes, I32) < minimum(stop - start, lanes).cast(I32))
 
     @staticmethod
-    def masked_if(is_ragged: bool, k: Builder, start: Value, stop: Value, lanes: int) -> Strip:
+    def masked_if(is_ragged: bool, k: Builder, start: Expr, stop: Expr, lanes: int) -> Strip:
         return Strip.until(k, start, stop, lanes) if is_ragged else Strip(k, start, lanes)
 
-    def load(self, row: Pointer) -> Value:
+    def load(self, row: Pointer) -> Expr:
         return row.load(self.start, self.lanes, self.mask)
 
-    def store(self, row: Pointer, value: Value) -> None:
+    def store(self, row: Pointer, value: Expr) -> None:
         row.store(self.start, value.cast(row.type), self.mask)
 
     def load_as(
-        self, row: Pointer, access: Access, tensor: Tensor, axis: int, offset: Value | None = None
-    ) -> Value:
+        self,
+        row: Pointer,
+        access: Access,
+        tensor: KernelView,
+        axis: int,
+        offset: Expr | None = None,
+    ) -> Expr:
         """From a row along `axis` of `tensor`. `offset` moves all lanes on, or each by its own."""
         if offset is not None and offset.type.lanes == 1:
             row, offset = row + offset, None
@@ -74,7 +79,7 @@ class Strip:
         return value.differs(0) if access.type == BOOL else value
 
 
-def strips(k: Builder, start: Value, stop: Value, lanes: int, is_ragged: bool) -> Iterator[Strip]:
+def strips(k: Builder, start: Expr, stop: Expr, lanes: int, is_ragged: bool) -> Iterator[Strip]:
     """Whole vectors from `start` to `stop`, then, if `is_ragged`, a masked one for what is left."""
     for position in k.range(start, stop - (lanes - 1), lanes):
         yield Strip(k, position, lanes)
@@ -84,7 +89,7 @@ def strips(k: Builder, start: Value, stop: Value, lanes: int, is_ragged: bool) -
             yield Strip.until(k, stop - left, stop, lanes)
 
 
-def nested(k: Builder, tensor: Tensor, position: list[Value], stop: int) -> Iterator[list[Value]]:
+def nested(k: Builder, tensor: KernelView, position: list[Expr], stop: int) -> Iterator[list[Expr]]:
     """Loops over a tensor's axes, from those after `position` up to `stop`."""
     if len(position) == stop:
         yield position
@@ -93,10 +98,10 @@ def nested(k: Builder, tensor: Tensor, position: list[Value], stop: int) -> Iter
         yield from nested(k, tensor, [*position, index], stop)
 
 
-class Fused:
+class KernelChain:
     """A fusion inside a kernel. Its operands are the arguments `name`0, `name`1 and so on."""
 
-    def __init__(self, k: Builder, name: str, fusion: Fusion, lane_axis: int) -> None:
+    def __init__(self, k: Builder, name: str, fusion: ChainForm, lane_axis: int) -> None:
         self.formula, self.lane_axis = fusion.formula, lane_axis
         self.operands = {
             k.reads(f"{name}{number}", access.stored): access
@@ -105,14 +110,14 @@ class Fused:
         self.varying = [tensor for tensor, access in self.operands.items() if not access.is_uniform]
 
     def on(
-        self, strip: Strip, uniform_row: Callable[[Tensor], Pointer] = Tensor.at
-    ) -> Callable[[Value, Callable[[Tensor], Pointer]], Value]:
+        self, strip: Strip, uniform_row: Callable[[KernelView], Pointer] = KernelView.at
+    ) -> Callable[[Expr, Callable[[KernelView], Pointer]], Expr]:
         """Loads the uniform operands once, and gives a function to apply pixel by pixel.
 
         That function takes the value and a way to find the pixel's row in any other operand.
         """
 
-        def load(tensor: Tensor, row: Pointer) -> Any:
+        def load(tensor: KernelView, row: Pointer) -> Any:
             if self.operands[tensor].type == TABLE:
                 return tensor.pointer
             return strip.load_as(row, self.operands[tensor], tensor, self.lane_axis)
@@ -123,24 +128,24 @@ class Fused:
             if access.is_uniform
         }
 
-        def apply(value: Value, row: Callable[[Tensor], Pointer]) -> Value:
+        def apply(value: Expr, row: Callable[[KernelView], Pointer]) -> Expr:
             others = [uniform[t] if t in uniform else load(t, row(t)) for t in self.operands]
             return evaluate(self.formula, [value, *others])
 
         return apply
 
 
-def row_at(*position: Value | int) -> Callable[[Tensor], Pointer]:
+def row_at(*position: Expr | int) -> Callable[[KernelView], Pointer]:
     return lambda tensor: tensor.at(*position)
 
 
 class Sliding(NamedTuple):
     """The first fields of a `Window`, as a kernel sees them."""
 
-    size: Value
-    stride: Value
-    dilation: Value
-    before: Value
+    size: Expr
+    stride: Expr
+    dilation: Expr
+    before: Expr
 
 
 def windows(k: Builder) -> tuple[Sliding, Sliding]:

@@ -13,7 +13,7 @@ from abut.backends.interface import Place
 from abut.ir.step import Step
 from abut.ir.view import View
 from abut.joins.functions import concatenate
-from abut.lang import INDEX, U8, U32, Builder, Host, Value, kernel
+from abut.lang import INDEX, U8, U32, Builder, Cpu, Expr, kernel
 
 _PIECE_BYTES, _LANES = 128 << 10, 32
 _ODD = 0x9E37_79B1
@@ -71,10 +71,10 @@ def checksum(k: Builder) -> None:
     """Of each (address, bytes) in the table. A change of one word always shows."""
     table, sums, width = k.reads("table", INDEX), k.writes("sums", U32), 4 * _LANES
     for (number,) in k.tasks(1):
-        start, nbytes = Host(k).pointer(table.at(number)[0], U8), table.at(number)[1]
+        start, nbytes = Cpu(k).pointer(table.at(number)[0], U8), table.at(number)[1]
         total = k.variable(0, U32.vector(_LANES))
 
-        def add(loaded: Value) -> None:
+        def add(loaded: Expr) -> None:
             mixed = (total.value ^ loaded.bitcast(U32)) * _ODD
             total.value = (mixed << 13) | (mixed >> 19)
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from abut.backends.gpu.memory import KEPT_STAGING_BYTES, Block, Span, in_batches
-from abut.interop import pool
+from abut.backends.gpu.memory import KEPT_STAGING_BYTES, DeviceBlock, Span, in_batches
+from abut.interop import result_pool
 from abut.ir.dtypes import DType
 from abut.ir.errors import DTypeError, ShapeError
 from abut.ir.spec import Array, Shape
@@ -36,7 +36,7 @@ class DeviceArray:
         self,
         library: Library,
         owner: Any,
-        start: tuple[Block, int],
+        start: tuple[DeviceBlock, int],
         shape: Shape,
         strides: Shape,
         dtype: DType,
@@ -89,7 +89,7 @@ class DeviceArray:
             return np.empty(self.shape, self.dtype)
         block, low, nbytes = self.span()
         skipped = low % 4  # copies start on a word
-        content = pool.empty((skipped + nbytes,), np.dtype(np.uint8))
+        content = result_pool.empty((skipped + nbytes,), np.dtype(np.uint8))
         for first in range(0, content.size, _PIECE_BYTES):
             piece = content[first : first + _PIECE_BYTES]
             transfer = (piece, Span(block, low - skipped + first, piece.size))
@@ -158,7 +158,7 @@ class Library:
         adopted: DeviceArray = array
         return adopted
 
-    def start(self, array: Any) -> tuple[Block, int]:
+    def start(self, array: Any) -> tuple[DeviceBlock, int]:
         """Where an array's first element lies."""
         return array.block, array.offset
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from abut.backends import registry
-from abut.backends.gpu.memory import ADDRESS_SPACE, Block
+from abut.backends.gpu.memory import ADDRESS_SPACE, DeviceBlock
 from abut.interop.device import DeviceArray, Library
 from abut.interop.host import as_bare, byte_strides, is_tensor
 from abut.ir.dtypes import DType, numpy_dtype, torch_dtype
@@ -76,7 +76,7 @@ class Torch(_OnCuda):
         dtype = numpy_dtype(tensor.dtype)
         return DeviceArray(self, tensor, start, shape, byte_strides(tensor), dtype)
 
-    def start(self, array: Any) -> tuple[Block, int]:
+    def start(self, array: Any) -> tuple[DeviceBlock, int]:
         if type(array) is DeviceArray:
             return super().start(array)
         return ADDRESS_SPACE, array.data_ptr()
@@ -126,7 +126,7 @@ class CuPy(_OnCuda):
     def adopt(self, array: Any) -> DeviceArray:
         return _adopted(self, array)
 
-    def start(self, array: Any) -> tuple[Block, int]:
+    def start(self, array: Any) -> tuple[DeviceBlock, int]:
         if type(array) is DeviceArray:
             return super().start(array)
         return ADDRESS_SPACE, array.data.ptr
@@ -164,12 +164,12 @@ class PyOpenCl(Library):
     def adopt(self, array: Any) -> DeviceArray:
         return _adopted(self, array)
 
-    def start(self, array: Any) -> tuple[Block, int]:
+    def start(self, array: Any) -> tuple[DeviceBlock, int]:
         buffer = array.base_data
         if array.size and not isinstance(buffer, sys.modules["pyopencl"].MemoryObjectHolder):
             raise DeviceError(f"a pyopencl array lies in {buffer!r}; expected a buffer")
         # A block that lasts only for one join also keeps its launches for no longer.
-        return Block(buffer, buffer.size if array.size else 0), array.offset
+        return DeviceBlock(buffer, buffer.size if array.size else 0), array.offset
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape) -> Any:
         return sys.modules["pyopencl.array"].Array(self.queue, shape, dtype, strides=strides)

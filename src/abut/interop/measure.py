@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from abut.interop.reader import Header, Reader
-from abut.lang import I32, INDEX, Builder, Host, Pointer, Value, kernel, maximum, minimum, select
+from abut.lang import I32, INDEX, Builder, Cpu, Expr, Pointer, kernel, maximum, minimum, select
 
 # Words of the table. The first three are the bases of a program: null, the output and the table.
 # Each part's address follows, and then the edges: where each part starts in a row of the output.
@@ -32,18 +32,18 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
     NumPy arrays of fewer than `at_once` bytes in all may be joined here, and the result given
     instead, since the way back through Python would take longer than the copy.
     """
-    reader, host = Reader(k, 8, head_bytes, tensors), Host(k)
+    reader, cpu = Reader(k, 8, head_bytes, tensors), Cpu(k)
     parts, axis_object, stacks_object, whole, padding, planned_edges, at_once = reader.arguments
     stacks = stacks_object.equals(reader.context["true"])
     pads, flattens = (
         padding.differs(reader.context["none"]),
         axis_object.equals(reader.context["none"]),
     )
-    count = host.call("PyTuple_Size", parts)
+    count = cpu.call("PyTuple_Size", parts)
     first = reader.read_item(parts, 0, count)
     rank, given_axis = select(flattens, 1, first.rank + stacks.cast(INDEX)), k.variable(0)
     with k.when(~flattens):
-        given_axis.value = host.call("PyNumber_AsSsize_t", axis_object, 0)
+        given_axis.value = cpu.call("PyNumber_AsSsize_t", axis_object, 0)
     axis = given_axis.value
     reader.refuse_if(
         (axis < -rank) | (axis >= rank) | (first.rank >= _MOST_AXES) | (flattens & stacks)
@@ -59,7 +59,7 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
 
     nbytes = (FIRST_PART + 2 * count + 1) * 8
     reader.owned.value = owner = _new(k, "PyBytes_FromStringAndSize", 0, nbytes)
-    table = host.pointer(host.call("PyBytes_AsString", owner))
+    table = cpu.pointer(cpu.call("PyBytes_AsString", owner))
     addresses, edges = table + FIRST_PART, table + (FIRST_PART + count)
     edge, widest, length, longest = (k.variable(0) for _ in range(4))
     for index in k.range(count):
@@ -67,7 +67,7 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
         reader.refuse_if(
             part.type.differs(first.type) | (part.rank.differs(first.rank) & ~flattens)
         )
-        own_shape = host.pointer(select(flattens, *map(host.address, (part.shape, first.shape))))
+        own_shape = cpu.pointer(select(flattens, *map(cpu.address, (part.shape, first.shape))))
         width = _row_bytes(reader, part, own_shape, axis, free_axis)
         addresses[index], edges[index] = part.address, edge.value
         edge.value, widest.value = edge.value + width, maximum(widest.value, width)
@@ -77,9 +77,9 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
     edges[count] = edge.value
     with k.when(planned_edges.differs(reader.context["none"])):
         length_bytes = (count + 1) * 8
-        reader.refuse_if(host.call("PyBytes_Size", planned_edges).differs(length_bytes))
-        both = (host.call("PyBytes_AsString", planned_edges), host.address(edges))
-        reader.refuse_if(host.call("memcmp", *both, length_bytes, result=I32).differs(0))
+        reader.refuse_if(cpu.call("PyBytes_Size", planned_edges).differs(length_bytes))
+        both = (cpu.call("PyBytes_AsString", planned_edges), cpu.address(edges))
+        reader.refuse_if(cpu.call("memcmp", *both, length_bytes, result=I32).differs(0))
 
     shape, rows = k.local(INDEX, _MOST_AXES), k.variable(1)
     for position in k.range(first.rank):
@@ -89,13 +89,13 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
     with k.when(flattens):
         shape[0] = edge.value // maximum(first.itemsize, 1)
     with k.when(pads & (longest.value > 0)):
-        words = host.pointer(host.call("PyBytes_AsString", padding))
+        words = cpu.pointer(cpu.call("PyBytes_AsString", padding))
         shape[1] = (longest.value + (words[2] - 1)) // words[2] * words[2]
         widest.value = widest.value // longest.value * shape[1]
         table[FILL], table[PADS_START] = words[0], words[1]
     total = rows.value * select(pads, count * widest.value, edge.value)
     reader.refuse_if(total.equals(0))
-    table[NULL], table[OWN_ADDRESS] = 0, host.address(table)
+    table[NULL], table[OWN_ADDRESS] = 0, cpu.address(table)
     table[PARTS], table[ROWS], table[WIDEST] = count, rows.value, widest.value
 
     with k.when(whole.differs(reader.context["none"])):
@@ -107,12 +107,12 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
             end = addresses[index] + (edges[index + 1] - edges[index]) * rows.value
             reader.refuse_if((addresses[index] < output.address + total) & (output.address < end))
 
-    def integer(value: Value) -> Value:
+    def integer(value: Expr) -> Expr:
         return _new(k, "PyLong_FromSsize_t", value)
 
     extents = _tuple(k, rank, lambda position: integer(shape[position]))
     if not tensors:
-        is_small = total < host.call("PyLong_AsSsize_t", at_once)
+        is_small = total < cpu.call("PyLong_AsSsize_t", at_once)
         has_few_rows = rows.value * count < _FEW_ROWS + total // _LONG_ROW_BYTES
         is_new = whole.equals(reader.context["none"]) & ~pads
         descriptor = reader.descriptor(parts)
@@ -121,14 +121,14 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
     pattern = _pattern(
         k, table, ~pads & (widest.value < _NARROW_BYTES) & (rows.value > _NARROW_BYTES)
     )
-    items = [owner, integer(host.address(table)), extents, integer(total), integer(pattern)]
+    items = [owner, integer(cpu.address(table)), extents, integer(total), integer(pattern)]
     listed = k.local(INDEX, len(items))
     for number, item in enumerate(items):
         listed[number] = item
-    host.finish(_tuple(k, len(items), listed.__getitem__))
+    cpu.finish(_tuple(k, len(items), listed.__getitem__))
 
 
-def _pattern(k: Builder, table: Pointer, is_narrow: Value) -> Value:
+def _pattern(k: Builder, table: Pointer, is_narrow: Expr) -> Expr:
     """Of narrow rows: a byte for the width of each of a few, or less than 0 for many alike."""
     count, pattern = table[PARTS], k.variable(0)
     edges = table + (FIRST_PART + count)
@@ -146,29 +146,27 @@ def narrow_widths(pattern: int) -> tuple[int, ...]:
     return tuple(byte - 1 for byte in pattern.to_bytes(_MOST_LISTED, "little") if byte)
 
 
-def _join_at_once(reader: Reader, table: Pointer, shape: Value, descriptor: Value) -> None:
+def _join_at_once(reader: Reader, table: Pointer, shape: Expr, descriptor: Expr) -> None:
     """Ends the routine with a new array that holds the join."""
-    k, host, count = reader.k, reader.host, table[PARTS]
+    k, cpu, count = reader.k, reader.cpu, table[PARTS]
     arguments = k.local(INDEX, 2)
     arguments[0], arguments[1] = shape, descriptor
-    result = host.call(
-        "PyObject_Vectorcall", reader.context["empty"], host.address(arguments), 2, 0
-    )
+    result = cpu.call("PyObject_Vectorcall", reader.context["empty"], cpu.address(arguments), 2, 0)
     with k.when(result.differs(0)):
         cursor, edges = k.variable(reader.read(result).address), table + (FIRST_PART + count)
         for row in k.range(table[ROWS]):
             for index in k.range(count):
                 width = edges[index + 1] - edges[index]
-                host.call("memcpy", cursor.value, table[FIRST_PART + index] + row * width, width)
+                cpu.call("memcpy", cursor.value, table[FIRST_PART + index] + row * width, width)
                 cursor.value += width
     for owned in (shape, reader.owned.value):
-        host.call("Py_DecRef", owned)
-    host.finish(result)
+        cpu.call("Py_DecRef", owned)
+    cpu.finish(result)
 
 
 def _row_bytes(
-    reader: Reader, header: Header, shape: Pointer, axis: Value, free_axis: Value | int
-) -> Value:
+    reader: Reader, header: Header, shape: Pointer, axis: Expr, free_axis: Expr | int
+) -> Expr:
     """Those from `axis` on. Refuses an array unless it is dense, with `shape` but for one axis."""
     k = reader.k
     nbytes, width = k.variable(header.itemsize), k.variable(header.itemsize)
@@ -185,16 +183,16 @@ def _row_bytes(
     return width.value
 
 
-def _new(k: Builder, function: str, *words: Value | int) -> Value:
+def _new(k: Builder, function: str, *words: Expr | int) -> Expr:
     """An object from Python's C API. If there is no memory for it, the routine raises."""
-    created = Host(k).call(function, *words)
+    created = Cpu(k).call(function, *words)
     with k.when(created.equals(0)):
-        Host(k).finish(0)
+        Cpu(k).finish(0)
     return created
 
 
-def _tuple(k: Builder, count: Value | int, item: Callable[[Value], Value]) -> Value:
+def _tuple(k: Builder, count: Expr | int, item: Callable[[Expr], Expr]) -> Expr:
     created = _new(k, "PyTuple_New", count)
     for position in k.range(count):
-        Host(k).call("PyTuple_SetItem", created, position, item(position))
+        Cpu(k).call("PyTuple_SetItem", created, position, item(position))
     return created

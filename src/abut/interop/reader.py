@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from abut.lang import I32, INDEX, U8, Builder, Host, Pointer, Value, select
+from abut.lang import I32, INDEX, U8, Builder, Cpu, Expr, Pointer, select
 
 # Words of a TensorImpl, counted from its dispatch keys. The type is half a word, with the device.
 RANK, SIZES, STRIDES, TENSOR_TYPE = -14, -13, -8, -1
@@ -18,7 +18,7 @@ _LOOKAHEAD, _CACHED_HEADERS = 6, 2048
 _LAST_COMPLEX, _HALF = 16, 23  # in NumPy's numbering of its types
 
 
-class Context(NamedTuple):
+class ReadContext(NamedTuple):
     """What a routine has to know of this process, as addresses unless said."""
 
     none: int
@@ -35,13 +35,13 @@ class Context(NamedTuple):
 
 
 class Header(NamedTuple):
-    address: Value
-    type: Value
-    itemsize: Value
-    rank: Value
+    address: Expr
+    type: Expr
+    itemsize: Expr
+    rank: Expr
     shape: Pointer
     strides: Pointer
-    stride_unit: Value | int
+    stride_unit: Expr | int
 
 
 class Reader:
@@ -52,59 +52,59 @@ class Reader:
     """
 
     def __init__(self, k: Builder, count: int, head_bytes: int, tensors: bool) -> None:
-        self.k, self.host, self.head_bytes, self.tensors = k, Host(k), head_bytes, tensors
+        self.k, self.cpu, self.head_bytes, self.tensors = k, Cpu(k), head_bytes, tensors
         self.last_type, self.itemsize = k.variable(-1), k.variable(0)
-        context, arguments, _ = self.host.arguments(3)
-        *self.arguments, gradients = (self.host.pointer(arguments)[i] for i in range(count))
-        words = self.host.pointer(self.host.call("PyBytes_AsString", context))
-        self.context = {name: words[i] for i, name in enumerate(Context._fields)}
+        context, arguments, _ = self.cpu.arguments(3)
+        *self.arguments, gradients = (self.cpu.pointer(arguments)[i] for i in range(count))
+        words = self.cpu.pointer(self.cpu.call("PyBytes_AsString", context))
+        self.context = {name: words[i] for i, name in enumerate(ReadContext._fields)}
         self.gradients = gradients.equals(self.context["true"])
         self.owned = k.variable(0)  # an object that a refusal has to release
 
-    def refuse_if(self, condition: Value) -> None:
+    def refuse_if(self, condition: Expr) -> None:
         with self.k.when(condition):
-            self.host.call("Py_DecRef", self.owned.value)
-            self.host.call("Py_IncRef", self.context["none"])
-            self.host.finish(self.context["none"])
+            self.cpu.call("Py_DecRef", self.owned.value)
+            self.cpu.call("Py_IncRef", self.context["none"])
+            self.cpu.finish(self.context["none"])
 
-    def read_item(self, arrays: Value, index: Value | int, count: Value) -> Header:
+    def read_item(self, arrays: Expr, index: Expr | int, count: Expr) -> Header:
         """From a tuple of `count` arrays, which are read in order."""
-        items = self.host.pointer(arrays + self.context["items_offset"])
+        items = self.cpu.pointer(arrays + self.context["items_offset"])
         with self.k.when((count > _CACHED_HEADERS) & (count > index + 3 * _LOOKAHEAD)):
             ahead = [items[index + stage * _LOOKAHEAD] for stage in (1, 2, 3)]
-            self.host.prefetch(self.host.pointer(ahead[2]))
+            self.cpu.prefetch(self.cpu.pointer(ahead[2]))
             (self._prefetch_tensor if self.tensors else self._prefetch_array)(*ahead[:2])
         return self.read(items[index])
 
-    def descriptor(self, arrays: Value) -> Value:
+    def descriptor(self, arrays: Expr) -> Expr:
         """The dtype object of the first in a tuple of NumPy arrays."""
-        first = self.host.pointer(arrays + self.context["items_offset"])[0]
-        return self.host.pointer(first + self.head_bytes)[5]
+        first = self.cpu.pointer(arrays + self.context["items_offset"])[0]
+        return self.cpu.pointer(first + self.head_bytes)[5]
 
-    def is_plain_number(self, descriptor: Value) -> Value:
+    def is_plain_number(self, descriptor: Expr) -> Expr:
         """Whether it is one of NumPy's own numbers, in native byte order."""
-        fields = self.host.pointer(descriptor + self.head_bytes)
+        fields = self.cpu.pointer(descriptor + self.head_bytes)
         order, number = (fields[1] >> 16) & 0xFF, fields[1] >> 32
         is_native = order.equals(ord("=")) | order.equals(ord("|"))
         is_number = (number >= 0) & ((number <= _LAST_COMPLEX) | number.equals(_HALF))
         return is_native & is_number
 
-    def _prefetch_array(self, near: Value, middle: Value) -> None:
-        fields = self.host.pointer(middle + self.head_bytes)
+    def _prefetch_array(self, near: Expr, middle: Expr) -> None:
+        fields = self.cpu.pointer(middle + self.head_bytes)
         with self.k.when(fields[-1].equals(self.context["array_type"])):
-            self.host.prefetch(self.host.pointer(fields[2]))
+            self.cpu.prefetch(self.cpu.pointer(fields[2]))
 
-    def _prefetch_tensor(self, near: Value, middle: Value) -> None:
+    def _prefetch_tensor(self, near: Expr, middle: Expr) -> None:
         """A tensor's header is three objects, each reached through the one before."""
-        host, type = self.host, self.context["array_type"]
-        nearer, further = (host.pointer(tensor + self.head_bytes) for tensor in (near, middle))
+        cpu, type = self.cpu, self.context["array_type"]
+        nearer, further = (cpu.pointer(tensor + self.head_bytes) for tensor in (near, middle))
         with self.k.when(nearer[-1].equals(type) & further[-1].equals(type)):
             for line in range(4):
-                host.prefetch(host.pointer(further[0]) + 8 * line)
-            host.prefetch(host.pointer(host.pointer(nearer[0])[_STORAGE]))
+                cpu.prefetch(cpu.pointer(further[0]) + 8 * line)
+            cpu.prefetch(cpu.pointer(cpu.pointer(nearer[0])[_STORAGE]))
 
-    def read(self, array: Value) -> Header:
-        fields = self.host.pointer(array + self.head_bytes)  # the head ends in the object's type
+    def read(self, array: Expr) -> Header:
+        fields = self.cpu.pointer(array + self.head_bytes)  # the head ends in the object's type
         self.refuse_if(fields[-1].differs(self.context["array_type"]))
         return self._tensor(fields) if self.tensors else self._array(fields)
 
@@ -112,26 +112,26 @@ class Reader:
         """From PyArrayObject's fields: data, nd, dimensions, strides, base, descr."""
         # PyArray_Descr's are typeobj; kind, type, byteorder and type_num in a word; flags; elsize;
         # alignment; metadata.
-        descriptor = self.host.pointer(fields[5] + self.head_bytes)
+        descriptor = self.cpu.pointer(fields[5] + self.head_bytes)
         self.refuse_if(descriptor[5].differs(0))  # NumPy has rules for when metadata is kept
         rank = (fields + 1).reinterpret(I32)[0].cast(INDEX)
-        shape, strides = self.host.pointer(fields[2]), self.host.pointer(fields[3])
+        shape, strides = self.cpu.pointer(fields[2]), self.cpu.pointer(fields[3])
         return Header(fields[0], descriptor[1], descriptor[3], rank, shape, strides, 1)
 
     def _tensor(self, fields: Pointer) -> Header:
         """The first field is an at::Tensor, which is the address of a TensorImpl."""
-        k, host, context = self.k, self.host, self.context
-        words = host.pointer(fields[0] + context["keys_offset"])
+        k, cpu, context = self.k, self.cpu, self.context
+        words = cpu.pointer(fields[0] + context["keys_offset"])
         self.refuse_if((words[0] & context["special_keys"]).differs(0))
         with k.when(self.gradients):
-            self.refuse_if(host.call(context["requires_grad"], fields[0], result=U8).differs(0))
+            self.refuse_if(cpu.call(context["requires_grad"], fields[0], result=U8).differs(0))
         answer = k.local(INDEX, 1)
-        pointers = (host.address(fields), host.address(answer))
-        self.refuse_if(host.call(context["get_data_ptr"], *pointers, result=I32).differs(0))
+        pointers = (cpu.address(fields), cpu.address(answer))
+        self.refuse_if(cpu.call(context["get_data_ptr"], *pointers, result=I32).differs(0))
 
         address, type, rank = answer[0], words[TENSOR_TYPE] & 0xFFFF_FFFF, words[RANK]
         is_inline = rank <= INLINE_RANK
-        shape = host.pointer(select(is_inline, host.address(words + SIZES), words[SIZES]))
+        shape = cpu.pointer(select(is_inline, cpu.address(words + SIZES), words[SIZES]))
         strides = shape + select(is_inline, STRIDES - SIZES, rank)
         # A tensor whose storage has been freed keeps its shape.
         with k.when(address.equals(0)):
@@ -140,7 +140,7 @@ class Reader:
                 size.value *= shape[axis]
             self.refuse_if(size.value > 0)
         with k.when(type.differs(self.last_type.value)):
-            self.itemsize.value = host.call(context["dtype_element_size"], type & 0xFFFF)
+            self.itemsize.value = cpu.call(context["dtype_element_size"], type & 0xFFFF)
             self.last_type.value = type
         itemsize = self.itemsize.value
         return Header(address, type, itemsize, rank, shape, strides, itemsize)

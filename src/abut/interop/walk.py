@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from abut.interop.reader import Header, Reader
-from abut.lang import Builder, Host, Pointer, Value, kernel, maximum, minimum, select
+from abut.lang import Builder, Cpu, Expr, Pointer, kernel, maximum, minimum, select
 
 # Words of the table. The first four are the bases of a program: null, the whole, the table, and
 # all memory. VARYING is negative unless the parts have one type and are dense in C order.
@@ -19,10 +19,10 @@ COUNT, TYPE, RECORD_WORDS = 0, 1, 2
 class _Extent(NamedTuple):
     """The memory that an array takes, counted from its first element."""
 
-    low: Value
-    high: Value
-    nbytes: Value
-    is_dense: Value
+    low: Expr
+    high: Expr
+    nbytes: Expr
+    is_dense: Expr
 
 
 def table_words(count: int, rank: int) -> int:
@@ -38,13 +38,13 @@ def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
     unless that is None, and the records of the parts. None means that an array is of another type
     or rank, or is a special tensor.
     """
-    reader, host = Reader(k, 5, head_bytes, tensors), Host(k)
+    reader, cpu = Reader(k, 5, head_bytes, tensors), Cpu(k)
     parts, whole, table_object, rank_object = reader.arguments
-    count, rank = host.call("PyTuple_Size", parts), host.call("PyLong_AsSsize_t", rank_object)
-    table = host.pointer(host.pointer(table_object + head_bytes)[0])
+    count, rank = cpu.call("PyTuple_Size", parts), cpu.call("PyLong_AsSsize_t", rank_object)
+    table = cpu.pointer(cpu.pointer(table_object + head_bytes)[0])
     result = table + (FIRST_PART + count)
     result[0] = table[VARYING] = table[NULL] = table[_ALL_MEMORY] = 0
-    table[OWN_ADDRESS] = host.address(table)
+    table[OWN_ADDRESS] = cpu.address(table)
 
     end, low, high = k.variable(1), k.variable(0), k.variable(0)
     with k.when(whole.differs(reader.context["none"])):
@@ -77,10 +77,10 @@ def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
         with k.when((first < high.value) & (low.value < stop) & (nbytes.value > 0)):
             result[0] = 1
     table[TOTAL_BYTES], table[ADDRESS_BITS] = total.value, bits.value
-    host.finish(host.call("PyBytes_FromStringAndSize", host.address(result), end.value * 8))
+    cpu.finish(cpu.call("PyBytes_FromStringAndSize", cpu.address(result), end.value * 8))
 
 
-def _difference(k: Builder, header: Header, record: Pointer) -> Value:
+def _difference(k: Builder, header: Header, record: Pointer) -> Expr:
     """Zero if the record describes the array too."""
     difference, geometry = k.variable(header.type ^ record[TYPE]), record + RECORD_WORDS
     for axis in k.range(header.rank):

@@ -67,7 +67,7 @@ def _load(routine: Kernel, array_type: type, device: str) -> Callable[..., Any] 
     from abut.backends.cpu.builtin import builtin
 
     basics = (id(None), id(True), id(array_type), tuple.__basicsize__, id(_EMPTY))
-    return builtin(routine, reader.Context(*basics, *particulars))
+    return builtin(routine, reader.ReadContext(*basics, *particulars))
 
 
 def _words(address: int, first: int, count: int) -> list[int]:

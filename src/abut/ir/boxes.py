@@ -27,7 +27,7 @@ class Boxes(NamedTuple):
 
 
 def borders(boxes: Boxes, shape: Shape, axis: int) -> Boxes | None:
-    """What surrounds each box, within its own stretch of `axis`."""
+    """What surrounds each box, within its own range of `axis`."""
     # Each box grows to full size one axis at a time, and the strips that it gains are the border.
     origins, shapes = boxes.origins.copy(), boxes.shapes.copy()
     strips = []

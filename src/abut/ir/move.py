@@ -11,7 +11,7 @@ from abut.ir.view import View
 class Move(NamedTuple):
     """Copies `source` to `target`, which has the same shape and does not overlap it.
 
-    Unequal element types cast, and unequal quantisations requantise. A fill is a move whose
+    Unequal element types cast, and unequal quantizations requantize. A fill is a move whose
     source is one element, broadcast.
     """
 

@@ -65,7 +65,7 @@ class Value:
         return self._view
 
 
-class Attachment(NamedTuple):
+class NodeChain(NamedTuple):
     """Arithmetic fused onto a node. The formula takes the passing value, then the operands."""
 
     formula: Formula
@@ -81,8 +81,8 @@ class Node:
     attributes: dict[str, Any] = field(default_factory=dict)  # keywords for the operator's function
     engine: Engine = Engine.KERNEL
     formula: Formula | None = None  # all that an elementwise node does
-    before: Attachment | None = None
-    after: Attachment | None = None
+    before: NodeChain | None = None
+    after: NodeChain | None = None
     function: Callable[..., Sequence[Any]] | None = None  # does the work on host arrays
     bodies: Sequence[Network] = ()  # of an If or a Loop
 

@@ -135,7 +135,7 @@ class Compute(Operation):
 
 
 @dataclass(eq=False, kw_only=True)
-class Sweep(Compute):
+class MapReduce(Compute):
     """Elementwise work, in `before`, reduced along the axes on which the target has extent 1.
 
     With a lookup it is a gather: the source has one more axis for each index.
@@ -187,7 +187,7 @@ class Scatter(Compute):
     This is the one operation that changes what another wrote, before anything has read it.
     """
 
-    reduction: str | None  # how an element combines with the one that it meets; as in `Sweep`
+    reduction: str | None  # how an element combines with the one that it meets; as in `MapReduce`
 
 
 @dataclass(eq=False, kw_only=True)

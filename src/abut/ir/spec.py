@@ -26,7 +26,7 @@ FLOAT64: DType = np.dtype(np.float64)
 BYTES = (INT8, UINT8)
 TRANSLATION: DType = np.dtype("V256")  # a table with a byte for each byte, as one element
 
-# Requantisation works in float32, which must hold every scale and `stored - zero_point` exactly.
+# Requantization works in float32, which must hold every scale and `stored - zero_point` exactly.
 _SCALES = (2.0**-126, 2.0**127)
 _LARGEST_ZERO_POINT = 1 << 23
 
@@ -40,7 +40,7 @@ class Quant:
 
     def __post_init__(self) -> None:
         if np.size(self.scale) != 1 or np.size(self.zero_point) != 1:
-            raise UnsupportedError("quantisation is per axis; expected one scale and zero point")
+            raise UnsupportedError("quantization is per axis; expected one scale and zero point")
         scale, zero_point = np.asarray(self.scale).item(), np.asarray(self.zero_point).item()
         if not _SCALES[0] <= scale <= _SCALES[1]:
             raise ArgumentError(f"scale is {scale}; expected a positive, finite float32")
@@ -52,7 +52,7 @@ class Quant:
 
 @dataclass(frozen=True, init=False)
 class Spec:
-    """The shape and element type of an array, and its quantisation if it has one."""
+    """The shape and element type of an array, and its quantization if it has one."""
 
     shape: Shape
     dtype: DType

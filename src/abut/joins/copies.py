@@ -127,7 +127,7 @@ def _view(array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
 
 def _copy(view: Any, request: Request = _COPY) -> Any:
     """None leaves it to the library's own function."""
-    planned.wake(request, (view,))
+    planned.load_compiler(request, (view,))
     return try_kernels(request, (view,), None)
 
 

@@ -161,7 +161,7 @@ def _join_adapted(request: Request, given: tuple[Any, ...], out: Any) -> Any:
         request, has_changed = request._replace(device=()), True
         if (result := devices.there_and_back(request, inputs, out, names)) is not None:
             return result
-    is_worth_a_try = planned.wake(request, inputs) or has_changed
+    is_worth_a_try = planned.load_compiler(request, inputs) or has_changed
     result = try_kernels(request, inputs, out) if is_worth_a_try else None
     return library.join(request, inputs, out) if result is None else result
 

@@ -19,7 +19,7 @@ from numpy import empty, ndarray
 from abut.compute.move.lowering import dense_step
 from abut.interop.host import is_torch_recording, mark_written
 from abut.interop.measure import narrow_widths
-from abut.interop.pool import LEAST_BYTES, allocate
+from abut.interop.result_pool import LEAST_BYTES, allocate
 from abut.interop.storage import as_result
 from abut.ir.dtypes import DType, ForeignTypeError, loaded_torch, numpy_dtype
 from abut.ir.errors import ArgumentError
@@ -36,7 +36,7 @@ _SMALL_BYTES = 128 << 10  # such a join waits for the compiler only if it keeps 
 _SMALL_JOINS = 16
 
 
-class Signature(NamedTuple):
+class JoinKey(NamedTuple):
     """Tells whether dense inputs are those of a plan."""
 
     shape: Shape
@@ -44,11 +44,11 @@ class Signature(NamedTuple):
     edges: bytes
 
     @staticmethod
-    def of(inputs: Sequence[Spec], output: Spec, axis: int) -> Signature | None:
+    def of(inputs: Sequence[Spec], output: Spec, axis: int) -> JoinKey | None:
         if not 0 < output.nbytes <= sys.maxsize:
             return None
         edges = np.cumsum([0, *(one.nbytes for one in inputs)]) // math.prod(output.shape[:axis])
-        return Signature(output.shape, output.dtype, edges.tobytes())
+        return JoinKey(output.shape, output.dtype, edges.tobytes())
 
     def admits(self, shape: Shape, dtype: DType) -> bool:
         """Of the output. The edges are compared as they are measured."""
@@ -61,7 +61,7 @@ def join(
     stacks: bool,
     out: Any,
     padding: bytes | None = None,
-    signature: Signature | None = None,
+    signature: JoinKey | None = None,
 ) -> Any:
     """The result, or None. `padding` is as `measure` takes it."""
     kind = type((parts := tuple(arrays))[0])

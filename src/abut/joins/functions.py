@@ -50,7 +50,7 @@ def concatenate(
         order: "K" keeps the memory order that the inputs share, and "C" forces C order. By default
             it is "K" for arrays, and what PyTorch would choose for tensors.
         pad, fill: "start", "center" or "end" admits inputs whose other extents differ.
-        quant: The parameters of a quantised result.
+        quant: The parameters of a quantized result.
         device: Where to join arrays that are on the host.
     """
     if dim is not None:

@@ -89,7 +89,7 @@ def _flat(array: Any) -> Any:
 
 
 def mapped(function: Callable[[Any], Any], array: Any) -> Any:
-    """`function` of an input as an array or a tensor, quantised as the input is."""
+    """`function` of an input as an array or a tensor, quantized as the input is."""
     if isinstance(array, Quantized):
         return Quantized(function(array.values), array.quant)
     # Such as Dask's arrays, which NumPy's functions leave to their own library.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from abut.interop import casts, pool
+from abut.interop import casts, result_pool
 from abut.interop.headers import Headers
 from abut.interop.host import (
     as_bare,
@@ -25,7 +25,7 @@ from abut.ir.dtypes import DType, loaded_torch, numpy_dtype
 from abut.ir.errors import Error, as_torchs
 from abut.ir.spec import FLOAT32, Array, Quant, Spec
 from abut.joins import recorded
-from abut.joins.quantized import Quantized, requantise
+from abut.joins.quantized import Quantized, requantize
 from abut.joins.request import Join, Request, regions, resolve
 
 _TORCH_CASTINGS = ("same_kind", "unsafe")  # the rules that its promotion always satisfies
@@ -146,7 +146,7 @@ def fill_gaps(join: Join, whole: Array) -> None:
 
 
 def cast_types(join: Join, request: Request) -> list[DType]:
-    """Those that are cast as NumPy casts them. Quantising has a rule for every value."""
+    """Those that are cast as NumPy casts them. Quantizing has a rule for every value."""
     if join.output.quant is not None:
         return []
     return [*join.headers.dtypes, FLOAT32] if request.quants else join.headers.dtypes
@@ -159,7 +159,7 @@ def rehearse(join: Join, request: Request, arrays: Sequence[Array]) -> None:
         return
     for array, quant in zip(arrays, request.quants or [None] * len(arrays), strict=True):
         for piece in casts.pieces(array):
-            requantise(piece, quant, None, dtype).astype(dtype)
+            requantize(piece, quant, None, dtype).astype(dtype)
 
 
 def _suits_numpy(arrays: Sequence[Any], out: Array) -> bool:
@@ -265,9 +265,9 @@ def _assign(request: Request, join: Join, arrays: Sequence[Array], whole: Array)
             whole[index] = array
             continue
         for piece, place in casts.pieces(array, whole[index], writes_last=True):
-            place[...] = requantise(piece, source, target, dtype)
+            place[...] = requantize(piece, source, target, dtype)
 
 
 def _allocate(join: Join) -> Array:
     output = join.output
-    return pool.allocate(output.shape, output.dtype, join.strides, output.nbytes)
+    return result_pool.allocate(output.shape, output.dtype, join.strides, output.nbytes)

@@ -15,7 +15,7 @@ import numpy as np
 
 from abut.backends.interface import Place
 from abut.compute.move.lowering import dense_step
-from abut.interop import casts, pool, walk
+from abut.interop import casts, result_pool, walk
 from abut.interop.headers import Headers, overlaps
 from abut.interop.host import byte_strides, is_torch_recording
 from abut.interop.storage import as_result
@@ -44,7 +44,7 @@ PLACES = {TABLE.buffer: Place(1), _MEMORY.buffer: Place(2)}
 
 class _Ready(NamedTuple):
     program: CpuProgram
-    allocation: tuple[Shape, DType, Shape | None, int]  # the arguments of `pool.allocate`
+    allocation: tuple[Shape, DType, Shape | None, int]  # the arguments of `result_pool.allocate`
     quant: Quant | None
     may_signal: bool  # NumPy may find fault with a value that it casts
 
@@ -75,14 +75,14 @@ def try_join(request: Request, parts: tuple[Any, ...], whole: Any) -> Any:
     program, allocation, quant, may_signal = ready
     if may_signal and casts.are_signals_heeded():
         return None
-    result = pool.allocate(*allocation) if whole is None else None
+    result = result_pool.allocate(*allocation) if whole is None else None
     program.launch(table.item(walk.OWN_ADDRESS), result, policy.readers[kind].guest)
     if result is not None:
         whole = as_result(result) if tensors else result
     return whole if quant is None else Quantized(whole, quant)
 
 
-def wake(request: Request, parts: tuple[Any, ...]) -> bool:
+def load_compiler(request: Request, parts: tuple[Any, ...]) -> bool:
     """Counts a join of plain arrays or tensors, and tells whether the kernels now take them."""
     if (kind := type(parts[0])) in policy.readers or not are_plain(parts):
         return False
@@ -138,7 +138,9 @@ def _plan(key: _Key, headers: Headers, whole: Any, spent: int) -> _Ready | None:
     strides = join.strides
     allocation = (output.shape, output.dtype, strides, output.nbytes)
     if whole is None:
-        pool.allocate(*allocation)  # a result that cannot exist fails now, not after planning
+        result_pool.allocate(
+            *allocation
+        )  # a result that cannot exist fails now, not after planning
     else:
         strides = byte_strides(whole)
     steps = lower_join(request, join, strides, _OPERANDS, backend.target)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from abut.interop import pool
+from abut.interop import result_pool
 from abut.interop.headers import Headers
 from abut.interop.host import is_torch_compiling
 from abut.ir import joining
@@ -41,7 +41,7 @@ class Plan:
         is_copy = request.is_copy and headers.dtypes == [output.dtype] and not request.device
         self._stacks, self._signature, self._described = request.kind == "stack", None, []
         if is_copy and request.order is None and not (quants or flattens):
-            self._signature = fast.Signature.of(self.inputs, output, request.axis)
+            self._signature = fast.JoinKey.of(self.inputs, output, request.axis)
             if len(inputs) <= MOST_TINY_INPUTS:
                 self._described = [(one.shape, one.dtype) for one in inputs]
         # The type is settled now, so tensors get it too, although PyTorch may promote otherwise.
@@ -78,7 +78,7 @@ class Plan:
                     f"input {index} is {spec} and the output {output}; "
                     "expected the same type and quant, since nothing would convert a part"
                 )
-        whole = pool.empty(output.shape, output.dtype)
+        whole = result_pool.empty(output.shape, output.dtype)
         library.fill_gaps(self._join, whole)
         places = zip(regions(self._join, self._request), self.inputs, strict=True)
         parts = [whole[index].reshape(spec.shape) for index, spec in places]

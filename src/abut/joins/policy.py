@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from abut.interop import pool
+from abut.interop import result_pool
 from abut.interop.walks import Readers
 from abut.joins.request import Request
 
@@ -29,7 +29,7 @@ class Policy:
     """The thresholds, and all that joins remember. A race costs only time."""
 
     tiny: float = 192 << 10  # the effort up to which a few inputs are left to their library
-    at_once: int = pool.LEAST_BYTES  # the bytes up to which measuring arrays also joins them
+    at_once: int = result_pool.LEAST_BYTES  # the bytes up to which measuring arrays also joins them
     has_fast_path: bool = True
     weaving: float = 64 << 10  # the bytes from which narrow rows get a kernel for their widths
     few_tensors: int = 256  # on a GPU, so many wait for their second time to be planned
@@ -66,7 +66,7 @@ class Policy:
         """Counts a join that goes without the compiler. One that has come before will again."""
         kind: Any = type(parts[0])
         nbytes = sum(math.prod(part.shape) * part.itemsize for part in parts)
-        is_looping = nbytes >= pool.LEAST_BYTES and self.comes_again((request, kind, nbytes))
+        is_looping = nbytes >= result_pool.LEAST_BYTES and self.comes_again((request, kind, nbytes))
         effort = effort_of(request, parts, nbytes) + is_looping * Policy.waking / 2
         return self.repays([kind], effort, self.waking)
 

@@ -1,4 +1,4 @@
-"""Arrays of quantised values, and the rules for joining them."""
+"""Arrays of quantized values, and the rules for joining them."""
 
 from __future__ import annotations
 
@@ -39,18 +39,18 @@ class Quantized:
         return self.values.dtype
 
 
-def quantised_output(
+def quantized_output(
     inputs: Sequence[tuple[DType, Quant | None]], dtype: DType | None, quant: Quant | None
 ) -> tuple[DType, Quant | None]:
-    """The type and parameters of a join in which an input or the output is quantised."""
-    dequantises = dtype is not None and quant is None and is_real(dtype)
+    """The type and parameters of a join in which an input or the output is quantized."""
+    dequantizes = dtype is not None and quant is None and is_real(dtype)
     for index, (one, parameters) in enumerate(inputs):
         if parameters is not None:
             _check_storage(one, f"input {index}")
         elif not is_real(one):
             raise DTypeError(f"input {index} is plain {one}; expected Quantized or floats")
-        elif quant is None and not dequantises:
-            raise DTypeError(f"input {index} is {one} among quantised ones; expected quant=")
+        elif quant is None and not dequantizes:
+            raise DTypeError(f"input {index} is {one} among quantized ones; expected quant=")
     stored = [(one, parameters) for one, parameters in inputs if parameters is not None]
     if dtype is None:
         storage = {one for one, _ in stored}
@@ -58,9 +58,9 @@ def quantised_output(
             found = " and ".join(sorted(map(str, storage))) or "floats"
             raise DTypeError(f"the inputs are stored as {found}; expected dtype= for the output")
         dtype = storage.pop()
-    if dequantises:
+    if dequantizes:
         return dtype, None
-    _check_storage(dtype, "the quantised output")
+    _check_storage(dtype, "the quantized output")
     return dtype, quant or covering_quant([q for _, q in stored], dtype, [one for one, _ in stored])
 
 
@@ -69,7 +69,7 @@ def _check_storage(dtype: DType, name: str) -> None:
         raise DTypeError(f"{name} is stored as {dtype}; expected an 8- or 16-bit integer type")
 
 
-def requantise(values: Array, source: Quant | None, target: Quant | None, dtype: DType) -> Array:
+def requantize(values: Array, source: Quant | None, target: Quant | None, dtype: DType) -> Array:
     """The kernels' conversion in NumPy, up to a final cast to `dtype`."""
     if source == target and (source is None or values.dtype == dtype):
         return values

@@ -16,7 +16,7 @@ from abut.joins.request import Join, Request, regions
 
 
 def join(request: Request, join: Join, tensors: Sequence[Any]) -> Any:
-    """The output is not quantised."""
+    """The output is not quantized."""
     dtype, quants = torch_dtype(join.output.dtype), request.quants or [None] * len(tensors)
     parts = [_real(one, quant).to(dtype) for one, quant in zip(tensors, quants, strict=True)]
     fill = 0 if join.fill is None else join.fill.item()

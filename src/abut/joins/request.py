@@ -26,7 +26,7 @@ from abut.ir.errors import ArgumentError, DTypeError, Error, ShapeError
 from abut.ir.spec import Array, Quant, Shape, Spec
 from abut.ir.view import dense_strides
 from abut.joins.orders import shared_order, torchs_order
-from abut.joins.quantized import quantised_output
+from abut.joins.quantized import quantized_output
 
 Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
@@ -72,7 +72,7 @@ class Request(NamedTuple):
     multiples: Shape = ()  # of a padded stack's extents
     origins: tuple[Shape, ...] = ()
     shape: Shape | None = None
-    quants: tuple[Quant | None, ...] = ()  # of the inputs, if any is quantised
+    quants: tuple[Quant | None, ...] = ()  # of the inputs, if any is quantized
     expected: Expected | None = None
     splits: bool = False  # the data flows backwards, from the whole to the parts
     device: tuple[str, ...] = ()  # those to try, in order, if the caller has named any
@@ -129,7 +129,7 @@ def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool 
     if request.quants or quant is not None:
         dtypes = [headers.dtypes[number] for number in headers.types.tolist()]
         inputs = list(zip(dtypes, request.quants or [None] * len(dtypes), strict=True))
-        dtype, quant = quantised_output(inputs, dtype, quant)
+        dtype, quant = quantized_output(inputs, dtype, quant)
     else:
         if dtype is None:
             dtype = promoted(headers.dtypes, tensors)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from abut.interop import pool
+from abut.interop import result_pool
 from abut.interop.device import DeviceArray
 from abut.interop.host import as_tensor, is_plain_tensor, is_tensor
 from abut.interop.libraries import library_of
@@ -61,11 +61,11 @@ def resized(shape: Shape, axis: int, extent: int) -> Shape:
 def empty(like: Any, shape: Shape) -> Any:
     """A C-ordered array of the kind, type and device of another."""
     if is_tensor(like) and is_plain_tensor(like):
-        return as_tensor(pool.empty(shape, numpy_dtype(like.dtype)))
+        return as_tensor(result_pool.empty(shape, numpy_dtype(like.dtype)))
     if is_tensor(like):
         return like.new_empty(shape)
     if (library := library_of(like)) is None:
-        return pool.empty(shape, like.dtype)
+        return result_pool.empty(shape, like.dtype)
     array = library.empty(shape, like.dtype, dense_strides(shape, like.dtype.itemsize))
     return library.adopt(array) if type(like) is DeviceArray else array
 

@@ -85,8 +85,8 @@ def try_join(library: Library, request: Request, parts: Sequence[Any], whole: An
 
     _check_devices(library, parts, whole)
     arrays = [*parts] if whole is None else [*parts, whole]
-    is_quantised = request.quant or (request.quants and all(request.quants))  # so has no gradient
-    if type(library) is Torch and not (is_quantised or _are_plain(arrays, parts)):
+    is_quantized = request.quant or (request.quants and all(request.quants))  # so has no gradient
+    if type(library) is Torch and not (is_quantized or _are_plain(arrays, parts)):
         return None
     library.before_use(arrays)
     result = _run(library, request, _read(library, list(map(library.adopt, parts)), whole), whole)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from abut.interop import pool
+from abut.interop import result_pool
 from abut.interop.host import (
     is_only_dlpack,
     is_plain_tensor,
@@ -169,10 +169,10 @@ def _copies(request: Request, whole: Array, views: Sequence[Array]) -> list[Arra
 
     def allocate(view: Array) -> Array:
         strides = None if order is None else dense_strides(view.shape, view.itemsize, order)
-        return pool.allocate(view.shape, view.dtype, strides, view.nbytes)
+        return result_pool.allocate(view.shape, view.dtype, strides, view.nbytes)
 
     parts = tuple(map(allocate, views))
-    planned.wake(request, parts)
+    planned.load_compiler(request, parts)
     if planned.try_join(request, parts, whole) is None:
         for part, view in zip(parts, views, strict=True):
             part[...] = view

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abut.compute.move.batch import Axis, Batch, Column, Pair, column, columns
+from abut.compute.move.batch import Batch, BatchAxis, Column, Pair, column, columns
 from abut.compute.move.conversions import can_cast, conversion_of, quant_words
 from abut.compute.move.convert import Conversion
 from abut.compute.move.lowering import is_large, lower_batch
@@ -98,5 +98,5 @@ def _moves_into(
     boxes: Boxes, strides: Shape, conversion: Conversion, slots: Pair, sources: Sequence[Column]
 ) -> Batch:
     offsets = Pair(0, column(boxes.origins @ np.array(strides, np.int64)))
-    axes = list(map(Axis, sources, strides, columns(boxes.shapes)))
+    axes = list(map(BatchAxis, sources, strides, columns(boxes.shapes)))
     return Batch(conversion, len(boxes.origins), slots, offsets, axes)

@@ -4,9 +4,9 @@ A kernel is a Python function that runs once, while a `Builder` records what it 
 `for` and `if` therefore act at compile time; `k.range` and `k.when` act at run time.
 """
 
-from abut.lang.builder import Builder, Function, Parameter, Tensor, kernel, trace
+from abut.lang.builder import Builder, Function, KernelView, Parameter, kernel, trace
+from abut.lang.cpu import Cpu
 from abut.lang.fragments import FRAGMENT_ROWS, FRAGMENT_WORDS, Fragment, from_neighbour
-from abut.lang.host import Host
 from abut.lang.packed import dot, saturate, translate
 from abut.lang.types import (
     BF16,
@@ -28,10 +28,10 @@ from abut.lang.types import (
     type_of,
 )
 from abut.lang.values import (
+    Expr,
     Instruction,
     Operand,
     Pointer,
-    Value,
     Variable,
     fma,
     joined,
@@ -60,16 +60,16 @@ __all__ = [
     "U32",
     "U64",
     "Builder",
+    "Cpu",
+    "Expr",
     "Fragment",
     "Function",
-    "Host",
     "Instruction",
+    "KernelView",
     "Operand",
     "Parameter",
     "Pointer",
-    "Tensor",
     "Type",
-    "Value",
     "Variable",
     "dot",
     "dtype_of",

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 from abut.ir.sizes import Size
 from abut.ir.step import Kernel, Step
 from abut.lang.types import BOOL, F32, INDEX, Type
-from abut.lang.values import Instruction, Operand, Pointer, Recorder, Value, Variable
+from abut.lang.values import Expr, Instruction, Operand, Pointer, Recorder, Variable
 
 _Structure = ParamSpec("_Structure")
 _Kind = TypeVar("_Kind", bound=Instruction)
@@ -61,20 +61,20 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class KernelView:
     """A view, seen from inside a kernel. Its strides count elements."""
 
     builder: Builder
     name: str
     pointer: Pointer
 
-    def extent(self, axis: int) -> Value:
-        return self.builder.parameter(Value, Parameter("shape", self.name, axis, INDEX))
+    def extent(self, axis: int) -> Expr:
+        return self.builder.parameter(Expr, Parameter("shape", self.name, axis, INDEX))
 
-    def stride(self, axis: int) -> Value:
-        return self.builder.parameter(Value, Parameter("stride", self.name, axis, INDEX))
+    def stride(self, axis: int) -> Expr:
+        return self.builder.parameter(Expr, Parameter("stride", self.name, axis, INDEX))
 
-    def at(self, *position: Value | int) -> Pointer:
+    def at(self, *position: Expr | int) -> Pointer:
         """The address of a position along the leading axes."""
         pointer = self.pointer
         for axis, index in enumerate(position):
@@ -97,38 +97,38 @@ class Builder(Recorder):
         found: _Kind = self.parameters[parameter]
         return found
 
-    def reads(self, name: str, type: Type = F32) -> Tensor:
-        return Tensor(self, name, self.parameter(Pointer, Parameter("pointer", name, 0, type)))
+    def reads(self, name: str, type: Type = F32) -> KernelView:
+        return KernelView(self, name, self.parameter(Pointer, Parameter("pointer", name, 0, type)))
 
-    def writes(self, name: str, type: Type | None = None) -> Tensor:
+    def writes(self, name: str, type: Type | None = None) -> KernelView:
         """Without a type, it has the one that it was given before, or else float32."""
         earlier = (one.type for one in self.parameters if one.name == name and one.writable)
         parameter = Parameter("pointer", name, 0, type or next(earlier, F32), writable=True)
-        return Tensor(self, name, self.parameter(Pointer, parameter))
+        return KernelView(self, name, self.parameter(Pointer, parameter))
 
-    def size(self, name: str) -> Value:
+    def size(self, name: str) -> Expr:
         """An integer argument."""
-        return self.parameter(Value, Parameter("size", name, 0, INDEX))
+        return self.parameter(Expr, Parameter("size", name, 0, INDEX))
 
-    def sizes(self, name: str, count: int) -> list[Value]:
+    def sizes(self, name: str, count: int) -> list[Expr]:
         """An argument that is a tuple of integers."""
-        return [self.parameter(Value, Parameter("item", name, i, INDEX)) for i in range(count)]
+        return [self.parameter(Expr, Parameter("item", name, i, INDEX)) for i in range(count)]
 
-    def number(self, name: str) -> Value:
+    def number(self, name: str) -> Expr:
         """A float argument."""
-        return self.parameter(Value, Parameter("number", name, 0, F32))
+        return self.parameter(Expr, Parameter("number", name, 0, F32))
 
-    def grid(self, axis: int) -> Value:
+    def grid(self, axis: int) -> Expr:
         """An extent of the step's grid."""
-        return self.parameter(Value, Parameter("grid", "", axis, INDEX))
+        return self.parameter(Expr, Parameter("grid", "", axis, INDEX))
 
-    def iota(self, lanes: int, type: Type = INDEX) -> Value:
+    def iota(self, lanes: int, type: Type = INDEX) -> Expr:
         """The vector 0, 1, 2, ..."""
         return self.constant(range(lanes) if lanes > 1 else 0, type.vector(lanes))
 
     def variable(self, initial: Operand, type: Type = INDEX) -> Variable:
         """A variable of `initial`'s type, or of `type` if that is a plain number."""
-        type = initial.type if isinstance(initial, Value) else type
+        type = initial.type if isinstance(initial, Expr) else type
         variable = self.record(Variable, "variable", type)
         variable.value = initial
         return variable
@@ -137,16 +137,16 @@ class Builder(Recorder):
         """An array that is private to the thread."""
         return self.record(Pointer, "local", type, detail=count)
 
-    def tasks(self, rank: int) -> Iterator[list[Value]]:
+    def tasks(self, rank: int) -> Iterator[list[Expr]]:
         """Each point of the step's grid. Threads share them out; on a GPU each takes one."""
         with self._nested("tasks", *map(self.grid, range(rank))):
-            yield [self.record(Value, "task", INDEX, detail=axis) for axis in range(rank)]
+            yield [self.record(Expr, "task", INDEX, detail=axis) for axis in range(rank)]
 
-    def groups(self, rank: int, size: int) -> Iterator[tuple[list[Value], Value]]:
+    def groups(self, rank: int, size: int) -> Iterator[tuple[list[Expr], Expr]]:
         """On a GPU, each point of the grid for a group of `size` threads, and the thread's rank."""
         self.group_size = size
         for point in self.tasks(rank):
-            yield point, self.record(Value, "thread", INDEX)
+            yield point, self.record(Expr, "thread", INDEX)
 
     def shared(self, type: Type, count: int) -> Pointer:
         """On a GPU, an array that the threads of a group have in common."""
@@ -165,25 +165,25 @@ class Builder(Recorder):
         self.awaits_inputs = True
 
     def range(
-        self, first: Value | int, stop: Value | int | None = None, step: Value | int = 1
-    ) -> Iterator[Value]:
+        self, first: Expr | int, stop: Expr | int | None = None, step: Expr | int = 1
+    ) -> Iterator[Expr]:
         """Python's `range` at run time, for a positive step."""
         bounds = (0, first, step) if stop is None else (first, stop, step)
         with self._nested("range", *(self.convert(bound, INDEX) for bound in bounds)) as index:
             yield index
 
-    def loop(self) -> AbstractContextManager[Value]:
+    def loop(self) -> AbstractContextManager[Expr]:
         """Repeats a block until `leave`."""
         return self._nested("loop")
 
-    def leave(self, condition: Value) -> None:
+    def leave(self, condition: Expr) -> None:
         """Ends the innermost `range` or `loop` if `condition` holds."""
         self.record(Instruction, "leave", BOOL, condition)
 
-    def when(self, condition: Value) -> AbstractContextManager[Value]:
+    def when(self, condition: Expr) -> AbstractContextManager[Expr]:
         return self._nested("when", condition)
 
-    def either(self, condition: Value) -> Iterator[bool]:
+    def either(self, condition: Expr) -> Iterator[bool]:
         """Records a block twice: with True for where `condition` holds, with False for the rest."""
         with self.when(condition):
             yield True
@@ -191,8 +191,8 @@ class Builder(Recorder):
             yield False
 
     @contextmanager
-    def _nested(self, op: str, *operands: Value) -> Iterator[Value]:
-        header = self.record(Value, op, INDEX, *operands)
+    def _nested(self, op: str, *operands: Expr) -> Iterator[Expr]:
+        header = self.record(Expr, op, INDEX, *operands)
         outer, self.block = self.block, []
         yield header
         header.body, self.block = self.block, outer

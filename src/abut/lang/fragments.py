@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from abut.lang.builder import Builder
 from abut.lang.types import BOOL, F32, INDEX, Type
-from abut.lang.values import Instruction, Pointer, Value, Variable
+from abut.lang.values import Expr, Instruction, Pointer, Variable
 
 FRAGMENT_ROWS, FRAGMENT_WORDS = 16, 16  # of AMX's registers
 
@@ -42,13 +42,13 @@ class Fragment(Variable):
     def clear(self) -> None:
         self._do("clear")
 
-    def load(self, source: Pointer, pitch: Value | int) -> None:
+    def load(self, source: Pointer, pitch: Expr | int) -> None:
         self._do("load", source, self.recorder.convert(pitch, INDEX))
 
-    def store(self, target: Pointer, pitch: Value | int) -> None:
+    def store(self, target: Pointer, pitch: Expr | int) -> None:
         self._do("store", target, self.recorder.convert(pitch, INDEX))
 
-    def add_product(self, left: Fragment | Value, right: Fragment | Value, operand: Type) -> None:
+    def add_product(self, left: Fragment | Expr, right: Fragment | Expr, operand: Type) -> None:
         """The words hold `operand`s. A float32 keeps ten bits of its fraction: it is a TF32.
 
         Of bytes, those on the left are unsigned. All threads of a warp must get here together.
@@ -59,6 +59,6 @@ class Fragment(Variable):
         self.recorder.record(Instruction, "fragment", operand, self, *operands, detail=action)
 
 
-def from_neighbour(value: Value, bits: int) -> Value:
+def from_neighbour(value: Expr, bits: int) -> Expr:
     """On a GPU, the `value` of the thread whose number differs from this one's in `bits`."""
-    return value.recorder.record(Value, "from_neighbour", value.type, value, detail=bits)
+    return value.recorder.record(Expr, "from_neighbour", value.type, value, detail=bits)

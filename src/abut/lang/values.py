@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from abut.lang.types import BOOL, I64, INDEX, Type
 
-Operand: TypeAlias = "Value | int | float"
+Operand: TypeAlias = "Expr | int | float"
 _Kind = TypeVar("_Kind", bound="Instruction")
 
 
@@ -24,14 +24,14 @@ class Recorder:
         self.block.append(instruction)
         return instruction
 
-    def constant(self, value: float | Sequence[float], type: Type) -> Value:
+    def constant(self, value: float | Sequence[float], type: Type) -> Expr:
         """One number in every lane, or a number for each. Renderers write constants in place."""
         detail = tuple(value) if isinstance(value, Sequence) else value
-        return Value(self, "constant", type, (), detail)
+        return Expr(self, "constant", type, (), detail)
 
-    def convert(self, operand: Operand, type: Type) -> Value:
+    def convert(self, operand: Operand, type: Type) -> Expr:
         """`operand` as a value of `type`: numbers become constants and scalars fill vectors."""
-        if not isinstance(operand, Value):
+        if not isinstance(operand, Expr):
             return self.constant(operand, type)
         if operand.type.scalar != type.scalar or operand.type.lanes not in (1, type.lanes):
             raise TypeError(f"expected {type}, found {operand.type}")
@@ -59,14 +59,14 @@ class Instruction:
         self.body: Sequence[Instruction] = ()
 
 
-def _operator(op: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
-    def apply(self: Value, other: Operand) -> Value:
+def _operator(op: str, *, swapped: bool = False) -> Callable[[Expr, Operand], Expr]:
+    def apply(self: Expr, other: Operand) -> Expr:
         return _binary(op, other, self) if swapped else _binary(op, self, other)
 
     return apply
 
 
-class Value(Instruction):
+class Expr(Instruction):
     """A scalar or vector. Integer `//` and `%` truncate, as in C; `>>` keeps a signed sign."""
 
     __slots__ = ()
@@ -86,44 +86,44 @@ class Value(Instruction):
     def __bool__(self) -> bool:
         raise TypeError("a kernel value is not known yet: use k.when() or select()")
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> Expr:
         return self.apply("negate") if self.type.kind == "float" else 0 - self
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> Expr:
         return self ^ (1 if self.type.kind == "bool" else -1)
 
-    def apply(self, function: str) -> Value:
+    def apply(self, function: str) -> Expr:
         """Of floats: "negate", "abs", "sqrt", "floor", "ceil" or "round" (half to even)."""
-        return self.recorder.record(Value, function, self.type, self)
+        return self.recorder.record(Expr, function, self.type, self)
 
-    def cast(self, type: Type) -> Value:
+    def cast(self, type: Type) -> Expr:
         """Converts each lane as C does. A float that the integer type cannot hold is undefined."""
         type = type.vector(self.type.lanes)
-        return self if type == self.type else self.recorder.record(Value, "cast", type, self)
+        return self if type == self.type else self.recorder.record(Expr, "cast", type, self)
 
-    def quick_cast(self, type: Type) -> Value:
+    def quick_cast(self, type: Type) -> Expr:
         """Between float32 and a 16-bit float, by the device's own way. It may flush subnormals."""
-        return self.recorder.record(Value, "quick_cast", type.vector(self.type.lanes), self)
+        return self.recorder.record(Expr, "quick_cast", type.vector(self.type.lanes), self)
 
-    def bitcast(self, type: Type) -> Value:
+    def bitcast(self, type: Type) -> Expr:
         """The same bits, as however many lanes of `type` they make."""
         type = type.vector(self.type.bits * self.type.lanes // type.bits)
-        return self if type == self.type else self.recorder.record(Value, "bitcast", type, self)
+        return self if type == self.type else self.recorder.record(Expr, "bitcast", type, self)
 
-    def splat(self, lanes: int) -> Value:
+    def splat(self, lanes: int) -> Expr:
         if lanes == self.type.lanes:
             return self
         if self.op == "constant":
             return self.recorder.constant(self.detail, self.type.vector(lanes))
-        return self.recorder.record(Value, "splat", self.type.vector(lanes), self)
+        return self.recorder.record(Expr, "splat", self.type.vector(lanes), self)
 
-    def shuffle(self, lanes: Sequence[int], second: Value | None = None) -> Value:
+    def shuffle(self, lanes: Sequence[int], second: Expr | None = None) -> Expr:
         """Picks `lanes` from this vector followed by `second`. One lane gives a scalar."""
         type = self.type.vector(len(lanes))
         other = self if second is None else second
-        return self.recorder.record(Value, "shuffle", type, self, other, detail=tuple(lanes))
+        return self.recorder.record(Expr, "shuffle", type, self, other, detail=tuple(lanes))
 
-    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+    def fold(self, combine: Callable[[Expr, Expr], Expr]) -> Expr:
         """Combines a power-of-two number of lanes into one scalar, by halves."""
         value = self
         while (half := value.type.lanes // 2) > 0:
@@ -136,34 +136,34 @@ class Pointer(Instruction):
 
     __slots__ = ()
 
-    def __add__(self, offset: Value | int) -> Pointer:
-        is_long = isinstance(offset, Value) and offset.type == I64  # wider than a GPU's index
+    def __add__(self, offset: Expr | int) -> Pointer:
+        is_long = isinstance(offset, Expr) and offset.type == I64  # wider than a GPU's index
         index = self.recorder.convert(offset, I64 if is_long else INDEX)
         if _is_constant(index, 0):
             return self
         return self.recorder.record(Pointer, "advance", self.type, self, index)
 
-    def __getitem__(self, offset: Value | int) -> Value:
+    def __getitem__(self, offset: Expr | int) -> Expr:
         return self.load(offset)
 
-    def __setitem__(self, offset: Value | int, value: Operand) -> None:
+    def __setitem__(self, offset: Expr | int, value: Operand) -> None:
         self.store(offset, self.recorder.convert(value, self.type))
 
-    def load(self, offset: Value | int, lanes: int = 1, mask: Value | None = None) -> Value:
+    def load(self, offset: Expr | int, lanes: int = 1, mask: Expr | None = None) -> Expr:
         """Neighbouring elements. Lanes that `mask` turns off touch no memory and read as zero."""
         masks = () if mask is None else (mask,)
-        return self.recorder.record(Value, "load", self.type.vector(lanes), self + offset, *masks)
+        return self.recorder.record(Expr, "load", self.type.vector(lanes), self + offset, *masks)
 
-    def store(self, offset: Value | int, value: Value, mask: Value | None = None) -> None:
+    def store(self, offset: Expr | int, value: Expr, mask: Expr | None = None) -> None:
         masks = () if mask is None else (mask,)
         value = self.recorder.convert(value, self.type.vector(value.type.lanes))
         self.recorder.record(Instruction, "store", value.type, self + offset, value, *masks)
 
-    def gather(self, offsets: Value, mask: Value | None = None) -> Value:
+    def gather(self, offsets: Expr, mask: Expr | None = None) -> Expr:
         """One element for each lane of `offsets`."""
         masks = () if mask is None else (mask,)
         type = self.type.vector(offsets.type.lanes)
-        return self.recorder.record(Value, "gather", type, self, offsets, *masks)
+        return self.recorder.record(Expr, "gather", type, self, offsets, *masks)
 
     def reinterpret(self, type: Type) -> Pointer:
         """The same address with another element type, which WGSL cannot express."""
@@ -176,8 +176,8 @@ class Variable(Instruction):
     __slots__ = ()
 
     @property
-    def value(self) -> Value:
-        return self.recorder.record(Value, "read", self.type, self)
+    def value(self) -> Expr:
+        return self.recorder.record(Expr, "read", self.type, self)
 
     @value.setter
     def value(self, value: Operand) -> None:
@@ -185,38 +185,38 @@ class Variable(Instruction):
         self.recorder.record(Instruction, "assign", self.type, self, converted)
 
 
-def fma(left: Operand, right: Operand, addend: Operand) -> Value:
+def fma(left: Operand, right: Operand, addend: Operand) -> Expr:
     """`left * right + addend`, rounded once where the device can do so."""
     operands = _unify(left, right, addend)
     if operands[0].type.kind != "float":
         return operands[0] * operands[1] + operands[2]
-    return operands[0].recorder.record(Value, "fma", operands[0].type, *operands)
+    return operands[0].recorder.record(Expr, "fma", operands[0].type, *operands)
 
 
-def rounded(value: Value) -> Value:
+def rounded(value: Expr) -> Expr:
     """A float as it stands. GPU compilers would else merge its operation with later ones."""
     if value.type.kind != "float":
         return value
-    return value.recorder.record(Value, "rounded", value.type, value)
+    return value.recorder.record(Expr, "rounded", value.type, value)
 
 
-def library(function: str, *operands: Value) -> Value:
+def library(function: str, *operands: Expr) -> Expr:
     """A function of floats from C's library, on a target that has a "math library"."""
     values = _unify(*operands)
-    return values[0].recorder.record(Value, "library", values[0].type, *values, detail=function)
+    return values[0].recorder.record(Expr, "library", values[0].type, *values, detail=function)
 
 
-def select(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+def select(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
     """Chooses lane by lane. Two plain numbers are taken as indices."""
-    if not isinstance(chosen, Value) and not isinstance(otherwise, Value):
+    if not isinstance(chosen, Expr) and not isinstance(otherwise, Expr):
         chosen = condition.recorder.constant(chosen, INDEX)
     left, right = _unify(chosen, otherwise)
     lanes = max(condition.type.lanes, left.type.lanes)
     operands = (condition.splat(lanes), left.splat(lanes), right.splat(lanes))
-    return condition.recorder.record(Value, "select", left.type.vector(lanes), *operands)
+    return condition.recorder.record(Expr, "select", left.type.vector(lanes), *operands)
 
 
-def joined(parts: Sequence[Value]) -> Value:
+def joined(parts: Sequence[Expr]) -> Expr:
     """One vector of all their lanes. On a CPU they must be alike, and a power of two in number."""
     if len(parts) == 1:
         return parts[0]
@@ -224,13 +224,13 @@ def joined(parts: Sequence[Value]) -> Value:
     return first.shuffle(range(first.type.lanes + second.type.lanes), second)
 
 
-def maximum(first: Operand, second: Operand) -> Value:
+def maximum(first: Operand, second: Operand) -> Expr:
     """The larger one. A NaN in `first` is kept; one in `second` is not."""
     first, second = _unify(first, second)
     return select(first < second, second, first)
 
 
-def minimum(first: Operand, second: Operand) -> Value:
+def minimum(first: Operand, second: Operand) -> Expr:
     """The smaller one. A NaN in `first` is kept; one in `second` is not."""
     first, second = _unify(first, second)
     return select(second < first, second, first)
@@ -239,17 +239,17 @@ def minimum(first: Operand, second: Operand) -> Value:
 _COMPARISONS = frozenset({"less", "less_equal", "equal", "not_equal"})
 
 
-def _unify(*operands: Operand) -> list[Value]:
-    values = [operand for operand in operands if isinstance(operand, Value)]
+def _unify(*operands: Operand) -> list[Expr]:
+    values = [operand for operand in operands if isinstance(operand, Expr)]
     widest = max(values, key=lambda value: value.type.lanes)
     return [widest.recorder.convert(operand, widest.type) for operand in operands]
 
 
-def _is_constant(value: Value, number: int) -> bool:
+def _is_constant(value: Expr, number: int) -> bool:
     return value.op == "constant" and value.detail == number
 
 
-def _binary(op: str, first: Operand, second: Operand) -> Value:
+def _binary(op: str, first: Operand, second: Operand) -> Expr:
     left, right = _unify(first, second)
     # Unrolled loops are full of `+ 0` and `* 1`. Floats are left alone, for the sake of -0 and NaN.
     if left.type.kind != "float" and op in ("add", "multiply"):
@@ -259,4 +259,4 @@ def _binary(op: str, first: Operand, second: Operand) -> Value:
             if op == "multiply" and _is_constant(one, 1):
                 return other
     type = BOOL.vector(left.type.lanes) if op in _COMPARISONS else left.type
-    return left.recorder.record(Value, op, type, left, right)
+    return left.recorder.record(Expr, op, type, left, right)

@@ -15,7 +15,7 @@ from abut.model.arenas import Arenas
 
 
 @dataclass(eq=False)
-class Device:
+class ModelDevice:
     backend: Backend
     precision: DType = FLOAT32
     is_listed: bool = True  # or else it is the CPU, for the types that the listed ones lack
@@ -27,10 +27,12 @@ class Device:
 
 def open_devices(
     wanted: str | Sequence[str], threads: int | None, precision: DType
-) -> list[Device]:
+) -> list[ModelDevice]:
     """In order of preference."""
     names = [one.name for one in registry.choose(wanted)]
     return [
-        Device(CpuBackend(threads) if x == "cpu" else registry.open_gpu(x), precision, x in names)
+        ModelDevice(
+            CpuBackend(threads) if x == "cpu" else registry.open_gpu(x), precision, x in names
+        )
         for x in dict.fromkeys([*names, "cpu"])
     ]

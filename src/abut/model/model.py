@@ -27,7 +27,7 @@ from abut.ir.network import Network, Node, Port, Value
 from abut.ir.spec import FLOAT32, Array, Spec
 from abut.model.collector import paused_collector
 from abut.model.devices import open_devices
-from abut.model.plan import StretchPlan
+from abut.model.plan import PartitionPlan
 from abut.model.profile import Profile, profile
 from abut.model.replay import replay_of
 from abut.model.report import JOINS, Report, fallbacks, report
@@ -248,7 +248,7 @@ def _optimised(content: Content, fed: Collection[str]) -> Imported:
 
 def _plans_of_a_run(
     signature: Signature, inputs: Mapping[str, Any], specs: Mapping[Value, Spec]
-) -> list[StretchPlan]:
+) -> list[PartitionPlan]:
     given = {port.name for port in signature.inputs if port.dtype is None}
     arrays = {name: x for name, x in inputs.items() if hasattr(x, "ndim") or name in given}
     zeros = {
@@ -266,7 +266,7 @@ def _plans_of_a_run(
             f"{error}. To explain it, the model was run on zeros for {list(zeros)}; "
             "give the arrays of those that decide a shape"
         ) from error
-    return list(dict.fromkeys(stage for stage, _ in log if isinstance(stage, StretchPlan)))
+    return list(dict.fromkeys(stage for stage, _ in log if isinstance(stage, PartitionPlan)))
 
 
 def _frozen(elide: bool | Collection[str]) -> bool | frozenset[str]:

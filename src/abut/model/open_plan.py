@@ -10,11 +10,11 @@ from abut.ir.binding import binder
 from abut.ir.errors import Error
 from abut.ir.sizes import Size, Trace
 from abut.ir.spec import Shape
-from abut.model.plan import Output, Ready, StretchPlan, check_run
+from abut.model.plan import Output, PartitionPlan, Ready, check_run
 
 
 class OpenPlan:
-    def __init__(self, plan: StretchPlan, trace: Trace) -> None:
+    def __init__(self, plan: PartitionPlan, trace: Trace) -> None:
         self.plan, sizes = plan, plan.executable.open_sizes()
         self._granted_bytes = 0
         self.ones = {n for n, x in enumerate(trace.numbers) if type(x) is int and x == 1}

@@ -1,11 +1,11 @@
-"""A plan: all that is decided about a stretch once the shapes of its inputs are known."""
+"""A plan: all that is decided about a partition once the shapes of its inputs are known."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from abut.backends.interface import Executable, Layout
+from abut.backends.interface import Executable, MemoryMap
 from abut.compute.attention.lowering import deepest_head
 from abut.compute.limits import check_arena
 from abut.compute.lowering import lower, new_context
@@ -20,7 +20,7 @@ from abut.ir.spec import INT32, Array, Shape
 from abut.ir.step import Step
 from abut.ir.view import Buffer, View
 from abut.model.collector import paused_collector
-from abut.model.devices import Device
+from abut.model.devices import ModelDevice
 from abut.operators.application import apply_rules
 from abut.operators.limits import check_memory
 from abut.operators.scope import Room, Scope, scalar
@@ -32,7 +32,7 @@ from abut.passes.placement import place
 from abut.passes.screens import SCREEN, with_screens
 from abut.passes.shuffles import fold_shuffles
 from abut.passes.sparsity import mark_sparse
-from abut.passes.stages import Stretch
+from abut.passes.stages import Partition
 
 EDGE = ""  # the label of the copies that hand results over; no node has an empty name
 EDGE_NAME = "(outputs)"  # what reports call them
@@ -51,10 +51,10 @@ class Output(NamedTuple):
 class Ready(NamedTuple):
     """A plan for one set of shapes.
 
-    Its executable takes the stretch's inputs, `tables`, `outputs`, then any fault and any alarm.
+    Its executable takes the partition's inputs, `tables`, `outputs`, then any fault and any alarm.
     """
 
-    plan: StretchPlan
+    plan: PartitionPlan
     executable: Executable
     tables: list[Array]
     outputs: list[Output]
@@ -67,27 +67,27 @@ class Ready(NamedTuple):
         return named(error(high << 32 | low & 0xFFFF_FFFF, self.extents[number - 1]), node)
 
 
-class StretchPlan:
+class PartitionPlan:
     """Any of its sizes may be open."""
 
     @paused_collector()
     def __init__(
         self,
-        stretch: Stretch,
+        partition: Partition,
         views: Mapping[Value, View],
         results: Collection[Value],
-        device: Device,
+        device: ModelDevice,
         elide: bool | Collection[str],
         may_smear: bool,
         rooms: Mapping[Value, Room],
     ) -> None:
         """The `results` of the network come in C order, and other values in their own."""
-        self.stretch, self.backend, self.views = stretch, device.backend, dict(views)
-        target, given = device.backend.target, [views[value].buffer for value in stretch.inputs]
+        self.partition, self.backend, self.views = partition, device.backend, dict(views)
+        target, given = device.backend.target, [views[value].buffer for value in partition.inputs]
         scope = Scope(set(given), "control flow" in target.features, deepest_head(target))
         scope.rooms = {views[value]: room for value, room in rooms.items()}
         self.rooms = {room.storage.buffer: value for value, room in rooms.items()}
-        apply_rules(scope, stretch.nodes, self.views)
+        apply_rules(scope, partition.nodes, self.views)
         self.filled = [value for value in rooms if views[value] not in scope.rooms]
         self.checked, self.applied = scope.checked, scope.applied
         made = [view.buffer for view in self._hand_over(scope, results)]
@@ -120,7 +120,7 @@ class StretchPlan:
         self.needed_bytes = self.arena_bytes + sum(one.nbytes for one in (*made, *self.tables))
         check_run(at_hand(self.needed_bytes))
         offsets = {buffer: block.offset for buffer, block in self.blocks.items()}
-        layout = Layout(offsets, self.arena_bytes, given, made, self.rooms.keys())
+        layout = MemoryMap(offsets, self.arena_bytes, given, made, self.rooms.keys())
         self.executable = self.backend.link(program, layout)
         check_arena(self.executable.arena_bytes, self.backend.target)
 
@@ -132,7 +132,7 @@ class StretchPlan:
         self.constants: dict[Value, Array] = {}
         self.outputs: list[Output] = []
         made = []
-        for value in self.stretch.outputs:
+        for value in self.partition.outputs:
             if (view := self.views[value]).is_constant:
                 self.constants[value] = view.values()
                 continue

@@ -1,4 +1,4 @@
-"""Decides which plans a stretch gets, and keeps them.
+"""Decides which plans a partition gets, and keeps them.
 
 The first shapes get a plan of their own. Once others have come, one plan leaves open the sizes that
 have varied, and is bound to each new set. Shapes that then keep coming get their own again.
@@ -19,14 +19,14 @@ from abut.ir.spec import Array, Shape
 from abut.ir.view import View
 from abut.joins.reserve import resized
 from abut.model.collector import paused_collector
-from abut.model.devices import Device
+from abut.model.devices import ModelDevice
 from abut.model.open_plan import OpenPlan
-from abut.model.plan import Ready, StretchPlan
+from abut.model.plan import PartitionPlan, Ready
 from abut.operators.application import NeedsHost
 from abut.operators.scope import NeedsRoom, Room
-from abut.passes.stages import Stretch, hand_on, hand_to_host
+from abut.passes.stages import Partition, hand_on, hand_to_host
 
-MOST_READY = 64  # sets of shapes, for each stretch
+MOST_READY = 64  # sets of shapes, for each partition
 MOST_EXACT = 8  # of those with a plan of their own, beside open plans
 MOST_TRACES = 12  # for each form of inputs
 STREAK = 16  # runs in a row, after which shapes get a plan of their own
@@ -34,15 +34,15 @@ _MOST_SIZES = 16  # in a known input whose values may be left open
 
 # An input's shape, and then the order of its axes if that is not C's; or a known input's bytes.
 # A `Reserve` has its capacity at the end of its shape, and then its axis.
-Layout: TypeAlias = tuple[Shape, Any]
-# Where one device cannot run a stretch whole, its plan is its pieces.
+InputLayout: TypeAlias = tuple[Shape, Any]
+# Where one device cannot run a partition whole, its plan is its pieces.
 Pieces: TypeAlias = "list[Planner | Node]"
 
 
 class Setting(NamedTuple):
-    """What all the stretches of a network are planned with."""
+    """What all the partitions of a network are planned with."""
 
-    devices: Sequence[Device]
+    devices: Sequence[ModelDevice]
     results: Collection[Value]
     elide: bool | Collection[str]
 
@@ -61,9 +61,9 @@ class _Form:
 class Planner:
     """It takes no locks. A race may plan twice or miscount, and nothing worse."""
 
-    def __init__(self, stretch: Stretch, setting: Setting, may_smear: bool = True) -> None:
-        self.stretch, self._setting, self._may_smear = stretch, setting, may_smear
-        self.device = setting.devices[stretch.choice]
+    def __init__(self, partition: Partition, setting: Setting, may_smear: bool = True) -> None:
+        self.partition, self._setting, self._may_smear = partition, setting, may_smear
+        self.device = setting.devices[partition.choice]
         self.exact: dict[Hashable, Ready | Pieces] = {}  # the longest unused first
         self.bound: dict[Hashable, Ready | Pieces] = {}
         self.forms: dict[Hashable, _Form] = {}
@@ -73,16 +73,16 @@ class Planner:
 
     def direct(self) -> Planner:
         """With plain convolutions, for the inputs that raise an alarm."""
-        self._direct = self._direct or Planner(self.stretch, self._setting, may_smear=False)
+        self._direct = self._direct or Planner(self.partition, self._setting, may_smear=False)
         return self._direct
 
     def plan(
-        self, layouts: tuple[Layout, ...], values: Mapping[Value, Any], is_exact: bool = False
+        self, layouts: tuple[InputLayout, ...], values: Mapping[Value, Any], is_exact: bool = False
     ) -> Ready | Pieces:
         if (found := self.exact.pop(layouts, None)) is not None:
             self.exact[layouts], self._last = found, (None, 0)
             return found
-        known = [values[value] for value in self.stretch.known]
+        known = [values[value] for value in self.partition.known]
         if (found := self.bound.get(layouts)) is not None and not is_exact:
             self._last = found, count = (found, 1 + (self._last[0] is found) * self._last[1])
             if count < STREAK:
@@ -110,7 +110,7 @@ class Planner:
         self,
         form: _Form,
         numbers: tuple[int, ...],
-        layouts: Sequence[Layout],
+        layouts: Sequence[InputLayout],
         values: Mapping[Value, Any],
     ) -> Ready | Pieces | None:
         for plan in form.plans:
@@ -146,25 +146,27 @@ class Planner:
         return ready
 
     def _exact(self, views: Mapping[Value, View], rooms: Mapping[Value, Room]) -> Ready | Pieces:
-        stretch, others = self.stretch, self._setting.devices[self.stretch.choice + 1 :]
+        partition, others = self.partition, self._setting.devices[self.partition.choice + 1 :]
         try:
             return self._planned(views, rooms).ready()
         except NeedsHost as need:
-            return planners(hand_to_host(stretch, need.node), self._setting)
+            return planners(hand_to_host(partition, need.node), self._setting)
         except Refusal as refusal:
             if not others or not (others[0].is_listed or isinstance(refusal, TypeRefusal)):
                 raise
-            return planners(hand_on(stretch, refusal.node), self._setting)
+            return planners(hand_on(partition, refusal.node), self._setting)
 
-    def _planned(self, views: Mapping[Value, View], rooms: Mapping[Value, Room]) -> StretchPlan:
+    def _planned(self, views: Mapping[Value, View], rooms: Mapping[Value, Room]) -> PartitionPlan:
         _, results, elide = self._setting
-        return StretchPlan(self.stretch, views, results, self.device, elide, self._may_smear, rooms)
+        return PartitionPlan(
+            self.partition, views, results, self.device, elide, self._may_smear, rooms
+        )
 
     def _views(
-        self, layouts: Sequence[Layout], values: Mapping[Value, Any], numbers: Iterator[int]
+        self, layouts: Sequence[InputLayout], values: Mapping[Value, Any], numbers: Iterator[int]
     ) -> tuple[dict[Value, View], dict[Value, Room]]:
         views, rooms = {}, {}
-        for value, (shape, order) in zip(self.stretch.inputs, layouts, strict=False):
+        for value, (shape, order) in zip(self.partition.inputs, layouts, strict=False):
             shape, dtype = tuple(itertools.islice(numbers, len(shape))), values[value].dtype
             if type(order) is int:
                 storage = View.dense(resized(shape[:-1], order, shape[-1]), dtype)
@@ -172,7 +174,7 @@ class Planner:
                 views[value] = storage._replace(shape=shape[:-1])
             else:
                 views[value] = View.dense(shape, dtype, order)
-        for value in self.stretch.known:
+        for value in self.partition.known:
             array = values[value]
             if _holds_sizes(array):
                 sizes = itertools.islice(numbers, array.size)
@@ -182,12 +184,12 @@ class Planner:
         return views, rooms
 
 
-def planners(stages: Sequence[Stretch | Node], setting: Setting) -> Pieces:
-    return [Planner(one, setting) if isinstance(one, Stretch) else one for one in stages]
+def planners(stages: Sequence[Partition | Node], setting: Setting) -> Pieces:
+    return [Planner(one, setting) if isinstance(one, Partition) else one for one in stages]
 
 
 def _described(
-    layouts: Sequence[Layout], known: Sequence[Array]
+    layouts: Sequence[InputLayout], known: Sequence[Array]
 ) -> tuple[Hashable, tuple[int, ...]]:
     """All that an open plan is made for, and then the numbers that it may leave open."""
     shapes, orders = zip(*layouts, strict=True) if layouts else ((), ())
@@ -203,7 +205,9 @@ def _described(
     return (*key, bytes(map(bool, numbers)) if 0 in numbers else None), tuple(numbers)
 
 
-def _with_more_room(layouts: Sequence[Layout], numbers: tuple[int, ...]) -> list[tuple[int, ...]]:
+def _with_more_room(
+    layouts: Sequence[InputLayout], numbers: tuple[int, ...]
+) -> list[tuple[int, ...]]:
     """A sample with every capacity doubled, if there is one, so that growing needs no new plan."""
     ends = itertools.accumulate(len(shape) for shape, _ in layouts)
     places = {end - 1 for end, (_, axis) in zip(ends, layouts, strict=True) if type(axis) is int}

@@ -87,9 +87,9 @@ def replay_of(
             return None
         if getattr(array, "library", None) is not library or library.header(given) is None:
             return None
-    read = [names[value] for value in planner.stretch.inputs]
+    read = [names[value] for value in planner.partition.inputs]
     ready = planner.exact.get(tuple((taken[name][1].shape, None) for name in read))
-    if not isinstance(ready, Ready) or planner.stretch.known or ready.plan.checked:
+    if not isinstance(ready, Ready) or planner.partition.known or ready.plan.checked:
         return None
     places = {one.value: number for number, one in enumerate(ready.outputs)}
     if len(set(outputs.values()) & places.keys()) < len(outputs):

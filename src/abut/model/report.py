@@ -9,10 +9,10 @@ from typing import Any
 
 from abut.ir.control import Repeat, leaves, walk
 from abut.ir.network import Engine, Network, Node, Value
-from abut.ir.operations import Attend, BlockProduct, Convolution, Copy, Sweep
+from abut.ir.operations import Attend, BlockProduct, Convolution, Copy, MapReduce
 from abut.ir.spec import TRANSLATION
 from abut.model import wording
-from abut.model.plan import EDGE, EDGE_NAME, StretchPlan
+from abut.model.plan import EDGE, EDGE_NAME, PartitionPlan
 from abut.passes.arena import live_bytes
 from abut.passes.quantization.moves import PART
 
@@ -90,7 +90,7 @@ def fallbacks(network: Network) -> list[Node]:
 
 def report(
     network: Network,
-    plans: Sequence[StretchPlan],
+    plans: Sequence[PartitionPlan],
     device: str,
     notes: Sequence[str],
     staying: Collection[Value] = (),
@@ -117,14 +117,14 @@ def report(
         | {
             node.name: plan.backend.name
             for plan in plans
-            for node in Network([], [], plan.stretch.nodes).all_nodes()
+            for node in Network([], [], plan.partition.nodes).all_nodes()
         },
         transfers=[transfer for plan in plans for transfer in _transfers(plan, staying)],
         products=[product for plan in plans for product in _products(plan)],
     )
 
 
-def _products(plan: StretchPlan) -> list[ProductReport]:
+def _products(plan: PartitionPlan) -> list[ProductReport]:
     stored = {
         work.label: work.target.dtype.name
         for work in leaves(plan.operations)
@@ -137,9 +137,9 @@ def _products(plan: StretchPlan) -> list[ProductReport]:
     ]
 
 
-def _transfers(plan: StretchPlan, staying: Collection[Value]) -> list[TransferReport]:
-    stretch, device = plan.stretch, plan.backend.name
-    ways = [(stretch.inputs, "cpu", device), ([one.value for one in plan.outputs], device, "cpu")]
+def _transfers(plan: PartitionPlan, staying: Collection[Value]) -> list[TransferReport]:
+    partition, device = plan.partition, plan.backend.name
+    ways = [(partition.inputs, "cpu", device), ([one.value for one in plan.outputs], device, "cpu")]
     return [
         TransferReport(value.name, plan.views[value].nbytes, source, target)
         for values, source, target in (ways if device != "cpu" else ())
@@ -148,7 +148,7 @@ def _transfers(plan: StretchPlan, staying: Collection[Value]) -> list[TransferRe
     ]
 
 
-def _copied_bytes(plan: StretchPlan) -> Counter[str]:
+def _copied_bytes(plan: PartitionPlan) -> Counter[str]:
     copied = Counter[str]()
     rounds = {work.label: work.count for work in walk(plan.operations) if isinstance(work, Repeat)}
     for work in leaves(plan.operations):
@@ -160,13 +160,13 @@ def _copied_bytes(plan: StretchPlan) -> Counter[str]:
     return copied
 
 
-def _joins(plan: StretchPlan) -> list[JoinReport]:
+def _joins(plan: PartitionPlan) -> list[JoinReport]:
     copied, reasons = _copied_bytes(plan), defaultdict[str, dict[str, None]](dict)
     for obstacle in plan.obstacles:
         reasons[obstacle.label][obstacle.reason] = None
     for work in leaves(plan.operations):
         # A part with other readers gets a step that does nothing but bring it to the join's scale.
-        reads = [view.dtype for view in work.sources()[1:]] if isinstance(work, Sweep) else []
+        reads = [view.dtype for view in work.sources()[1:]] if isinstance(work, MapReduce) else []
         if PART in work.label and reads == [TRANSLATION]:
             copied[label := work.label.rpartition(PART)[0]] += work.target.nbytes
             reasons[label]["an input is also read in another scale"] = None
@@ -188,7 +188,7 @@ def _joins(plan: StretchPlan) -> list[JoinReport]:
     return found
 
 
-def _blocks(plan: StretchPlan, steps_before: int) -> list[BlockReport]:
+def _blocks(plan: PartitionPlan, steps_before: int) -> list[BlockReport]:
     names = {work.target.buffer: work.label for work in leaves(plan.operations)}
     joined = {
         work.target.buffer

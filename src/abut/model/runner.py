@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from abut.backends.interface import Timing
-from abut.interop import pool
+from abut.interop import result_pool
 from abut.interop.device import DeviceArray, Library
 from abut.ir.errors import DTypeError
 from abut.ir.network import Engine, Network, Node, Value, blamed_on
@@ -20,24 +20,24 @@ from abut.ir.view import Buffer, View, dense_strides
 from abut.joins.reserve import Reserve
 from abut.model import control
 from abut.model.control import on_host
-from abut.model.devices import Device
-from abut.model.plan import Ready, StretchPlan
+from abut.model.devices import ModelDevice
+from abut.model.plan import PartitionPlan, Ready
 from abut.model.planner import Pieces, Planner, Setting, planners
 from abut.model.rooms import is_at, plain, with_room
 from abut.operators.scope import NeedsRoom
-from abut.passes.stages import Stretch, stages
+from abut.passes.stages import Partition, stages
 
 _READY = 0x101  # the flags of a NumPy array that is C-ordered and aligned
 
 # What a run did: each plan with the times of its steps, and each host node with its own.
-Log: TypeAlias = list[tuple[StretchPlan | Node, list[Timing]]]
+Log: TypeAlias = list[tuple[PartitionPlan | Node, list[Timing]]]
 
 
 class Runner:
     """It takes no locks: each change to what is shared is one operation on a dictionary."""
 
     def __init__(
-        self, network: Network, devices: Sequence[Device], elide: bool | Collection[str]
+        self, network: Network, devices: Sequence[ModelDevice], elide: bool | Collection[str]
     ) -> None:
         """Each node runs on the first of `devices` that can run it."""
         self.network, self.devices, self._elide = network, devices, elide
@@ -67,7 +67,7 @@ class Runner:
     def first_plan(self, values: dict[Value, Any], is_exact: bool = True) -> Ready | None:
         """The first stage's, if that is one piece and needs no more than arrays or their Specs."""
         first = self.stages[0] if self.stages else None
-        if not isinstance(first, Planner) or first.stretch.known:
+        if not isinstance(first, Planner) or first.partition.known:
             return None
         ready, _ = self._plan(first, values, None, is_exact)
         return None if isinstance(ready, list) else ready
@@ -91,7 +91,7 @@ class Runner:
                 try:
                     ready, inputs = self._plan(stage, values, library, log is not None)
                 except NeedsRoom as need:
-                    given = {value: values[value] for value in stage.stretch.inputs}
+                    given = {value: values[value] for value in stage.partition.inputs}
                     values |= with_room(given, need.extra)
                     waiting.append(stage)
                     continue
@@ -110,7 +110,7 @@ class Runner:
     ) -> tuple[Ready | Pieces, list[Any]]:
         """The plan, and the memory of each input."""
         inputs, layouts, backend = [], list[Any](), planner.device.backend
-        for value in planner.stretch.inputs:
+        for value in planner.partition.inputs:
             array = values[value]
             if type(array) is np.ndarray and array.flags.num & _READY == _READY:
                 layouts.append((array.shape, None))
@@ -126,16 +126,16 @@ class Runner:
                 array, layout = _dense(array if stays else on_host(array))
                 layouts.append(layout)
             inputs.append(array)
-        if not planner.stretch.known:
+        if not planner.partition.known:
             return planner.plan(tuple(layouts), values, is_exact), inputs
-        known = {value: on_host(plain(values[value])) for value in planner.stretch.known}
+        known = {value: on_host(plain(values[value])) for value in planner.partition.known}
         layouts += ((array.shape, array.tobytes()) for array in known.values())
         return planner.plan(tuple(layouts), ChainMap(known, values), is_exact), inputs
 
     def _run_plan(
         self,
         ready: Ready,
-        device: Device,
+        device: ModelDevice,
         arrays: list[Any],
         values: dict[Value, Any],
         log: Log | None,
@@ -153,7 +153,7 @@ class Runner:
                 continue
             if (array := values.get(value)) is None or array.shape != shape:
                 if library is None:
-                    array = pool.empty(shape, dtype)
+                    array = result_pool.empty(shape, dtype)
                 else:
                     strides = dense_strides(shape, dtype.itemsize)
                     array = library.adopt(library.empty(shape, dtype, strides))
@@ -174,7 +174,7 @@ class Runner:
             return False
         if plan.checked and fault[0]:
             raise ready.error(fault)
-        for value in plan.filled:  # another stretch that extends it must first move it
+        for value in plan.filled:  # another partition that extends it must first move it
             storage, axis, length, _ = values[value]
             values[value] = Reserve(storage, axis, length, length + 1)
         values.update(made)
@@ -207,7 +207,7 @@ class Runner:
             log.append((node, [Timing(time.perf_counter() - start)] * own))
 
 
-def _reads(stage: Stretch | Node) -> list[Value]:
+def _reads(stage: Partition | Node) -> list[Value]:
     return stage.reads() if isinstance(stage, Node) else stage.inputs + stage.known
 
 

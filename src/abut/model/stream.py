@@ -16,7 +16,7 @@ from abut.ir.network import Value
 from abut.joins.reserve import Reserve, copied, empty, resized, write
 from abut.model.carrying import first_value, slots
 from abut.model.control import on_host
-from abut.model.plan import StretchPlan
+from abut.model.plan import PartitionPlan
 from abut.model.report import Report, report
 from abut.model.resident import device_results, library_for
 from abut.model.rooms import with_room
@@ -66,7 +66,7 @@ class Stream:
         signature, log = self._signature(), Log()
         with self._lock:
             self._advance(inputs, {}, log)
-        plans = list(dict.fromkeys(stage for stage, _ in log if isinstance(stage, StretchPlan)))
+        plans = list(dict.fromkeys(stage for stage, _ in log if isinstance(stage, PartitionPlan)))
         staying = {*self._values.values(), *signature.outputs.values()} - {*self._outputs.values()}
         device = signature.runner.devices[0].backend.name
         return report(signature.runner.network, plans, device, signature.notes, staying)

@@ -9,7 +9,7 @@ from abut.operators import (  # noqa: F401
     einsum,
     elementwise,
     extremes,
-    host,
+    in_numpy,
     indexing,
     joining,
     matrix,

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from abut.ir.derived import Derived
-from abut.ir.network import Attachment, Node, Value, blamed_on
+from abut.ir.network import Node, NodeChain, Value, blamed_on
 from abut.ir.operations import NO_CHAIN, Chain
 from abut.ir.view import View
 from abut.operators.checks import fit
@@ -56,7 +56,7 @@ def apply_rule(scope: Scope, node: Node, views: Mapping[Value, View]) -> list[Vi
         x, *operands = (views[value] for value in node.reads())
         return [scope.apply(Chain(node.formula, tuple(operands)), x)]
 
-    def chain(attachment: Attachment) -> Chain:
+    def chain(attachment: NodeChain) -> Chain:
         return Chain(attachment.formula, tuple(views[value] for value in attachment.operands))
 
     operator = OPERATORS[node.op]

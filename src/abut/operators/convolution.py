@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from abut.ir.dtypes import DType
 from abut.ir.errors import ShapeError, UnsupportedError
 from abut.ir.formula import Symbol
-from abut.ir.operations import NO_CHAIN, Chain, Convolution, IntegerConvolution, Sweep, Window
+from abut.ir.operations import NO_CHAIN, Chain, Convolution, IntegerConvolution, MapReduce, Window
 from abut.ir.spec import INT32, Shape
 from abut.ir.view import Interval, View
 from abut.operators.checks import along, expect_rank, single
 from abut.operators.limits import check_pieces
 from abut.operators.registry import rule
-from abut.operators.scope import Output, Scope, channels_last, scalar
+from abut.operators.scope import NewTensor, Scope, channels_last, scalar
 from abut.operators.volumes import planar_convolutions
 from abut.operators.windows import UP_TO_THREE_AXES, Geometry, at_least_two, per_axis, pixels_first
 
@@ -36,7 +36,7 @@ def record_product(scope: Scope, work: Convolution) -> None:
     else:
         dtype = INT32 if isinstance(work, IntegerConvolution) else work.weights.dtype
         zero = scalar(0, dtype).broadcast(work.target.shape)
-        scope.record(Sweep(target=work.target, source=zero, before=work.after))
+        scope.record(MapReduce(target=work.target, source=zero, before=work.after))
 
 
 def _record(
@@ -92,7 +92,7 @@ def _grouping(groups: int) -> Callable[[View], View]:
     return grouped
 
 
-def _output(scope: Scope, shape: Shape, dtype: DType, bias: View | None, after: Chain) -> Output:
+def _output(scope: Scope, shape: Shape, dtype: DType, bias: View | None, after: Chain) -> NewTensor:
     first = (
         NO_CHAIN if bias is None else Chain.of(Symbol.__add__, along("the bias", bias, 1, shape))
     )

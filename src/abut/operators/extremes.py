@@ -1,4 +1,4 @@
-"""ArgMax and ArgMin, as two sweeps: one finds the extreme, and the other where it lies."""
+"""ArgMax and ArgMin, as two map-reduces: one finds the extreme, and the other where it lies."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from abut.ir.formula import Formula, Term
-from abut.ir.operations import Chain, Compute, Copy, Operation, Scan, Scatter, Sweep
+from abut.ir.operations import Chain, Compute, Copy, MapReduce, Operation, Scan, Scatter
 from abut.ir.spec import Array
 from abut.ir.view import View
 
@@ -59,8 +59,8 @@ def fold(work: Operation) -> None:
             case Copy():
                 for move in work.moves:
                     move.target.values()[...] = move.source.values()
-            case Sweep():
-                _sweep(work)
+            case MapReduce():
+                _map_reduce(work)
             case Scatter():
                 place = _positions(work, work.source.shape)
                 if work.reduction is None:
@@ -101,7 +101,7 @@ def _positions(work: Compute, shape: tuple[int, ...]) -> tuple[Array, ...]:
     return (*np.indices(shape, sparse=True), *(view.values() for view in work.lookup.indices))
 
 
-def _sweep(work: Sweep) -> None:
+def _map_reduce(work: MapReduce) -> None:
     shape, source = work.source.shape[: len(work.target.shape)], _distinct(work.source)
     if work.lookup.indices:
         source = work.source.values()[_positions(work, shape)]

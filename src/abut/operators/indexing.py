@@ -8,7 +8,7 @@ from abut.ir.errors import Error, ShapeError
 from abut.ir.formula import Symbol, apply, select
 from abut.ir.joining import normalize_axis
 from abut.ir.move import Move
-from abut.ir.operations import NO_CHAIN, Chain, Copy, Scatter, Sweep
+from abut.ir.operations import NO_CHAIN, Chain, Copy, MapReduce, Scatter
 from abut.ir.spec import INT64, Shape
 from abut.ir.view import Interval, View
 from abut.operators.checks import bad_index, check_indices, expect_choice, expect_shape
@@ -47,7 +47,7 @@ def gathered(
     if epilogue == NO_CHAIN:  # so that every type is served, and by few kernels
         source, target = source.as_words(rank), target.as_words(rank)
         lookup = lookup.map(lambda view: view.with_unit_axes([rank]).broadcast(target.shape))
-    work = Sweep(target=target, source=source, lookup=lookup, before=epilogue)
+    work = MapReduce(target=target, source=source, lookup=lookup, before=epilogue)
     return scope.apply(rest, scope.make(result, work))
 
 

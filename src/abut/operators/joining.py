@@ -139,7 +139,7 @@ def few_runs(indices: Array, most: int) -> list[range] | None:
 
 
 def _runs(indices: Array) -> Iterator[range]:
-    """The indices as stretches that are evenly spaced. A repeated one starts a new stretch."""
+    """The indices as runs that are evenly spaced. A repeated one starts a new run."""
     steps = indices[1:] - indices[:-1]
     turns = np.flatnonzero(steps[1:] != steps[:-1]) + 1  # where one spacing ends
     start = 0

@@ -67,7 +67,9 @@ def pool(
     passing = before.dtype(x.dtype)
     has_kernel = passing == FLOAT32 or (passing in BYTES and len(windows) < 3)
     if not has_kernel or len(windows) > 3:
-        return scope.apply(after, _swept(scope, scope.apply(before, x), kind, windows, extents))
+        return scope.apply(
+            after, _by_map_reduce(scope, scope.apply(before, x), kind, windows, extents)
+        )
     shape = (*x.shape[:2], *extents)
     if len(windows) == 3:
         target = scope.new(shape, channels_last(5))
@@ -107,7 +109,7 @@ def _under_taps(
     return wide.restride(shape, (*taps, *wide.strides[:2], *places))
 
 
-def _swept(
+def _by_map_reduce(
     scope: Scope, x: View, kind: str, windows: Sequence[Window], extents: Sequence[int]
 ) -> View:
     """A pool of any type, as a reduction."""

@@ -1,4 +1,4 @@
-"""Quantised tensors: their conversions, and the products that `passes/quantization` makes."""
+"""Quantized tensors: their conversions, and the products that `passes/quantization` makes."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from abut.operators.indexing import within
 from abut.operators.joining import joined, stack
 from abut.operators.matrix import multiply
 from abut.operators.registry import rule
-from abut.operators.scope import Scope, positions, scalar, sweep_into
+from abut.operators.scope import Scope, map_into, positions, scalar
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _ACTIVATIONS = {"RNN": 1, "GRU": 2, "LSTM": 3}
@@ -205,7 +205,7 @@ def _update(
     chain = Chain.of(function, *operands[1:])
     if is_real is not None:  # past its length, a sequence keeps its state
         chain = chain.then(Chain.of(lambda x, go, old: select(go, x, old), is_real, olds[number]))
-    scope.record(sweep_into(news[number], chain, operands[0]))
+    scope.record(map_into(news[number], chain, operands[0]))
     return news[number]
 
 

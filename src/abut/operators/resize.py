@@ -11,7 +11,7 @@ import numpy as np
 from abut.ir.derived import entries
 from abut.ir.errors import ModelError, ShapeError, UnsupportedError
 from abut.ir.formula import Symbol, apply, clamp, select
-from abut.ir.operations import NO_CHAIN, Chain, Lookup, Resample, Sweep
+from abut.ir.operations import NO_CHAIN, Chain, Lookup, MapReduce, Resample
 from abut.ir.sizes import derived, is_open, mean
 from abut.ir.spec import FLOAT32, Shape
 from abut.ir.view import View
@@ -20,7 +20,7 @@ from abut.operators.folding import type_range
 from abut.operators.indexing import gather, indexed
 from abut.operators.limits import check_shape
 from abut.operators.registry import rule
-from abut.operators.resize_tables import COORDINATES, ROUNDINGS, Axis, Method
+from abut.operators.resize_tables import COORDINATES, ROUNDINGS, Interpolation, ResizedAxis
 from abut.operators.scope import Scope, channels_last, scalar
 from abut.operators.views import repeated
 from abut.operators.windows import pixels_first
@@ -61,7 +61,7 @@ def resize(
         raise ShapeError(f"the input has shape {x.shape}, and so nothing to resize to {shape}")
 
     options = (nearest_mode, cubic_coeff_a, bool(antialias), bool(exclude_outside))
-    method = Method(mode, coordinate_transformation_mode, *options)
+    method = Interpolation(mode, coordinate_transformation_mode, *options)
     counts = list(map(method.repeats, found))
     changed = {number: axis for number, axis in enumerate(found) if counts[number] != 1}
     if all(counts):
@@ -93,7 +93,7 @@ def _axes(
     sizes: View | None,
     policy: str,
     region: View | None,
-) -> list[Axis]:
+) -> list[ResizedAxis]:
     """Scales are float32, as in ONNX Runtime."""
     expect_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     given = [view for view in (scales, sizes) if view is not None and view.size]
@@ -114,11 +114,11 @@ def _axes(
     bounds = [0.0] * len(axes) + [1.0] * len(axes)
     if region is not None and len(bounds := region.values().ravel().tolist()) != 2 * len(axes):
         raise ModelError(f"roi is {bounds}; expected a start and an end for {len(axes)} axes")
-    found = [Axis(extent, extent, 1.0, True) for extent in x.shape]
+    found = [ResizedAxis(extent, extent, 1.0, True) for extent in x.shape]
     is_exact = given[0] is sizes and policy == "stretch"
     for n, axis in enumerate(axes):
         ends = (bounds[n], bounds[len(axes) + n])
-        found[axis] = Axis(x.shape[axis], new[n], factors[n], is_exact, ends)
+        found[axis] = ResizedAxis(x.shape[axis], new[n], factors[n], is_exact, ends)
     return found
 
 
@@ -141,11 +141,15 @@ def _ratio(new: int, old: int) -> float:
 
 
 def _resampled(
-    scope: Scope, x: View, method: Method, axes: Sequence[Axis], changed: Mapping[int, Axis]
+    scope: Scope,
+    x: View,
+    method: Interpolation,
+    axes: Sequence[ResizedAxis],
+    changed: Mapping[int, ResizedAxis],
 ) -> View:
     is_linear = method.mode == "linear"
 
-    def record(target: View, source: View, down: Axis, across: Axis) -> None:
+    def record(target: View, source: View, down: ResizedAxis, across: ResizedAxis) -> None:
         tables = (method.neighbours(down), method.neighbours(across))
         scope.record(Resample(target=target, source=source, neighbours=tables, is_linear=is_linear))
 
@@ -161,7 +165,7 @@ def _resampled(
         source = scope.reshape(x.transpose(order), (outer, 1, axis.old, inner))
         x = scope.new((*x.shape[:number], axis.new, *x.shape[number + 1 :]), order)
         target = x.transpose(order).regroup((outer, 1, axis.new, inner))
-        record(target, source, Axis(1, 1, 1.0, True), axis)
+        record(target, source, ResizedAxis(1, 1, 1.0, True), axis)
     return x
 
 
@@ -178,7 +182,9 @@ def _images(scope: Scope, x: View, shape: Shape) -> tuple[View, View, View]:
     return result, pixels_first(x), pixels_first(result)
 
 
-def _filtered(scope: Scope, x: View, how: Method, changed: Mapping[int, Axis]) -> View:
+def _filtered(
+    scope: Scope, x: View, how: Interpolation, changed: Mapping[int, ResizedAxis]
+) -> View:
     """One axis after another, each as a weighted sum of gathered cells."""
     dtype, real = x.dtype, np.promote_types(x.dtype, FLOAT32)
     # Vectors are gathered along the innermost axis, so that goes when the tensor is smallest.
@@ -203,7 +209,7 @@ def _filtered(scope: Scope, x: View, how: Method, changed: Mapping[int, Axis]) -
         )
         places = [None, *(None if other == axis else other for other in range(len(shape)))]
         scope.record(
-            Sweep(
+            MapReduce(
                 target=target.with_unit_axes([0]),
                 source=indexed(x, [axis], places, loops),
                 lookup=Lookup((next(tables),)),
@@ -215,7 +221,7 @@ def _filtered(scope: Scope, x: View, how: Method, changed: Mapping[int, Axis]) -
     return x
 
 
-def _stored(total: Symbol, dtype: np.dtype[np.integer], how: Method) -> Symbol:
+def _stored(total: Symbol, dtype: np.dtype[np.integer], how: Interpolation) -> Symbol:
     """ONNX Runtime drops the fraction of a plain linear blend, and rounds any other."""
     if how.mode == "cubic" or how.antialiases:
         total = apply("round", total)

@@ -12,7 +12,7 @@ import numpy as np
 
 from abut.ir.errors import ShapeError, UnsupportedError
 from abut.ir.formula import Symbol, apply, clamp, select
-from abut.ir.operations import Chain, Lookup, Sample, Sweep, Window
+from abut.ir.operations import Chain, Lookup, MapReduce, Sample, Window
 from abut.ir.sizes import derived, greatest
 from abut.ir.spec import FLOAT32, INT32
 from abut.ir.view import View
@@ -118,7 +118,7 @@ def _gather_samples(
     source = indexed(x, range(2, count + 2), [0, *[None] * 2 * count, 1], shape)
     before, after = Chain.of(weighted, *weights), Chain.of(lambda total: total.cast(x.dtype))
     lookup = Lookup(tuple(cells))
-    scope.record(Sweep(target=made, source=source, lookup=lookup, before=before, after=after))
+    scope.record(MapReduce(target=made, source=source, lookup=lookup, before=before, after=after))
 
 
 def _taps(scope: Scope, coordinates: View, axis: _Axis, mode: str) -> tuple[View, View]:

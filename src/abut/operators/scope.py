@@ -21,7 +21,7 @@ from abut.ir.errors import Error
 from abut.ir.formula import IDENTITY, Symbol
 from abut.ir.move import Move
 from abut.ir.network import Node
-from abut.ir.operations import NO_CHAIN, Chain, Check, Copy, Lookup, Operation, Sweep
+from abut.ir.operations import NO_CHAIN, Chain, Check, Copy, Lookup, MapReduce, Operation
 from abut.ir.sizes import mean
 from abut.ir.spec import FLOAT32, INT32, INT64, Shape
 from abut.ir.view import Buffer, View, aligned_bytes, dense_strides, reshaped_strides
@@ -39,7 +39,7 @@ class Checked(NamedTuple):
     extent: int
 
 
-class Output(NamedTuple):
+class NewTensor(NamedTuple):
     """A new tensor, the arithmetic that its kernel does on the way out, and what is left to do."""
 
     target: View
@@ -79,7 +79,7 @@ class Scope:
 
     def output(
         self, shape: Shape, order: Sequence[int] | None, dtype: DType, first: Chain, after: Chain
-    ) -> Output:
+    ) -> NewTensor:
         """For sums of `dtype` that pass through `first` and `after`.
 
         Arithmetic was fused before shapes were known. If it broadcasts to more, it has to wait.
@@ -88,7 +88,7 @@ class Scope:
             (first.then(after), NO_CHAIN) if fit(after.operands, shape) else (first, after)
         )
         target = self.new(shape, order, chain.dtype(dtype))
-        return Output(target, chain.map(lambda operand: operand.broadcast(shape)), rest)
+        return NewTensor(target, chain.map(lambda operand: operand.broadcast(shape)), rest)
 
     def record(self, work: Operation | Repeat[Operation] | Branch[Operation]) -> None:
         if not isinstance(work, Operation) or 0 not in work.target.shape:
@@ -134,9 +134,9 @@ class Scope:
 
     def copy(self, source: View, order: Sequence[int] | None, dtype: DType | None = None) -> View:
         dtype = source.dtype if dtype is None else dtype
-        return self.spread(source, self.new(source.shape, order, dtype))
+        return self.copy_into(source, self.new(source.shape, order, dtype))
 
-    def spread(self, source: View, target: View) -> View:
+    def copy_into(self, source: View, target: View) -> View:
         """Copies into a new tensor whose axes are the source's, some of them merged."""
         return self.fill(target, [Move(source, target.regroup(source.shape))])
 
@@ -173,7 +173,7 @@ class Scope:
         views = [x, *chain.operands]
         shape = broadcast_shapes([view.shape for view in views])
         target = self.new(shape, self.order_of(views, shape), chain.dtype(x.dtype))
-        return self.make(target, sweep_into(target, chain, x))
+        return self.make(target, map_into(target, chain, x))
 
     def map(self, function: Callable[..., Symbol], x: View, *operands: View) -> View:
         return self.apply(Chain.of(function, *operands), x)
@@ -191,7 +191,9 @@ class Scope:
         target = self.new(shape, source.order(), after.dtype(before.dtype(source.dtype)))
         before = before.map(lambda operand: operand.broadcast(source.shape))
         after = after.map(lambda operand: operand.broadcast(shape))
-        work = Sweep(target=target, source=source, before=before, after=after, reduction=reduction)
+        work = MapReduce(
+            target=target, source=source, before=before, after=after, reduction=reduction
+        )
         return self.make(target, work)
 
     def lookup(
@@ -220,9 +222,9 @@ def _widened(index: Symbol) -> Symbol:
     return index.cast(INT64)
 
 
-def sweep_into(target: View, chain: Chain, x: View) -> Sweep:
+def map_into(target: View, chain: Chain, x: View) -> MapReduce:
     before = chain.map(lambda operand: operand.broadcast(target.shape))
-    return Sweep(target=target, source=x.broadcast(target.shape), before=before)
+    return MapReduce(target=target, source=x.broadcast(target.shape), before=before)
 
 
 def scalar(number: float, dtype: DType = FLOAT32) -> View:

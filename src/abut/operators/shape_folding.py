@@ -12,7 +12,7 @@ import numpy as np
 from abut.ir.derived import cells, entries, of_entries
 from abut.ir.dtypes import DType
 from abut.ir.formula import Term
-from abut.ir.operations import Chain, Copy, Operation, Sweep
+from abut.ir.operations import Chain, Copy, MapReduce, Operation
 from abut.ir.sizes import Size, derived, greatest, is_open, least
 from abut.ir.spec import Array
 from abut.ir.view import View
@@ -57,20 +57,20 @@ def folded(result: View, operations: Sequence[Operation]) -> View | None:
         if isinstance(work, Copy):
             for move in work.moves:
                 found[cells(move.target).ravel()] = entries(move.source).ravel()
-        elif isinstance(work, Sweep):
-            found[cells(work.target).ravel()] = _swept(work).ravel()
+        elif isinstance(work, MapReduce):
+            found[cells(work.target).ravel()] = _by_map_reduce(work).ravel()
     return result._replace(buffer=of_entries(found, found.shape, dtype).buffer)
 
 
 def _is_foldable(work: Operation, dtype: DType) -> bool:
     if not all(view.dtype.kind in "fiub" for view in work.views()):
         return False
-    if isinstance(work, Sweep):
+    if isinstance(work, MapReduce):
         return work.source.size > 0 and all(index.is_constant for index in work.lookup.indices)
     return isinstance(work, Copy) and all(move.source.dtype == dtype for move in work.moves)
 
 
-def _swept(work: Sweep) -> Array:
+def _by_map_reduce(work: MapReduce) -> Array:
     shape, values = work.source.shape[: len(work.target.shape)], entries(work.source)
     if work.lookup.indices:
         places = (*np.indices(shape, sparse=True), *(x.values() for x in work.lookup.indices))

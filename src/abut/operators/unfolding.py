@@ -10,7 +10,7 @@ import numpy as np
 
 from abut.ir.errors import ShapeError
 from abut.ir.formula import Symbol, select
-from abut.ir.operations import Chain, Lookup, Sweep, Window
+from abut.ir.operations import Chain, Lookup, MapReduce, Window
 from abut.ir.spec import INT32, Array
 from abut.ir.view import View
 from abut.operators.checks import expect_rank, expect_shape, integers
@@ -50,7 +50,7 @@ def columns_to_image(scope: Scope, x: View, image: View, block: View, **options:
     split = x.regroup((images, channels, *sizes, *blocks))
     walked = [*[None] * count, 0, 1, *[None] * count]
     scope.record(
-        Sweep(
+        MapReduce(
             target=target.with_unit_axes(range(count)),
             source=indexed(split, range(2, 2 + 2 * count), walked, loops),
             lookup=Lookup((*taps, *places)),

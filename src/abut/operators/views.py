@@ -184,7 +184,7 @@ def repeated(scope: Scope, x: View, counts: list[int], *, interleaved: bool) -> 
         shape += (extent, count) if interleaved else (count, extent)
         strides += (stride, 0) if interleaved else (0, stride)
     target = scope.new(tuple(map(operator.mul, counts, x.shape)), x.order(), x.dtype)
-    return scope.spread(x.restride(shape, strides), target)
+    return scope.copy_into(x.restride(shape, strides), target)
 
 
 @rule("DepthToSpace", "SpaceToDepth", moves=True)
@@ -209,4 +209,4 @@ def rearrange_blocks(scope: Scope, x: View, *, op: str, blocksize: int, mode: st
         axes = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     if math.prod(parts) != x.size:
         raise ShapeError(f"the input has shape {x.shape}, which blocks of {block} do not divide")
-    return scope.spread(x.regroup(parts).transpose(axes), scope.new(shape, x.order(), x.dtype))
+    return scope.copy_into(x.regroup(parts).transpose(axes), scope.new(shape, x.order(), x.dtype))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from abut.operators.host import set_seed
+from abut.operators.in_numpy import set_seed
 from abut.ort import errors
 from abut.ort.binding import IOBinding
 from abut.ort.descriptions import ModelMetadata, NodeArg

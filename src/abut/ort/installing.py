@@ -33,7 +33,7 @@ def install() -> None:
             "imports it, or start the program with python -m abut.ort"
         )
     names = {name: getattr(own, name) for name in (*own.__all__, "__version__", "__file__")}
-    # The tools that the real package has in plain Python, such as its quantiser, can still be used.
+    # The tools that the real package has in plain Python, such as its quantizer, can still be used.
     real = importlib.util.find_spec(_NAME)
     top = _module(
         _NAME, names, [*(real.submodule_search_locations or () if real else ()), *own.__path__]

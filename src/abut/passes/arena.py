@@ -21,7 +21,7 @@ _GOOD_ENOUGH = 1.05
 _MOST_FITTED = 1000  # fitting takes quadratic time, so in a huge network the rest go without
 
 
-class Block(NamedTuple):
+class Allocation(NamedTuple):
     """A buffer's place in the arena, from its first step to its last."""
 
     offset: int
@@ -31,7 +31,7 @@ class Block(NamedTuple):
 
 
 # Which blocks are placed first. The largest first is nearly always as good as can be.
-_PRIORITIES: tuple[Callable[[Block], int], ...] = (
+_PRIORITIES: tuple[Callable[[Allocation], int], ...] = (
     lambda block: block.nbytes,
     lambda block: block.nbytes * (block.last - block.first + 1),
     lambda block: block.last - block.first,
@@ -75,11 +75,13 @@ class _Lives(dict[Buffer, list[int]]):
         return used
 
 
-def plan_arena(program: control.Block[Step], outside: Collection[Buffer]) -> dict[Buffer, Block]:
+def plan_arena(
+    program: control.Block[Step], outside: Collection[Buffer]
+) -> dict[Buffer, Allocation]:
     """The buffers in `outside` have memory of their own."""
     (lives := _Lives()).follow(program)
     wanted = {
-        buffer: Block(0, round_up(typical(buffer.nbytes) or 1, ALIGNMENT), *life)
+        buffer: Allocation(0, round_up(typical(buffer.nbytes) or 1, ALIGNMENT), *life)
         for buffer, life in lives.items()
         if buffer not in outside
     }
@@ -94,7 +96,7 @@ def plan_arena(program: control.Block[Step], outside: Collection[Buffer]) -> dic
     return _opened(best) if is_open(buffer.nbytes for buffer in best) else best
 
 
-def _opened(blocks: dict[Buffer, Block]) -> dict[Buffer, Block]:
+def _opened(blocks: dict[Buffer, Allocation]) -> dict[Buffer, Allocation]:
     """For any sizes: each block rests on those that lie under it at the typical ones."""
     under: dict[Buffer, list[Buffer]] = {buffer: [] for buffer in blocks}
     alive: list[Buffer] = []  # from the lowest up
@@ -106,7 +108,7 @@ def _opened(blocks: dict[Buffer, Block]) -> dict[Buffer, Block]:
         under[buffer] += alive[place - 1 : place] if place else []
         for above in alive[place + 1 : place + 2]:
             under[above].append(buffer)
-    found: dict[Buffer, Block] = {}
+    found: dict[Buffer, Allocation] = {}
     for buffer in sorted(blocks, key=lambda one: blocks[one].offset):
         offset = arena_bytes([found[one] for one in under[buffer]])
         nbytes = round_up(buffer.nbytes, ALIGNMENT)
@@ -114,7 +116,7 @@ def _opened(blocks: dict[Buffer, Block]) -> dict[Buffer, Block]:
     return found
 
 
-def _arranged(ranked: dict[Buffer, Block]) -> dict[Buffer, Block]:
+def _arranged(ranked: dict[Buffer, Allocation]) -> dict[Buffer, Allocation]:
     wanted = list(ranked.values())
     large = _fit(wanted[:_MOST_FITTED])
     return dict(
@@ -122,9 +124,9 @@ def _arranged(ranked: dict[Buffer, Block]) -> dict[Buffer, Block]:
     )
 
 
-def _fit(wanted: Sequence[Block]) -> list[Block]:
+def _fit(wanted: Sequence[Allocation]) -> list[Allocation]:
     """Puts each block in turn into the tightest gap that holds it."""
-    blocks: list[Block] = []
+    blocks: list[Allocation] = []
     for _, nbytes, first, last in wanted:
         gaps, end = [], 0
         for rival in sorted(
@@ -133,11 +135,11 @@ def _fit(wanted: Sequence[Block]) -> list[Block]:
             if rival.offset - end >= nbytes:
                 gaps.append((rival.offset - end, end))
             end = max(end, rival.offset + rival.nbytes)
-        blocks.append(Block(min(gaps)[1] if gaps else end, nbytes, first, last))
+        blocks.append(Allocation(min(gaps)[1] if gaps else end, nbytes, first, last))
     return blocks
 
 
-def _recycle(wanted: Sequence[Block], end: int) -> list[Block]:
+def _recycle(wanted: Sequence[Allocation], end: int) -> list[Allocation]:
     """From `end` up, in order of time: each takes over a dead block of its size class, if any."""
     blocks, used = list(wanted), defaultdict[int, list[tuple[int, int]]](list)
     for number, block in sorted(enumerate(wanted), key=lambda pair: pair[1].first):
@@ -151,11 +153,11 @@ def _recycle(wanted: Sequence[Block], end: int) -> list[Block]:
     return blocks
 
 
-def arena_bytes(blocks: Collection[Block]) -> int:
+def arena_bytes(blocks: Collection[Allocation]) -> int:
     return functools.reduce(greatest, {x.offset + x.nbytes: None for x in blocks}, 0)
 
 
-def live_bytes(blocks: Collection[Block]) -> int:
+def live_bytes(blocks: Collection[Allocation]) -> int:
     """The most bytes alive at one step, which no arena can do with less than."""
     changes = [(b.first, b.nbytes) for b in blocks] + [(b.last + 1, -b.nbytes) for b in blocks]
     return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)

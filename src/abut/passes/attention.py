@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from abut.ir.formula import IDENTITY, Formula, Symbol, select
-from abut.ir.network import Attachment, Engine, Network, Node, Value
+from abut.ir.network import Engine, Network, Node, NodeChain, Value
 from abut.ir.operations import EmptyRows
 from abut.ir.spec import FLOAT32
 
-_NO_ARITHMETIC = Attachment(IDENTITY, ())
+_NO_ARITHMETIC = NodeChain(IDENTITY, ())
 _PRODUCT = Formula.of(Symbol.__mul__, 2)
 
 
@@ -50,7 +50,7 @@ def _is_along_keys(softmax: Node) -> bool:
     return softmax.attributes.get("axis", -1) in (-1, rank and rank - 1)
 
 
-def _empty_rows(after: Attachment | None) -> EmptyRows | None:
+def _empty_rows(after: NodeChain | None) -> EmptyRows | None:
     """None for arithmetic on the weights that is not the usual guard against NaN."""
     if after is None:
         return EmptyRows.NAN

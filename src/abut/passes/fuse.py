@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from abut.ir.formula import Formula, Symbol
-from abut.ir.network import Attachment, Engine, Network, Node, Value
+from abut.ir.network import Engine, Network, Node, NodeChain, Value
 from abut.ir.spec import BYTES, FLOAT32
 from abut.operators import OPERATORS
 
@@ -47,7 +47,7 @@ def _merge_chains(network: Network) -> None:
 
 
 def _count_inputs(chain: Sequence[Node]) -> int:
-    """Requantising has several constants, but a cut before it would store floats for bytes."""
+    """Requantizing has several constants, but a cut before it would store floats for bytes."""
     free = {x for node in chain if node.op == "Requantize" for x in node.reads() if x.is_static}
     return len(set(_inputs(chain)) - free)
 
@@ -87,9 +87,9 @@ def _formula(chain: Sequence[Node], inputs: Sequence[Value]) -> Formula:
     return Formula.of(write, len(inputs))
 
 
-def _attachment(node: Node, passing: Value) -> Attachment:
+def _node_chain(node: Node, passing: Value) -> NodeChain:
     operands = [value for value in node.reads() if value is not passing]
-    return Attachment(_formula([node], [passing, *operands]), tuple(operands))
+    return NodeChain(_formula([node], [passing, *operands]), tuple(operands))
 
 
 def _is_float_chain(node: Node) -> bool:
@@ -116,7 +116,7 @@ def _attach_epilogues(network: Network) -> None:
         if _fuses(node, "after") and len(node.outputs) == 1:
             chain = readers.get(node.result)
             if chain is not None and chain not in taken and chain.is_elementwise:
-                node.after, node.outputs = _attachment(chain, node.result), chain.outputs
+                node.after, node.outputs = _node_chain(chain, node.result), chain.outputs
                 taken[chain] = node
     moved = set(taken.values())
     network.nodes = [taken.get(node, node) for node in network.nodes if node not in moved]
@@ -129,5 +129,5 @@ def _attach_prologues(network: Network) -> None:
         reader = readers.get(node.result) if node.is_elementwise else None
         is_taker = reader and _fuses(reader, "before") and reader.data is node.result
         if reader and is_taker and _takes_prologue(reader, node):
-            reader.before, reader.inputs[0] = _attachment(node, node.data), node.data
+            reader.before, reader.inputs[0] = _node_chain(node, node.data), node.data
     network.prune()

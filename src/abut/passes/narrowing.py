@@ -22,11 +22,11 @@ from abut.ir.operations import (
     Compute,
     Convolution,
     Copy,
+    MapReduce,
     Operation,
     Pool,
     Resample,
     Screen,
-    Sweep,
 )
 from abut.ir.sizes import all_always, always, is_multiple, mean
 from abut.ir.spec import FLOAT32
@@ -82,7 +82,7 @@ def _narrowable(work: object, device: Target, precision: DType) -> list[View]:
         return [work.source, work.keys, work.values, work.target]
     if isinstance(work, Convolution) and work.weights.is_constant:
         return work.views() if type(work) is Convolution else []
-    return work.views() if isinstance(work, Copy | Pool | Resample | Screen | Sweep) else []
+    return work.views() if isinstance(work, Copy | Pool | Resample | Screen | MapReduce) else []
 
 
 def _between_layers(operations: Sequence[Operation]) -> set[Buffer]:
@@ -94,14 +94,14 @@ def _between_layers(operations: Sequence[Operation]) -> set[Buffer]:
         if is_layer(work) or any(view.buffer in late for view in work.sources()):
             late.add(work.target.buffer)
     layers = list(filter(is_layer, operations))
-    sweeps = [work for work in operations if isinstance(work, Sweep)]
+    map_reduces = [work for work in operations if isinstance(work, MapReduce)]
     filters = [*layers, *(work for work in operations if isinstance(work, Pool | Resample))]
-    reductions = [x for x in sweeps if not all_always(x.source.shape, x.target.shape)]
+    reductions = [x for x in map_reduces if not all_always(x.source.shape, x.target.shape)]
 
     # A mean over a convolution's map, as in squeeze-and-excitation, needs no more digits.
     exact = {view.buffer for work in reductions for view in work.views()}
     exact -= {x.target.buffer for x in layers if math.prod(x.weights.shape[1:3]) > 1}
-    exact |= {work.target.buffer for work in sweeps} - {work.source.buffer for work in filters}
+    exact |= {work.target.buffer for work in map_reduces} - {work.source.buffer for work in filters}
     rounded_anyway = {work.source.buffer for work in layers if not work.before.formula.terms}
     return (early & late) - exact | rounded_anyway
 

@@ -14,7 +14,7 @@ from typing import TypeGuard
 import numpy as np
 
 from abut.ir.control import Block, Branch, Repeat, leaves
-from abut.ir.operations import Chain, Compute, Convolution, Operation, Screen, Sweep
+from abut.ir.operations import Chain, Compute, Convolution, MapReduce, Operation, Screen
 from abut.ir.sizes import mean
 from abut.ir.spec import FLOAT32, INT32
 from abut.ir.view import Buffer, View
@@ -29,7 +29,7 @@ def with_screens(
     """Sets `alarm` to 1 or 0, if the program has a convolution that may smear."""
     if not (suspects := [work for work in leaves(program) if _may_smear(work)]):
         return program
-    quiet = Sweep(source=View.over(np.zeros(1, INT32)), target=alarm, label=SCREEN)
+    quiet = MapReduce(source=View.over(np.zeros(1, INT32)), target=alarm, label=SCREEN)
     return [quiet, *_Follower(set(given), alarm, suspects[-1]).follow(program, set())]
 
 

@@ -9,7 +9,7 @@ import functools
 
 from abut.ir.control import Block, leaves
 from abut.ir.formula import Formula, Term
-from abut.ir.operations import Chain, Compute, Convolution, Copy, Operation, Sweep
+from abut.ir.operations import Chain, Compute, Convolution, Copy, MapReduce, Operation
 from abut.ir.sizes import all_always
 from abut.ir.view import Buffer, View
 
@@ -28,7 +28,7 @@ def mark_sparse(program: Block[Operation]) -> None:
             if isinstance(work, Convolution):
                 work.is_sparse = passing
             # Sums and maxima of several values are seldom zero.
-            keeps = isinstance(work, Sweep) and all_always(work.source.shape, work.target.shape)
+            keeps = isinstance(work, MapReduce) and all_always(work.source.shape, work.target.shape)
             sparse[work.target.buffer] = through(work.after, passing and keeps)
         elif isinstance(work, Copy) and work.moves:
             sparse[work.target.buffer] = any(sparse.get(x.buffer) for x in work.sources())

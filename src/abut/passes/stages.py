@@ -1,4 +1,4 @@
-"""Cuts a network into as few compiled stretches as its host nodes allow."""
+"""Cuts a network into as few compiled partitions as its host nodes allow."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MOST_CUTS = 16  # around single nodes for another device. Each costs a plan of 
 
 
 @dataclass(eq=False)
-class Stretch:
+class Partition:
     """Nodes that run as one program. Its plan depends on the inputs' shapes and on `known`."""
 
     nodes: list[Node]
@@ -25,9 +25,9 @@ class Stretch:
     cuts: int = 0  # that have been made before it
 
 
-def stages(network: Network) -> list[Stretch | Node]:
-    """Stretches and host nodes, in the order in which they run."""
-    # Level 2n is stretch n; level 2n + 1 holds the host nodes after it.
+def stages(network: Network) -> list[Partition | Node]:
+    """Partitions and host nodes, in the order in which they run."""
+    # Level 2n is partition n; level 2n + 1 holds the host nodes after it.
     made: dict[Value, int] = defaultdict(lambda: -1)
     levels: dict[int, list[Node]] = defaultdict(list)
     for node in network.nodes:
@@ -46,43 +46,46 @@ def stages(network: Network) -> list[Stretch | Node]:
     for level, nodes in levels.items():
         leaving.update(x for node in nodes for x in node.reads() if made[x] != level)
 
-    result: list[Stretch | Node] = []
+    result: list[Partition | Node] = []
     for level, nodes in sorted(levels.items()):
-        result += nodes if level % 2 else [_stretch(nodes, leaving)]
+        result += nodes if level % 2 else [_partition(nodes, leaving)]
     return result
 
 
-def hand_on(stretch: Stretch, name: str | None) -> list[Stretch | Node]:
-    """The stretch in pieces, with the named node for the next device; or else all of it."""
-    names, leaving = [node.name for node in stretch.nodes], set(stretch.outputs)
+def hand_on(partition: Partition, name: str | None) -> list[Partition | Node]:
+    """The partition in pieces, with the named node for the next device; or else all of it."""
+    names, leaving = [node.name for node in partition.nodes], set(partition.outputs)
     start, stop = 0, len(names)
-    if name in names and stretch.cuts < _MOST_CUTS:
+    if name in names and partition.cuts < _MOST_CUTS:
         start, stop = names.index(name), names.index(name) + 1
-    leaving.update(x for node in stretch.nodes[stop:] for x in node.reads())
+    leaving.update(x for node in partition.nodes[stop:] for x in node.reads())
     return _around(
-        stretch, start, stop, _stretch(stretch.nodes[start:stop], leaving, stretch.choice + 1)
+        partition,
+        start,
+        stop,
+        _partition(partition.nodes[start:stop], leaving, partition.choice + 1),
     )
 
 
-def hand_to_host(stretch: Stretch, node: Node) -> list[Stretch | Node]:
-    """The stretch in pieces around an If or a Loop. Plans for other shapes may still hold it."""
-    position = stretch.nodes.index(node)
-    return _around(stretch, position, position + 1, replace(node, engine=Engine.CONTROL))
+def hand_to_host(partition: Partition, node: Node) -> list[Partition | Node]:
+    """The partition in pieces around an If or a Loop. Plans for other shapes may still hold it."""
+    position = partition.nodes.index(node)
+    return _around(partition, position, position + 1, replace(node, engine=Engine.CONTROL))
 
 
 def _around(
-    stretch: Stretch, start: int, stop: int, middle: Stretch | Node
-) -> list[Stretch | Node]:
-    """The stretch, with `middle` in place of its nodes from `start` up to `stop`."""
-    outputs = set(stretch.outputs)
-    read_later = {x for node in stretch.nodes[start:] for x in node.reads()}
-    before = _stretch(stretch.nodes[:start], outputs | read_later, stretch.choice)
-    after = _stretch(stretch.nodes[stop:], outputs, stretch.choice)
-    after.cuts = stretch.cuts + isinstance(middle, Stretch)
+    partition: Partition, start: int, stop: int, middle: Partition | Node
+) -> list[Partition | Node]:
+    """The partition, with `middle` in place of its nodes from `start` up to `stop`."""
+    outputs = set(partition.outputs)
+    read_later = {x for node in partition.nodes[start:] for x in node.reads()}
+    before = _partition(partition.nodes[:start], outputs | read_later, partition.choice)
+    after = _partition(partition.nodes[stop:], outputs, partition.choice)
+    after.cuts = partition.cuts + isinstance(middle, Partition)
     return [piece for piece in (before, middle, after) if isinstance(piece, Node) or piece.nodes]
 
 
-def _stretch(nodes: list[Node], leaving: set[Value], choice: int = 0) -> Stretch:
+def _partition(nodes: list[Node], leaving: set[Value], choice: int = 0) -> Partition:
     written = dict.fromkeys(x for node in nodes for x in node.writes())
     reads = dict.fromkeys(x for node in nodes for x in node.reads())
     entering, deciding = (
@@ -91,7 +94,7 @@ def _stretch(nodes: list[Node], leaving: set[Value], choice: int = 0) -> Stretch
     )
     known = [x for x in entering if x in deciding]
     inputs = [x for x in entering if x not in deciding]
-    return Stretch(nodes, inputs, known, [x for x in written if x in leaving], choice)
+    return Partition(nodes, inputs, known, [x for x in written if x in leaving], choice)
 
 
 def _deciding(nodes: Sequence[Node]) -> set[Value]:

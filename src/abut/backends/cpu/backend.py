@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from abut.backends.cpu import compiler, machine
 from abut.backends.cpu.processor import host_processor
 from abut.backends.cpu.program import CpuProgram
-from abut.backends.interface import Layout, Place, Timing
+from abut.backends.interface import MemoryMap, Place, Timing
 from abut.ir.control import Block, Branch, Repeat
 from abut.ir.spec import Array
 from abut.ir.step import Kernel, Step
@@ -44,14 +44,14 @@ class CpuBackend:
     ) -> CpuProgram:
         return CpuProgram(list(steps), places, self.target.threads, self._idle_workspaces)
 
-    def link(self, steps: Block[Step], layout: Layout) -> CpuExecutable:
+    def link(self, steps: Block[Step], layout: MemoryMap) -> CpuExecutable:
         return CpuExecutable(self, steps, layout)
 
 
 class CpuExecutable:
     """Kernels read and write the caller's arrays where they lie."""
 
-    def __init__(self, backend: CpuBackend, steps: Block[Step], layout: Layout) -> None:
+    def __init__(self, backend: CpuBackend, steps: Block[Step], layout: MemoryMap) -> None:
         self.arena_bytes = layout.arena_bytes
         self._backend, self._steps, self._layout = backend, steps, layout
         self._program: CpuProgram | None = None

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from abut.ir.control import Block, Branch, Repeat
 from abut.ir.step import Argument, Step
 from abut.ir.view import Buffer
-from abut.lang import I32, I64, INDEX, U8, Builder, Host, kernel, select
+from abut.lang import I32, I64, INDEX, U8, Builder, Cpu, kernel, select
 
 _Record = TypeVar("_Record")
 
@@ -22,20 +22,20 @@ def jump(k: Builder, is_conditional: bool) -> None:
     distance = k.size("distance")
     if is_conditional:
         distance = select(k.reads("condition", U8).pointer[0].equals(0), distance, 0)
-    Host(k).finish(distance)
+    Cpu(k).finish(distance)
 
 
 @kernel
 def start_loop(k: Builder) -> None:
     """Jumps over the body, to the loop's `next_round`."""
     k.writes("counter", I64).pointer[0] = -1
-    Host(k).finish(k.size("distance"))
+    Cpu(k).finish(k.size("distance"))
 
 
 @kernel
 def next_round(k: Builder, cursors: int, has_condition: bool, has_fault: bool) -> None:
     """Counts a round. If it is to run, moves the cursors to it and jumps back to the body."""
-    host, counter = Host(k), k.writes("counter", I64).pointer
+    cpu, counter = Cpu(k), k.writes("counter", I64).pointer
     counter[0] = number = counter[0] + 1
     goes_on = number.cast(INDEX) < k.size("count")
     if has_condition:
@@ -44,9 +44,9 @@ def next_round(k: Builder, cursors: int, has_condition: bool, has_fault: bool) -
         goes_on &= k.reads("fault", I32).pointer[0].equals(0)
     for cursor in range(cursors):
         base, stride = k.sizes(f"cursor{cursor}", 2)
-        start = host.address(k.reads(f"whole{cursor}", U8).pointer)
-        host.bases()[base] = start + number.cast(INDEX) * stride
-    host.finish(select(goes_on, k.size("distance"), 0))
+        start = cpu.address(k.reads(f"whole{cursor}", U8).pointer)
+        cpu.bases()[base] = start + number.cast(INDEX) * stride
+    cpu.finish(select(goes_on, k.size("distance"), 0))
 
 
 class Flattener(Generic[_Record]):

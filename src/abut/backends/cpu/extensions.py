@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from abut.backends.cpu.processor import Processor
-from abut.backends.cpu.render import Renderer, type_name
+from abut.backends.cpu.render import LlvmRenderer, type_name
 from abut.lang import BF16, I16, U8, U32, Fragment, Function, Instruction, Type
 
 _WORD_PAIRS = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
@@ -28,7 +28,7 @@ def render(function: Function, processor: Processor) -> str:
     return _Extended(processor).module(function)
 
 
-class _Extended(Renderer):
+class _Extended(LlvmRenderer):
     def __init__(self, processor: Processor) -> None:
         super().__init__(processor.triple)
         self.lanes, self.shuffles_bytes = (

@@ -18,7 +18,7 @@ from abut.backends.cpu.scheduler import (
     run_from_python,
 )
 from abut.ir.stopping import checkpoint
-from abut.lang import I32, INDEX, Builder, Host, kernel
+from abut.lang import I32, INDEX, Builder, Cpu, kernel
 
 
 class GuestPool:
@@ -42,24 +42,24 @@ class GuestPool:
 @kernel
 def launch_as_guest(k: Builder) -> None:
     """It has the arguments of the scheduler's `launch`, and runs one record."""
-    host = Host(k)
-    address, records, position, count, bases, *_ = host.arguments(8)
+    cpu = Cpu(k)
+    address, records, position, count, bases, *_ = cpu.arguments(8)
     with k.when(position < count):
-        state, record = host.pointer(address), host.pointer(records) + position * RECORD_WORDS
+        state, record = cpu.pointer(address), cpu.pointer(records) + position * RECORD_WORDS
         context = k.local(INDEX, 2)
-        context[0], context[1] = host.address(record), bases
+        context[0], context[1] = cpu.address(record), bases
         share = (record[STOP] - record[FIRST] + record[THREADS] - 1) // record[THREADS]
         span = (record[FIRST], record[STOP], share)
-        host.call(state[0], *span, state[1], host.address(context), result=I32)
-    host.finish(position + 1)
+        cpu.call(state[0], *span, state[1], cpu.address(context), result=I32)
+    cpu.finish(position + 1)
 
 
 @kernel
 def run_share(k: Builder) -> None:
     """run_share(first, stop, context)."""
-    host, memo = Host(k), k.local(INDEX, 1)
-    first, stop, address = host.arguments(3)
-    context, memo[0] = host.pointer(address), -1
-    record = host.pointer(context[0])
-    host.call(record[FUNCTION], record[WORDS], context[1], first, stop, 0, host.address(memo))
-    host.finish()
+    cpu, memo = Cpu(k), k.local(INDEX, 1)
+    first, stop, address = cpu.arguments(3)
+    context, memo[0] = cpu.pointer(address), -1
+    record = cpu.pointer(context[0])
+    cpu.call(record[FUNCTION], record[WORDS], context[1], first, stop, 0, cpu.address(memo))
+    cpu.finish()

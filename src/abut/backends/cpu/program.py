@@ -15,7 +15,6 @@ import numpy as np
 
 from abut.backends.cpu import compiler
 from abut.backends.cpu.control import Flattener
-from abut.backends.cpu.pool import shared_pool
 from abut.backends.cpu.scheduler import (
     MOST_TASKS,
     NANOSECONDS,
@@ -25,6 +24,7 @@ from abut.backends.cpu.scheduler import (
     THREADS,
     WORDS,
 )
+from abut.backends.cpu.threads import shared_pool
 from abut.backends.interface import Place, Timing
 from abut.ir.control import Block, Repeat, leaves, walk
 from abut.ir.sizes import Size, greatest, is_open

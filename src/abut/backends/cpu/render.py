@@ -80,7 +80,7 @@ def _conversion(source: Type, target: Type) -> str:
     return "trunc" if target.bits < source.bits else "bitcast"
 
 
-class Renderer:
+class LlvmRenderer:
     def __init__(self, triple: str) -> None:
         self.is_x86 = triple.startswith("x86")
         self.names: dict[Instruction, str] = {}
@@ -317,7 +317,7 @@ class Renderer:
                 return self.statement(f"store {stored}, {pointer}, align 1")
             case "load" | "store" | "gather", _:
                 return self.masked(instruction)
-        return self.host(instruction)
+        return self.cpu_only(instruction)
 
     def masked(self, instruction: Instruction) -> str:
         op, (pointer, *rest), type = instruction.op, instruction.operands, instruction.type
@@ -341,7 +341,7 @@ class Renderer:
         loaded = self.call(function, vector, address, alignment, mask, (vector, "zeroinitializer"))
         return self.from_vector(loaded, type)
 
-    def host(self, instruction: Instruction) -> str:
+    def cpu_only(self, instruction: Instruction) -> str:
         typed = [self.typed(operand) for operand in instruction.operands]
         match instruction.op:
             case "argument":

@@ -18,7 +18,7 @@ from abut.backends.gpu.executable import GpuExecutable, Sizing
 from abut.backends.gpu.memory import (
     GRAIN,
     KEPT_STAGING_BYTES,
-    Block,
+    DeviceBlock,
     DevicePool,
     Span,
     in_batches,
@@ -26,7 +26,7 @@ from abut.backends.gpu.memory import (
 )
 from abut.backends.gpu.program import Call, GpuProgram
 from abut.backends.idle import release_all
-from abut.backends.interface import Layout, Place
+from abut.backends.interface import MemoryMap, Place
 from abut.ir import control
 from abut.ir.errors import DeviceError
 from abut.ir.spec import Array, round_up
@@ -36,7 +36,7 @@ from abut.ir.view import Buffer, Table
 
 # Memory of the caller's, on the host or on the device, and the span that it goes to or comes from.
 Transfer: TypeAlias = tuple[Array | Span, Span]
-Copy: TypeAlias = tuple[Span, Span]  # from, to
+SpanCopy: TypeAlias = tuple[Span, Span]  # from, to
 
 _BYTES_PER_COPIER, _MOST_COPIERS = 1 << 20, 4
 _MOST_HANDED_BYTES = 64 << 10
@@ -56,7 +56,7 @@ class Adapter(NamedTuple):
 class Staging(NamedTuple):
     """Host memory that the device can copy from or to."""
 
-    block: Block
+    block: DeviceBlock
     bytes: Callable[[], Array]  # valid from one wait to the next submission
 
 
@@ -74,7 +74,7 @@ class GpuBackend(process.Holder, ABC):
     # What each runtime does in its own way. All but the first two are called under the lock.
 
     @abstractmethod
-    def _create(self, nbytes: int) -> Block:
+    def _create(self, nbytes: int) -> DeviceBlock:
         """Raises MemoryError if the device is full."""
 
     @abstractmethod
@@ -87,7 +87,7 @@ class GpuBackend(process.Holder, ABC):
     def bind(
         self, calls: Sequence[Call], table: Table | None, is_open: bool = False
     ) -> process.Holder:
-        """Commands that make `calls`, as often as they are executed. They keep no `Block` alive.
+        """Commands that make `calls`, as often as they are executed. They keep no block alive.
 
         The content of `table` may change in between, with notice through `update`. Open commands
         may be given other sizes.
@@ -103,7 +103,11 @@ class GpuBackend(process.Holder, ABC):
 
     @abstractmethod
     def _execute(
-        self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], stream: int | None
+        self,
+        before: Sequence[SpanCopy],
+        commands: Any,
+        after: Sequence[SpanCopy],
+        stream: int | None,
     ) -> None: ...
 
     @abstractmethod
@@ -123,7 +127,7 @@ class GpuBackend(process.Holder, ABC):
                 release_all()
         raise DeviceError(f"{self.name} has no room for {nbytes:,} more bytes")
 
-    def bank(self, block: Block, offset: int) -> tuple[Span, int]:
+    def bank(self, block: DeviceBlock, offset: int) -> tuple[Span, int]:
         """The memory that a kernel binds to reach an array, and the array's address in it."""
         is_in_reach = "long pointers" in self.target.features
         start = 0 if is_in_reach or block.nbytes <= self.target.binding_bytes else offset & -GRAIN
@@ -135,7 +139,7 @@ class GpuBackend(process.Holder, ABC):
         """`table` is a constant whose content each run may replace."""
         return GpuProgram(self, steps, places, table)
 
-    def link(self, steps: control.Block[Step], layout: Layout) -> GpuExecutable:
+    def link(self, steps: control.Block[Step], layout: MemoryMap) -> GpuExecutable:
         flat = control.leaves(steps)
         assert all(isinstance(step, Step) for step in steps)
         return GpuExecutable(self, flat, layout)
@@ -220,7 +224,7 @@ class GpuBackend(process.Holder, ABC):
 
     def _staged(
         self, transfers: Sequence[Transfer], is_upload: bool
-    ) -> tuple[list[Copy], list[tuple[Array, Span]]]:
+    ) -> tuple[list[SpanCopy], list[tuple[Array, Span]]]:
         """The transfers with staging in the place of host arrays, and each array with its own."""
 
         def staging(nbytes: int) -> Span:
@@ -245,7 +249,7 @@ def _handed_over(source: Array | Span) -> Array | Span:
     if isinstance(source, Span) or source.nbytes > _MOST_HANDED_BYTES:
         return source
     content = source.tobytes().ljust(round_up(source.nbytes, 4), b"\0")
-    return Span(Block(np.frombuffer(content, np.uint8), len(content)), 0, len(content))
+    return Span(DeviceBlock(np.frombuffer(content, np.uint8), len(content)), 0, len(content))
 
 
 def _copy(source: Array, target: Array) -> None:

@@ -12,10 +12,10 @@ import numpy as np
 from cuda.bindings import driver, nvrtc
 
 from abut.backends import cache
-from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
+from abut.backends.gpu.backend import Adapter, GpuBackend, SpanCopy, Staging
 from abut.backends.gpu.c import CudaC
 from abut.backends.gpu.executable import Sizing
-from abut.backends.gpu.memory import ALL_MEMORY, Block, Span
+from abut.backends.gpu.memory import ALL_MEMORY, DeviceBlock, Span
 from abut.backends.gpu.process import Holder
 from abut.backends.gpu.program import LARGEST_INDEX, Call, argument_table, recent_trace
 from abut.backends.gpu.render import ENTRY, WIDEST_BYTES
@@ -210,14 +210,14 @@ class CudaBackend(GpuBackend):
             driver.cuThreadExchangeStreamCaptureMode(mode)
             driver.cuCtxPopCurrent()
 
-    def _owned(self, handle: Any, nbytes: int, free: Any) -> Block:
+    def _owned(self, handle: Any, nbytes: int, free: Any) -> DeviceBlock:
         def release(handle: Any) -> None:
             with self._current():
                 free(handle)
 
-        return Block(handle, nbytes, release)
+        return DeviceBlock(handle, nbytes, release)
 
-    def _create(self, nbytes: int) -> Block:
+    def _create(self, nbytes: int) -> DeviceBlock:
         with self._current():
             return self._owned(int(_checked(driver.cuMemAlloc(nbytes))), nbytes, driver.cuMemFree)
 
@@ -233,11 +233,11 @@ class CudaBackend(GpuBackend):
             module = _checked(driver.cuModuleLoadData(code))
             return _checked(driver.cuModuleGetFunction(module, ENTRY.encode())), group_size
 
-    def bank(self, block: Block, offset: int) -> tuple[Span, int]:
+    def bank(self, block: DeviceBlock, offset: int) -> tuple[Span, int]:
         return ALL_MEMORY, block.handle + offset
 
     def bind(self, calls: Sequence[Call], table: Table | None, is_open: bool = False) -> Holder:
-        """Calls that never change become one graph, whose handle a `Block` holds."""
+        """Calls that never change become one graph, whose handle a `DeviceBlock` holds."""
         overlaps = "overlap" in self.target.features and table is None and not is_open
         variants = [variant_of(call, overlaps) for call in calls]
         kernels = self.kernels(variants)
@@ -266,7 +266,11 @@ class CudaBackend(GpuBackend):
         """Each launch takes the content as it is then."""
 
     def _execute(
-        self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], stream: int | None
+        self,
+        before: Sequence[SpanCopy],
+        commands: Any,
+        after: Sequence[SpanCopy],
+        stream: int | None,
     ) -> None:
         queue = self._stream if stream is None else stream
         if int(driver.cuCtxGetCurrent()[1]) != int(self._context):
@@ -280,7 +284,7 @@ class CudaBackend(GpuBackend):
             self._replay(before, commands, after, queue)
 
     def _replay(
-        self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], queue: Any
+        self, before: Sequence[SpanCopy], commands: Any, after: Sequence[SpanCopy], queue: Any
     ) -> None:
         if _checked(driver.cuStreamIsCapturing(queue)):
             raise DeviceError("a model is a CUDA graph already, and cannot be captured in another")
@@ -357,7 +361,7 @@ def _overlap_all(launches: Sequence[_Launch], stream: Any) -> None:
         _checked(driver.cuLaunchKernelEx(config, kernel, launch.parameters, 0))
 
 
-def _copy_all(copies: Sequence[Copy], stream: Any) -> None:
+def _copy_all(copies: Sequence[SpanCopy], stream: Any) -> None:
     for source, target in copies:
         start = source.block.handle
         start = start.ctypes.data if isinstance(start, np.ndarray) else start + source.offset

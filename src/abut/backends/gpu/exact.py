@@ -17,9 +17,9 @@ from abut.lang import (
     I32,
     U16,
     U32,
+    Expr,
     Instruction,
     Type,
-    Value,
     dtype_of,
     maximum,
     minimum,
@@ -36,7 +36,7 @@ def replacement(
     is_exact: bool,
     divides_exactly: bool,
     native: Collection[tuple[Type, Type]],
-) -> Callable[..., Value] | None:
+) -> Callable[..., Expr] | None:
     """A function of the operands that stands in for the instruction, if it needs one.
 
     A cast of a 16-bit float does, unless it is a quick one that is `native`, and so does
@@ -61,7 +61,7 @@ def replacement(
         return None if divides_exactly else _corrected
     if is_exact and op == "not_equal" and source == F32 and instruction.operands[1].detail == 0:
         return lambda real, _: (real.bitcast(U32) & ~_SIGN).differs(0)
-    others: dict[tuple[str, Type, Type], Callable[..., Value]] = {
+    others: dict[tuple[str, Type, Type], Callable[..., Expr]] = {
         ("divide", F32, F32): _divide,
         ("cast", F32, F64): _widen_single,
         ("cast", F64, F32): _narrow_to_single,
@@ -69,14 +69,14 @@ def replacement(
     return others.get((op, source, target)) if is_exact else None
 
 
-def _widen_single(real: Value) -> Value:
+def _widen_single(real: Expr) -> Expr:
     bits = real.bitcast(U32)
     size = (bits & _FRACTION).cast(F64) * _LEAST_SUBNORMAL
     is_subnormal = (bits & ~_SIGN) - 1 < _FRACTION
     return select(is_subnormal, select(bits < _SIGN, size, -size), real.cast(F64))
 
 
-def _narrow_to_single(double: Value) -> Value:
+def _narrow_to_single(double: Expr) -> Expr:
     size, nearest = double.apply("abs"), double.cast(F32).bitcast(U32)
     is_subnormal = (size > 0.0) & (size < _LEAST_NORMAL)
     count = (select(is_subnormal, size, 0.0) * (1 / _LEAST_SUBNORMAL)).apply("round").cast(U32)
@@ -84,7 +84,7 @@ def _narrow_to_single(double: Value) -> Value:
     return select(is_subnormal, subnormal, nearest).bitcast(F32)
 
 
-def _widen_half(half: Value) -> Value:
+def _widen_half(half: Expr) -> Expr:
     """The float32 for the bits of a float16, which are given as a 32-bit word."""
     size = half & 0x7FFF
     special = (size << 13) | select(size > 0x7C00, _word(size, 0x7FC0_0000), _INFINITY)
@@ -93,7 +93,7 @@ def _widen_half(half: Value) -> Value:
     return (select(size < 0x7C00, finite, special) | ((half & 0x8000) << 16)).bitcast(F32)
 
 
-def _narrow_to_half(real: Value) -> Value:
+def _narrow_to_half(real: Expr) -> Expr:
     """The bits of the nearest float16, ties to even, as a 32-bit word."""
     bits = real.bitcast(U32)
     size = bits & ~_SIGN
@@ -103,13 +103,13 @@ def _narrow_to_half(real: Value) -> Value:
     return select(size > _INFINITY, (size >> 13) & 0x3FF | 0x7E00, finite) | (bits >> 16) & 0x8000
 
 
-def _narrow_to_bfloat(real: Value) -> Value:
+def _narrow_to_bfloat(real: Expr) -> Expr:
     """Likewise."""
     bits = real.bitcast(U32)
     return select(bits & ~_SIGN > _INFINITY, 0x7FC0, _shift_rounding(bits, _word(bits, 16)))
 
 
-def _divide(dividend: Value, divisor: Value) -> Value:
+def _divide(dividend: Expr, divisor: Expr) -> Expr:
     """The nearest float32 to the quotient, for a positive and normal divisor.
 
     A quotient beyond the normal range comes out at the end of that range.
@@ -133,7 +133,7 @@ def _divide(dividend: Value, divisor: Value) -> Value:
     return (select(size.equals(0), size, quotient) | bits & _SIGN).bitcast(F32)
 
 
-def _corrected(quotient: Any) -> Value:
+def _corrected(quotient: Any) -> Expr:
     """Takes out the error of a hardware division, so that 6 / 3 is not 1.9999999.
 
     The mantissas' residual is small, so a word holds it exactly although their product overflows.
@@ -147,15 +147,15 @@ def _corrected(quotient: Any) -> Value:
     return select(is_normal, quotient + rounded(quotient * error), quotient)
 
 
-def _parts(bits: Value) -> tuple[Value, Value]:
+def _parts(bits: Expr) -> tuple[Expr, Expr]:
     """The 24-bit mantissa and the biased exponent of a positive float32."""
     return bits & _FRACTION | 1 << 23, (bits >> 23).cast(I32)
 
 
-def _shift_rounding(value: Value, places: Value) -> Value:
+def _shift_rounding(value: Expr, places: Expr) -> Expr:
     almost_half = (_word(value, 1) << (places - 1)) - 1
     return (value + almost_half + ((value >> places) & 1)) >> places
 
 
-def _word(like: Value, number: int) -> Value:
+def _word(like: Expr, number: int) -> Expr:
     return like.recorder.constant(number, like.type)

@@ -11,8 +11,8 @@ import numpy as np
 
 from abut.backends.gpu import process
 from abut.backends.gpu.memory import GRAIN, Span
-from abut.backends.gpu.program import Call, Fields, GpuProgram, is_aligned
-from abut.backends.interface import Layout, Place, Timing
+from abut.backends.gpu.program import Call, GpuProgram, StepFields, is_aligned
+from abut.backends.interface import MemoryMap, Place, Timing
 from abut.ir.sizes import NeedsNumber, greatest, is_open
 from abut.ir.spec import Array, round_up
 from abut.ir.step import Step
@@ -28,7 +28,7 @@ class GpuExecutable:
     Only those that are resident are bound where they lie.
     """
 
-    def __init__(self, backend: GpuBackend, steps: Sequence[Step], layout: Layout) -> None:
+    def __init__(self, backend: GpuBackend, steps: Sequence[Step], layout: MemoryMap) -> None:
         self._backend, self._steps, self._inputs = backend, steps, len(layout.inputs)
         self._places = {buffer: Place(0, offset) for buffer, offset in layout.offsets.items()}
         self.arena_bytes, self._edges = layout.arena_bytes, list[Any]()
@@ -120,7 +120,7 @@ class _OpenProgram(GpuProgram):
     def _calls_of(self, steps: Sequence[Step]) -> list[Call]:
         calls = []
         for row, step in enumerate(steps):
-            groups, views, writes, words = Fields.of(step)
+            groups, views, writes, words = StepFields.of(step)
             self._groups.append(groups)
             self._costs.append(step.cost)
             blanks = [self._blank(view, row, column) for column, view in enumerate(views)]
@@ -128,7 +128,7 @@ class _OpenProgram(GpuProgram):
             self._words += ((row, n, x) for n, x in enumerate(words, start) if is_open([x]))
             fixed = [0 if is_open([word]) else word for word in words]
             bare = Step(step.kernel, (), {})
-            calls.append(Fields(1, blanks, writes, fixed).call(bare, [*map(is_aligned, views)]))
+            calls.append(StepFields(1, blanks, writes, fixed).call(bare, [*map(is_aligned, views)]))
         return calls
 
     def _blank(self, view: View, row: int, column: int) -> View:

@@ -18,7 +18,7 @@ _FIRST_SLAB_BYTES, _LARGEST_SLAB_BYTES = 16 << 20, 256 << 20
 _MOST_IN_SLAB = 4 << 20
 
 
-class Block(Holder):
+class DeviceBlock(Holder):
     """One allocation of a driver's. `release` is called with the handle when the block has gone."""
 
     def __init__(self, handle: Any, nbytes: int, release: Callable[[Any], object] | None = None):
@@ -30,11 +30,11 @@ class Block(Holder):
             self._release(self.handle)
 
 
-ADDRESS_SPACE = Block(0, 1 << 63)  # where a handle is an address, this block holds all others
+ADDRESS_SPACE = DeviceBlock(0, 1 << 63)  # where a handle is an address, this block holds all others
 
 
 class Span(NamedTuple):
-    block: Block
+    block: DeviceBlock
     offset: int
     nbytes: int
 
@@ -99,7 +99,7 @@ class DevicePool:
         self._idle: IdleBlocks[Span] = IdleBlocks(idle_limit)
         self._slabs: list[weakref.ref[_Slab]] = []
         # If only a lease held a block, the cycle collector could free it as it is given back.
-        self._lent: set[Block] = set()
+        self._lent: set[DeviceBlock] = set()
 
     def lease(self, nbytes: int) -> Lease:
         capacity = max(min(round_up(size_class(nbytes or 1), GRAIN), self._largest), nbytes)

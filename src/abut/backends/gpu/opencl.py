@@ -12,10 +12,10 @@ import numpy as np
 import pyopencl as cl
 
 from abut.backends import cache
-from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
+from abut.backends.gpu.backend import Adapter, GpuBackend, SpanCopy, Staging
 from abut.backends.gpu.c import OpenClC
 from abut.backends.gpu.executable import Sizing
-from abut.backends.gpu.memory import GRAIN, Block
+from abut.backends.gpu.memory import GRAIN, DeviceBlock
 from abut.backends.gpu.process import Holder
 from abut.backends.gpu.program import LARGEST_INDEX, Call, argument_table, recent_trace
 from abut.backends.gpu.render import ENTRY
@@ -103,21 +103,21 @@ class OpenClBackend(GpuBackend):
         super().__init__(name, target, device.global_mem_size)
         self._events: collections.deque[Any] = collections.deque()
 
-    def _create(self, nbytes: int) -> Block:
+    def _create(self, nbytes: int) -> DeviceBlock:
         try:
             buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, nbytes)
             # Drivers find the memory only at its first use, and would fail then.
             cl.enqueue_fill_buffer(self.queue, buffer, np.uint32(0), 0, 4)
         except cl.MemoryError:
             raise MemoryError from None
-        return Block(buffer, nbytes)
+        return DeviceBlock(buffer, nbytes)
 
     def _create_staging(self, nbytes: int, is_upload: bool) -> Staging:
         """Its handle is the mapped array, from and to which drivers copy fastest."""
         buffer = cl.Buffer(self.queue.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
         access = cl.map_flags.READ | cl.map_flags.WRITE
         mapped: Array = cl.enqueue_map_buffer(self.queue, buffer, access, 0, nbytes, np.uint8)[0]
-        return Staging(Block(mapped, nbytes), lambda: mapped)
+        return Staging(DeviceBlock(mapped, nbytes), lambda: mapped)
 
     def _compile(self, variant: tuple[Kernel, tuple[bool, ...]]) -> tuple[Any, int]:
         renderer = OpenClC(recent_trace(variant[0]), variant[1])
@@ -168,7 +168,11 @@ class OpenClBackend(GpuBackend):
         return cl.enqueue_copy(self.queue, buffer, values, dst_offset=offset, is_blocking=False)
 
     def _execute(
-        self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], stream: int | None
+        self,
+        before: Sequence[SpanCopy],
+        commands: Any,
+        after: Sequence[SpanCopy],
+        stream: int | None,
     ) -> None:
         queue, enqueue = self.queue, cl.enqueue_nd_range_kernel
         events = list(map(self._copy, before))
@@ -181,7 +185,7 @@ class OpenClBackend(GpuBackend):
             self._keep(events)
         queue.flush()
 
-    def _copy(self, copy: Copy) -> Any:
+    def _copy(self, copy: SpanCopy) -> Any:
         (source, start, nbytes), (target, offset, _) = copy
         if isinstance(source.handle, np.ndarray):
             return self._write(target.handle, offset, source.handle[start : start + nbytes])

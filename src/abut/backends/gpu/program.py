@@ -75,7 +75,7 @@ class GpuProgram:
         self._bound = _Bound()
 
     def _calls_of(self, steps: Sequence[Step]) -> list[Call]:
-        return [Fields.of(step).call(step) for step in steps]
+        return [StepFields.of(step).call(step) for step in steps]
 
     def _bind(self, calls: Sequence[Call]) -> process.Holder:
         return self._backend.bind(calls, self._table)
@@ -163,7 +163,7 @@ def _outline(kernel: Kernel) -> tuple[list[Parameter], int]:
     return list(function.parameters), function.group_size
 
 
-class Fields(NamedTuple):
+class StepFields(NamedTuple):
     """What a step gives its kernel, in which sizes may still be open."""
 
     groups: int
@@ -172,7 +172,7 @@ class Fields(NamedTuple):
     words: list[int]  # the arguments other than pointers
 
     @staticmethod
-    def of(step: Step) -> Fields:
+    def of(step: Step) -> StepFields:
         parameters, group_size = _outline(step.kernel)
         pointers = [one for one in parameters if one.field == "pointer"]
         views: list[Any] = [step.arguments[one.name] for one in pointers]
@@ -184,7 +184,7 @@ class Fields(NamedTuple):
                     f"a step counts to {at_hand(count):,}; a GPU counts to {LARGEST_INDEX:,}"
                 )
         groups = tasks if group_size else ceil_divide(tasks, GROUP_SIZE)
-        return Fields(groups, views, [one.writable for one in pointers], words)
+        return StepFields(groups, views, [one.writable for one in pointers], words)
 
     def call(self, step: Step, aligned: Sequence[bool] = ()) -> Call:
         packed = struct.pack(f"{len(self.words)}i", *self.words)

@@ -15,7 +15,7 @@ import numpy as np
 
 from abut.backends.gpu import exact
 from abut.backends.gpu.dialect import Address, Dialect, held_as
-from abut.lang import BOOL, F32, F64, I32, U32, U64, Function, Instruction, Type, Value
+from abut.lang import BOOL, F32, F64, I32, U32, U64, Expr, Function, Instruction, Type
 
 ENTRY = "entry_point"
 GROUP_SIZE = 128  # for kernels whose threads do not work together
@@ -188,7 +188,7 @@ class Renderer(Dialect):
         expressions = (self._expression(instruction, row) for row in zip(*columns, strict=True))
         return [self.let(held_as(type), expression) for expression in expressions]
 
-    def _replaced(self, instruction: Instruction, how: Callable[..., Value]) -> list[str]:
+    def _replaced(self, instruction: Instruction, how: Callable[..., Expr]) -> list[str]:
         """Renders an instruction as those that `how` records for its operands."""
         instruction.recorder.block, self._is_replacing = [], True
         result = how(*instruction.operands)

@@ -23,9 +23,9 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from abut.backends import cache
 from abut.backends.gpu import wgsl
-from abut.backends.gpu.backend import Adapter, Copy, GpuBackend, Staging
+from abut.backends.gpu.backend import Adapter, GpuBackend, SpanCopy, Staging
 from abut.backends.gpu.executable import Sizing
-from abut.backends.gpu.memory import GRAIN, Block, in_batches
+from abut.backends.gpu.memory import GRAIN, DeviceBlock, in_batches
 from abut.backends.gpu.process import Holder
 from abut.backends.gpu.program import LARGEST_INDEX, Call, argument_table, recent_trace
 from abut.backends.gpu.render import ENTRY
@@ -129,18 +129,20 @@ class VulkanBackend(GpuBackend):
         super().__init__(name, target, 16 * target.binding_bytes)
         self._most_groups = limits["max-compute-workgroups-per-dimension"]
         self._spin_seconds = 0 if _is_software(adapter) else _SPIN_SECONDS
-        self._unmapped: list[Block] = []  # staging that the last submission took from the host
+        self._unmapped: list[
+            DeviceBlock
+        ] = []  # staging that the last submission took from the host
 
-    def _buffer(self, nbytes: int, usage: int, is_mapped: bool = False) -> Block:
+    def _buffer(self, nbytes: int, usage: int, is_mapped: bool = False) -> DeviceBlock:
         try:
             buffer = self._device.create_buffer(
                 size=nbytes, usage=usage, mapped_at_creation=is_mapped
             )
         except wgpu.GPUError as error:
             raise MemoryError(f"{self.name} cannot allocate {nbytes:,} bytes") from error
-        return Block(buffer, nbytes, type(buffer).destroy)
+        return DeviceBlock(buffer, nbytes, type(buffer).destroy)
 
-    def _create(self, nbytes: int) -> Block:
+    def _create(self, nbytes: int) -> DeviceBlock:
         return self._buffer(nbytes, _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST)
 
     def _create_staging(self, nbytes: int, is_upload: bool) -> Staging:
@@ -155,7 +157,7 @@ class VulkanBackend(GpuBackend):
         return Staging(block, mapped)
 
     def _compile(
-        self, variant: tuple[Kernel, tuple[bool, ...], tuple[wgsl.Memory, ...]]
+        self, variant: tuple[Kernel, tuple[bool, ...], tuple[wgsl.BoundMemory, ...]]
     ) -> _Pipeline:
         kernel, aligned, memories = variant
         shader, device = wgsl.render(recent_trace(kernel), aligned, memories), self._device
@@ -196,7 +198,7 @@ class VulkanBackend(GpuBackend):
             windows.append(distinct := list(dict.fromkeys(ranges)))
             # wgpu wants every range of a buffer writable if one is.
             written = {buffer for buffer, _, _ in itertools.compress(ranges, call.writes)}
-            memories = [wgsl.Memory(distinct.index(one), one[0] in written) for one in ranges]
+            memories = [wgsl.BoundMemory(distinct.index(one), one[0] in written) for one in ranges]
             variants.append((call.step.kernel, call.aligned, tuple(memories)))
             arguments.append(call.arguments(offsets))
         blank = argument_table(arguments)
@@ -244,7 +246,11 @@ class VulkanBackend(GpuBackend):
         self._device.queue.write_buffer(block.handle, offset, table.constant)
 
     def _execute(
-        self, before: Sequence[Copy], commands: Any, after: Sequence[Copy], stream: int | None
+        self,
+        before: Sequence[SpanCopy],
+        commands: Any,
+        after: Sequence[SpanCopy],
+        stream: int | None,
     ) -> None:
         submissions = [[one] for one in self._take(commands)] or [[]]
         for source, (block, offset, _) in before:
@@ -280,7 +286,7 @@ class VulkanBackend(GpuBackend):
         lib.wgpuComputePassEncoderRelease(recorder)
         return _finished(encoder)
 
-    def _encode_copies(self, copies: Sequence[Copy]) -> Any:
+    def _encode_copies(self, copies: Sequence[SpanCopy]) -> Any:
         """Copies are of whole words, for which every block has room."""
         encoder = self._encoder()
         for (source, start, nbytes), (target, offset, _) in copies:

@@ -29,7 +29,7 @@ return select(pack2x16float(vec2(nearest, 0.0)), beyond, size >= 0x477FF000u);
 }"""
 
 
-class Memory(NamedTuple):
+class BoundMemory(NamedTuple):
     """Pointers into the same one share their bindings."""
 
     number: int
@@ -38,10 +38,10 @@ class Memory(NamedTuple):
 
 class Shader(NamedTuple):
     source: str
-    bindings: list[Memory]  # from 1 on; binding 0 holds the arguments
+    bindings: list[BoundMemory]  # from 1 on; binding 0 holds the arguments
 
 
-def render(function: Function, aligned: Sequence[bool], memories: Sequence[Memory]) -> Shader:
+def render(function: Function, aligned: Sequence[bool], memories: Sequence[BoundMemory]) -> Shader:
     return _Wgsl(function, aligned, memories).shader()
 
 
@@ -56,10 +56,12 @@ class _Wgsl(Renderer):
     QUICK_CASTS: ClassVar = {(F16, F32): "unpack2x16float({}).x", (F32, F16): "to_half({})"}
     KEEPS_NAN, HAS_SPARE_GROUPS = False, True
 
-    def __init__(self, function: Function, aligned: Sequence[bool], memories: Sequence[Memory]):
+    def __init__(
+        self, function: Function, aligned: Sequence[bool], memories: Sequence[BoundMemory]
+    ):
         super().__init__(function, aligned)
         self._memories = dict(zip(self.pointers, memories, strict=True))
-        self._bindings: dict[tuple[Memory, str], str] = {}
+        self._bindings: dict[tuple[BoundMemory, str], str] = {}
         self._shared: dict[Instruction, tuple[str, int]] = {}  # a name, and bytes in an element
 
     def shader(self) -> Shader:

@@ -12,16 +12,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from abut.compute.attention.softmax import level, normalised, weight
-from abut.compute.counting import digits
-from abut.compute.strips import Fused, Fusion, Strip, row_at
+from abut.compute.digits import digits
+from abut.compute.strips import ChainForm, KernelChain, Strip, row_at
 from abut.ir.operations import EmptyRows
 from abut.lang import (
     F32,
     I32,
     Builder,
+    Expr,
     Fragment,
     Type,
-    Value,
     fma,
     from_neighbour,
     joined,
@@ -41,7 +41,7 @@ class Form(NamedTuple):
     stored: tuple[Type, ...]  # of the queries, the keys, the values and the target
     depth: int
     value_depth: int
-    scoring: Fusion
+    scoring: ChainForm
     empty_rows: EmptyRows
 
 
@@ -49,10 +49,10 @@ class Form(NamedTuple):
 def attend_fragments(k: Builder, form: Form) -> None:
     """The views are as for `attend_in_groups`."""
     queries, keys, values = map(k.reads, ("source", "keys", "values"), form.stored)
-    target, scoring = k.writes("target", form.stored[3]), Fused(k, "scoring", form.scoring, 4)
+    target, scoring = k.writes("target", form.stored[3]), KernelChain(k, "scoring", form.scoring, 4)
     count, each, lanes = keys.extent(2), form.value_depth // _QUADS, DEPTH_UNIT // _MEMBERS
 
-    def operands(loaded: Value) -> Value:
+    def operands(loaded: Expr) -> Expr:
         return loaded if loaded.type.scalar == form.operand else loaded.quick_cast(form.operand)
 
     for (*place, tile), thread in k.groups(4, WARPS * _QUADS * _MEMBERS):
@@ -95,7 +95,7 @@ def attend_fragments(k: Builder, form: Form) -> None:
                 factors.append(weight(earlier, base))
                 shares = joined([weight(score, base) for score in scores])
                 totals[number].value = fma(
-                    totals[number].value, factors[-1], shares.fold(Value.__add__)
+                    totals[number].value, factors[-1], shares.fold(Expr.__add__)
                 )
                 weights.append(operands(shares).bitcast(I32))
 
@@ -107,14 +107,14 @@ def attend_fragments(k: Builder, form: Form) -> None:
                     result.add_product(left, right.shuffle([n, n + 1]), form.operand)
 
         for number, row in enumerate(rows):
-            whole = _across_quad([totals[number].value], Value.__add__).splat(2 * each)
+            whole = _across_quad([totals[number].value], Expr.__add__).splat(2 * each)
             parts = [x.value.shuffle([2 * number + n]) for n in range(2) for x in results]
             found = normalised(joined(parts), whole, form.empty_rows)
             found = found if form.stored[3] == F32 else operands(found)
             target.at(*place, row).store(member * (2 * each), found)
 
 
-def _across_quad(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+def _across_quad(values: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
     value = functools.reduce(combine, values)
     for distance in (1, 2):
         value = combine(value, from_neighbour(value, distance))

@@ -13,15 +13,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from abut.compute.attention.softmax import level, normalised, weight
-from abut.compute.counting import divide
-from abut.compute.strips import Fused, Fusion, Strip, row_at
+from abut.compute.digits import divide
+from abut.compute.strips import ChainForm, KernelChain, Strip, row_at
 from abut.ir.operations import EmptyRows
 from abut.ir.spec import round_up
 from abut.lang import (
     F32,
     Builder,
+    Expr,
     Pointer,
-    Value,
     Variable,
     fma,
     joined,
@@ -41,7 +41,7 @@ class Form(NamedTuple):
     own: int  # queries of a team
     depth: int
     value_depth: int
-    scoring: Fusion
+    scoring: ChainForm
     empty_rows: EmptyRows
 
 
@@ -58,7 +58,7 @@ def shared_floats(own: int, depth: int, value_depth: int) -> int:
 def attend_in_groups(k: Builder, form: Form) -> None:
     """The views are as for `attend`, but the operands are (image, group, head, query, key)."""
     queries, keys, target = k.reads("source"), k.reads("keys"), k.writes("target")
-    scoring, rows = Fused(k, "scoring", form.scoring, 4), TEAMS * form.own
+    scoring, rows = KernelChain(k, "scoring", form.scoring, 4), TEAMS * form.own
     own_queries = k.shared(F32, shared_floats(form.own, form.depth, form.value_depth))
     weights = own_queries + rows * pitch(form.depth)
     block, count = weights + rows * _WEIGHT_PITCH, keys.extent(2)
@@ -103,7 +103,7 @@ def attend_in_groups(k: Builder, form: Form) -> None:
             _add_values(k, form, results, cells, block + member * LANES)
             k.barrier()
 
-        sums = _across_team(k, cells, member, [x.value for x in totals], Value.__add__)
+        sums = _across_team(k, cells, member, [x.value for x in totals], Expr.__add__)
         for row, total, own_results in zip(numbers, sums, results, strict=True):
             with k.when(top + row < queries.extent(3)):
                 for column, result in zip(columns, own_results, strict=True):
@@ -112,7 +112,7 @@ def attend_in_groups(k: Builder, form: Form) -> None:
                     strip.store(target.at(*place, top + row), value)
 
 
-def _strip(k: Builder, start: Value, depth: int) -> Strip:
+def _strip(k: Builder, start: Expr, depth: int) -> Strip:
     if depth % KEYS:
         return Strip.until(k, start, k.constant(depth, start.type), LANES)
     return Strip(k, start, LANES)
@@ -120,11 +120,11 @@ def _strip(k: Builder, start: Value, depth: int) -> Strip:
 
 def _stage(
     k: Builder,
-    team: Value,
-    member: Value,
+    team: Expr,
+    member: Expr,
     name: str,
-    place: Sequence[Value],
-    first: Value,
+    place: Sequence[Expr],
+    first: Expr,
     staged: Pointer,
     rows: int,
     depth: int,
@@ -140,8 +140,8 @@ def _stage(
 
 
 def _products(
-    k: Builder, form: Form, queries: Sequence[Pointer], keys: Pointer, member: Value
-) -> list[list[Value]]:
+    k: Builder, form: Form, queries: Sequence[Pointer], keys: Pointer, member: Expr
+) -> list[list[Expr]]:
     """For each of a team's queries, with each of a member's keys."""
     lines = [keys + (member + lane * MEMBERS) * pitch(form.depth) for lane in range(LANES)]
     sums = [[k.variable(0.0, F32) for _ in lines] for _ in queries]
@@ -159,10 +159,10 @@ def _products(
 def _across_team(
     k: Builder,
     cells: Sequence[Pointer],
-    member: Value,
-    values: Sequence[Value],
-    combine: Callable[[Value, Value], Value],
-) -> list[Value]:
+    member: Expr,
+    values: Sequence[Expr],
+    combine: Callable[[Expr, Expr], Expr],
+) -> list[Expr]:
     """Combines the members' values, for each query. They meet in the first query's weights."""
     cells[0].store(member * LANES, joined([*values, *[values[0]] * (LANES - len(values))]))
     k.barrier()

@@ -14,18 +14,18 @@ from typing import NamedTuple
 
 from abut.compute.attention.softmax import level, normalised, weight
 from abut.compute.map.functions import FUNCTIONS
-from abut.compute.move.shuffles import transposed
+from abut.compute.move.lanes import transposed
 from abut.compute.product.tile import MOST_ROWS, Sums
-from abut.compute.strips import Fused, Fusion, Strip, row_at
+from abut.compute.strips import ChainForm, KernelChain, Strip, row_at
 from abut.ir.operations import EmptyRows
 from abut.ir.spec import ceil_divide, round_up
 from abut.lang import (
     F32,
     I32,
     Builder,
-    Host,
+    Cpu,
+    Expr,
     Pointer,
-    Value,
     Variable,
     fma,
     kernel,
@@ -42,7 +42,7 @@ class Form(NamedTuple):
     rows: int  # of a register tile
     depth: int
     value_depth: int
-    scoring: Fusion
+    scoring: ChainForm
     empty_rows: EmptyRows
 
     @property
@@ -66,11 +66,11 @@ def attend(k: Builder, form: Form) -> None:
 
 class _Task:
     def __init__(
-        self, k: Builder, form: Form, vectors: int, place: Sequence[Value], first: Value
+        self, k: Builder, form: Form, vectors: int, place: Sequence[Expr], first: Expr
     ) -> None:
         self.k, self.form, self.vectors, self.place, self.first = k, form, vectors, place, first
         self.width = vectors * form.lanes
-        self.queries = Host(k).scratch(F32)
+        self.queries = Cpu(k).scratch(F32)
         self.results = self.queries + form.scratch_rows[0] * self.width
         self.scores = self.results + form.scratch_rows[1] * self.width
 
@@ -96,7 +96,7 @@ class _Task:
     def _variables(self, initial: float) -> list[Variable]:
         return [self.k.variable(initial, F32.vector(self.form.lanes)) for _ in range(self.vectors)]
 
-    def _squares(self, name: str, depth: int) -> Iterator[tuple[Value, Strip, list[Pointer]]]:
+    def _squares(self, name: str, depth: int) -> Iterator[tuple[Expr, Strip, list[Pointer]]]:
         """Each square of queries by depth: its offset in scratch, its columns, and its rows.
 
         Beyond the last query, that one is repeated.
@@ -117,7 +117,7 @@ class _Task:
             for number, column in enumerate(transposed([strip.load(row) for row in rows])):
                 self.queries.store(offset + number * self.width, column)
 
-    def _give_results(self, totals: Sequence[Value]) -> None:
+    def _give_results(self, totals: Sequence[Expr]) -> None:
         lanes = self.form.lanes
         for row in self.k.range(self.form.value_depth):
             for number, total in enumerate(totals):
@@ -130,7 +130,7 @@ class _Task:
             for line, values in reversed(list(zip(rows, transposed(columns), strict=True))):
                 strip.store(line, values)
 
-    def _score(self, start: Value, size: Value) -> None:
+    def _score(self, start: Expr, size: Expr) -> None:
         k, form, keys = self.k, self.form, self.k.reads("keys")
         for top in k.range(0, size, form.rows):
             numbers = (start + minimum(top + row, size - 1) for row in range(form.rows))
@@ -142,10 +142,13 @@ class _Task:
                     sums.add(rows, column, self.queries + column * self.width)
             sums.store(self.scores + top * self.width, self.width)
 
-    def _apply_scoring(self, start: Value, size: Value) -> list[Variable]:
+    def _apply_scoring(self, start: Expr, size: Expr) -> list[Variable]:
         """Gives each query's largest score in the block."""
         k, lanes, peaks = self.k, self.form.lanes, self._variables(-math.inf)
-        scoring, count = Fused(k, "scoring", self.form.scoring, 4), k.reads("source").extent(3)
+        scoring, count = (
+            KernelChain(k, "scoring", self.form.scoring, 4),
+            k.reads("source").extent(3),
+        )
         strips = [Strip.until(k, self.first + n * lanes, count, lanes) for n in range(self.vectors)]
         functions = [scoring.on(strip) for strip in strips]
         for key in k.range(size):
@@ -158,8 +161,8 @@ class _Task:
         return peaks
 
     def _weigh(
-        self, size: Value, peaks: list[Variable], tops: list[Variable], totals: list[Variable]
-    ) -> list[Value]:
+        self, size: Expr, peaks: list[Variable], tops: list[Variable], totals: list[Variable]
+    ) -> list[Expr]:
         """Turns the scores into weights, and gives what the earlier sums are to be scaled by."""
         lanes, levels, factors = self.form.lanes, [], []
         for peak, top in zip(peaks, tops, strict=True):
@@ -177,7 +180,7 @@ class _Task:
             total.value = total.value * factor + part.value
         return factors
 
-    def _add_values(self, start: Value, size: Value, factors: list[Value]) -> None:
+    def _add_values(self, start: Expr, size: Expr, factors: list[Expr]) -> None:
         k, form, values, done = self.k, self.form, self.k.reads("values"), 0
         tiles = ceil_divide(form.value_depth, form.rows)
         heights = Counter((form.value_depth + n) // tiles for n in range(tiles))

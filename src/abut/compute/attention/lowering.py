@@ -7,7 +7,7 @@ import math
 from abut.compute.attention import fragment_kernel as fragments
 from abut.compute.attention import gpu_kernel as gpu
 from abut.compute.attention.kernel import VECTORS, Form, attend
-from abut.compute.context import Context, fuse
+from abut.compute.context import Context, chain_form
 from abut.compute.halves import multiplies_halves
 from abut.compute.product.tile import MOST_ROWS
 from abut.ir.dtypes import DType
@@ -49,7 +49,7 @@ def lower_attention(context: Context, work: Attend) -> None:
     scratch, chain = 0, work.before
     if device.is_cpu:
         chain = chain.map(lambda view: context.dense_along(view.transpose((0, 1, 2, 4, 3)), 4))
-    scoring, operands = fuse("scoring", chain, 4)
+    scoring, operands = chain_form("scoring", chain, 4)
     context.method = Method("attention", FLOAT32)
     if takes_fragments(work, device, context.precision):
         context.method = Method("attention on tensor cores", context.precision)

@@ -10,19 +10,19 @@ import math
 
 from abut.compute.map.approximations import decay
 from abut.ir.operations import EmptyRows
-from abut.lang import Value, select
+from abut.lang import Expr, select
 
 
-def level(top: Value) -> Value:
+def level(top: Expr) -> Expr:
     """What weights are relative to. Until a query has seen a key, they are all zero anyway."""
     return select(top > -math.inf, top, 0.0)
 
 
-def weight(score: Value, level: Value) -> Value:
+def weight(score: Expr, level: Expr) -> Expr:
     return decay(score - level)
 
 
-def normalised(value: Value, total: Value, empty_rows: EmptyRows) -> Value:
+def normalised(value: Expr, total: Expr, empty_rows: EmptyRows) -> Expr:
     """A query that sees no key has a `total` of 0."""
     result = value * (1.0 / total)
     if empty_rows is EmptyRows.ZEROS_FOR_NAN:

@@ -9,20 +9,20 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from abut.compute.dot.instruction import Dot
-from abut.compute.dot.patch import Block, Patch, Staging
-from abut.compute.product.tile import LINE, Lookahead, Panels, row_tiles
-from abut.compute.strips import Fused, Fusion, Strip, row_at, windows
+from abut.compute.dot.patch import Rectangle, Staged, StagedForm
+from abut.compute.product.tile import LINE, Panels, WeightPrefetcher, row_tiles
+from abut.compute.strips import ChainForm, KernelChain, Strip, row_at, windows
 from abut.lang import (
     FRAGMENT_ROWS,
     FRAGMENT_WORDS,
     I32,
     INDEX,
     Builder,
+    Cpu,
+    Expr,
     Fragment,
-    Host,
     Pointer,
     Type,
-    Value,
     dot,
     kernel,
     minimum,
@@ -44,23 +44,28 @@ class Loop(NamedTuple):
 
 @kernel
 def convolve_words(
-    k: Builder, instruction: Dot, panels: Panels, loop: Loop, staging: Staging | None, after: Fusion
+    k: Builder,
+    instruction: Dot,
+    panels: Panels,
+    loop: Loop,
+    staging: StagedForm | None,
+    after: ChainForm,
 ) -> None:
     """Views are (image, y, x, group, channel); weights are (group, panel, run, word, lane).
 
     Without `staging` there is no window, and pixels are read where they lie. Scratch holds the
     sums, the offset of each run of terms, the address of each pixel, and the patch.
     """
-    host, operand = Host(k), type_of(instruction.operand)
-    target, patch = k.writes("target", after.result.stored), staging and Patch(k, staging)
+    cpu, operand = Cpu(k), type_of(instruction.operand)
+    target, patch = k.writes("target", after.result.stored), staging and Staged(k, staging)
     lines, columns = k.sizes("block", 2)
     runs, words = k.sizes("terms", 2)
-    sums, offsets = host.scratch(after.passing), host.scratch(INDEX) + k.size("tables_start")
+    sums, offsets = cpu.scratch(after.passing), cpu.scratch(INDEX) + k.size("tables_start")
 
     for image, down, across, group, panel in k.tasks(5):
         top, left = down * lines, across * columns
         size = (minimum(lines, target.extent(1) - top), minimum(columns, target.extent(2) - left))
-        block = Block(image, top, left, group, *size)
+        block = Rectangle(image, top, left, group, *size)
         number = ((image * k.grid(1) + down) * k.grid(2) + across) * k.grid(3) + group
         if patch:
             corner, steps = patch.start, (patch.row_pitch, patch.pitch * windows(k)[1].stride)
@@ -68,10 +73,10 @@ def convolve_words(
             source = k.reads("source", operand)
             corner, steps = source.at(image, top, left, group), (source.stride(1), source.stride(2))
         if instruction.has_fragments:
-            with k.when(host.memo()[0] < 0):
+            with k.when(cpu.memo()[0] < 0):
                 Fragment.configure(k, k.reads("fragment_shapes").pointer)
-        with k.when(host.memo()[0].differs(number)):
-            host.memo()[0] = number
+        with k.when(cpu.memo()[0].differs(number)):
+            cpu.memo()[0] = number
             _list_runs(k, patch, offsets)
             if patch:
                 patch.stage(block)
@@ -92,7 +97,7 @@ def convolve_words(
             finish(k, after, block, sums, sums_pitch, first_output, vectors, panels, masked)
 
 
-def _list_runs(k: Builder, patch: Patch | None, offsets: Pointer) -> None:
+def _list_runs(k: Builder, patch: Staged | None, offsets: Pointer) -> None:
     """A run is a row of the window, or one tap if the taps are dilated."""
     if patch is None:
         offsets[0] = 0
@@ -106,13 +111,13 @@ def _list_runs(k: Builder, patch: Patch | None, offsets: Pointer) -> None:
 
 
 def _list_pixels(
-    k: Builder, table: Pointer, corner: Pointer, steps: tuple[Value, Value], block: Block
+    k: Builder, table: Pointer, corner: Pointer, steps: tuple[Expr, Expr], block: Rectangle
 ) -> None:
     """A tile that overhangs the block finds its last pixel again."""
     ramp = k.iota(_ADDRESSES) * (steps[1] * corner.type.itemsize)
     for y in k.range(block.height):
         for x in k.range(0, block.width, _ADDRESSES):
-            first = Host(k).address(corner + y * steps[0] + x * steps[1])
+            first = Cpu(k).address(corner + y * steps[0] + x * steps[1])
             table.store(y * block.width + x, ramp + first)
     count = block.height * block.width
     table.store(count, table[count - 1].splat(2 * _ADDRESSES))
@@ -126,19 +131,19 @@ def _multiply(
     offsets: Pointer,
     weights: Pointer,
     sums: Pointer,
-    count: Value,
+    count: Expr,
 ) -> None:
-    host, lanes, (runs, words) = Host(k), panels.lanes, k.sizes("terms", 2)
+    cpu, lanes, (runs, words) = Cpu(k), panels.lanes, k.sizes("terms", 2)
     width, heights = vectors * lanes, panels.heights(vectors, TILE_HEIGHTS)
     size, tiles = runs * words * width, (count + (heights[0] - 1)) // heights[0]
     lookahead = (
-        Lookahead(k, weights + size, size, tiles * runs * words) if loop.prefetches else None
+        WeightPrefetcher(k, weights + size, size, tiles * runs * words) if loop.prefetches else None
     )
     for first, height in row_tiles(k, count, heights):
         totals = [
             [k.variable(0, sums.type.vector(lanes)) for _ in range(vectors)] for _ in range(height)
         ]
-        rows = [host.pointer(offsets[runs + first + row], loop.operand) for row in range(height)]
+        rows = [cpu.pointer(offsets[runs + first + row], loop.operand) for row in range(height)]
         for run in k.range(runs):
             start, run_weights = offsets[run], weights + run * words * width
             for word in range(loop.unrolled) or k.range(words):
@@ -160,11 +165,11 @@ def _multiply_fragments(
     loop: Loop,
     vectors: int,
     corner: Pointer,
-    step: Value,
+    step: Expr,
     offsets: Pointer,
     weights: Pointer,
     sums: Pointer,
-    count: Value,
+    count: Expr,
 ) -> None:
     """Registers 0 to 3 hold sums, 4 and 5 pixels, and 6 and 7 weights, `depth` words of each."""
     (runs, words, depth), side = k.sizes("terms", 3), FRAGMENT_WORDS
@@ -192,7 +197,7 @@ def _multiply_fragments(
                         operands = fragments[4 + row], fragments[6 + column]
                         fragments[2 * row + column].add_product(*operands, loop.operand)
                     for _ in k.range(lines) if loop.prefetches else ():
-                        Host(k).prefetch(weights + ahead.value, level=2)
+                        Cpu(k).prefetch(weights + ahead.value, level=2)
                         ahead.value += LINE
             for row, column in places:
                 place = sums + (first + row * FRAGMENT_ROWS) * width + (left + column) * side
@@ -201,17 +206,17 @@ def _multiply_fragments(
 
 def finish(
     k: Builder,
-    after: Fusion,
-    block: Block,
+    after: ChainForm,
+    block: Rectangle,
     sums: Pointer,
-    pitch: Value,
-    start: Value,
+    pitch: Expr,
+    start: Expr,
     vectors: int,
     panels: Panels,
     masked: int,
 ) -> None:
     """The epilogue of a panel's outputs from `start`. Lines of sums lie `pitch` pixels apart."""
-    target, epilogue = k.writes("target"), Fused(k, "after", after, 4)
+    target, epilogue = k.writes("target"), KernelChain(k, "after", after, 4)
     widths = [count * panels.lanes for count in (4, 2, 1) if vectors & count]
     strips = [Strip(k, start + sum(widths[:n]), width) for n, width in enumerate(widths)]
     if masked:

@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from abut.compute.context import Context, access, fuse, traffic, zeros
+from abut.compute.context import Context, access, chain_form, traffic, zeros
 from abut.compute.dot.instruction import Dot
 from abut.compute.dot.kernel import OVERHANG, Loop, convolve_words
-from abut.compute.dot.patch import SLACK, Staging
+from abut.compute.dot.patch import SLACK, StagedForm
 from abut.compute.dot.sharing import Layer, choose_block, choose_panels
 from abut.compute.halves import as_operands
 from abut.compute.product.panels import packed
@@ -56,15 +56,15 @@ def lower_in_words(context: Context, work: Convolution, instruction: Dot) -> Non
             pitch - channels,
         )
         chain = as_operands(work.before, source.dtype, instruction.operand)
-    before, inputs = fuse("before", chain, passing=source.dtype)
+    before, inputs = chain_form("before", chain, passing=source.dtype)
     if is_planar:  # lanes follow pixels, so the operands of a single channel are not dense
         before = before._replace(
             accesses=tuple(x._replace(spacing="same") for x in before.accesses)
         )
     widest = device.vector_bytes // (size if instruction.total == FLOAT32 else 1)
     lanes = device.lanes if is_planar else min(widest, 1 << channels.bit_length() - 1)
-    padding, _ = fuse("", fitting, passing=zero.dtype)
-    staging = Staging(lanes, channels * is_planar, before, padding, gap)
+    padding, _ = chain_form("", fitting, passing=zero.dtype)
+    staging = StagedForm(lanes, channels * is_planar, before, padding, gap)
     is_ready = not (is_planar or before.formula.terms or instruction.has_fragments)
     is_staged = not (is_ready and channels * size % 4 == 0 and is_pointwise(work))
 
@@ -91,7 +91,7 @@ def lower_in_words(context: Context, work: Convolution, instruction: Dot) -> Non
     patch_start = round_up(tables_start + (runs + pixels) * 8, 64)
     patch_bytes = (down.stride * plane_pitch + OVERHANG * across.stride * pitch) * size
 
-    after, others = fuse("after", work.after, passing=instruction.total)
+    after, others = chain_form("after", work.after, passing=instruction.total)
     is_short = words * max(panels.vectors, 2) <= _SHORT_RUN and not instruction.has_fragments
     prefetches = not is_short and groups * outputs > panels.width
     if not is_open([rows := math.prod(target.shape[:3])]) and rows < _FEW_ROWS:

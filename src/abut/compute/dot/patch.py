@@ -11,43 +11,43 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from abut.compute.map.functions import evaluate
-from abut.compute.strips import Fused, Fusion, Strip, row_at, strips, windows
-from abut.lang import INDEX, Builder, Host, Pointer, Value, maximum, minimum, select
+from abut.compute.strips import ChainForm, KernelChain, Strip, row_at, strips, windows
+from abut.lang import INDEX, Builder, Cpu, Expr, Pointer, maximum, minimum, select
 
 SLACK = 256  # elements after each plane, for vectors that overshoot
 _FILL_LANES = 64
 
 
-class Staging(NamedTuple):
+class StagedForm(NamedTuple):
     lanes: int
     planes: int  # the channels of an image that keeps them apart, or 0 if lanes follow channels
-    before: Fusion  # which gives operands
-    padding: Fusion  # makes an operand of the argument `zero`
+    before: ChainForm  # which gives operands
+    padding: ChainForm  # makes an operand of the argument `zero`
     gap: int  # zeros that follow the channels of each pixel
 
 
-class Block(NamedTuple):
+class Rectangle(NamedTuple):
     """A rectangle of the target."""
 
-    image: Value
-    top: Value
-    left: Value
-    group: Value
-    height: Value
-    width: Value
+    image: Expr
+    top: Expr
+    left: Expr
+    group: Expr
+    height: Expr
+    width: Expr
 
 
-class Patch:
-    def __init__(self, k: Builder, staging: Staging) -> None:
+class Staged:
+    def __init__(self, k: Builder, staging: StagedForm) -> None:
         self.k, self._staging = k, staging
-        self.start = Host(k).scratch(staging.before.result.type) + k.size("patch_start")
+        self.start = Cpu(k).scratch(staging.before.result.type) + k.size("patch_start")
         self.pitch, self.row_pitch, self._plane_pitch = k.sizes("pitches", 3)
 
-    def row_offset(self, row: Value) -> Value:
+    def row_offset(self, row: Expr) -> Expr:
         stride = windows(self.k)[0].stride
         return row % stride * self._plane_pitch + row // stride * self.row_pitch
 
-    def stage(self, block: Block) -> None:
+    def stage(self, block: Rectangle) -> None:
         k, (down, across) = self.k, windows(self.k)
         source = k.reads("source", self._staging.before.passing)
         top, left = (
@@ -67,18 +67,18 @@ class Patch:
             copy(pixels, line + first * self.pitch, stop - first, block.group)
             self._pad(line + stop * self.pitch, columns - stop)
 
-    def _zero(self) -> Value:
+    def _zero(self) -> Expr:
         padding = self._staging.padding
         return evaluate(padding.formula, [self.k.reads("zero", padding.passing).pointer[0]])
 
-    def _pad(self, start: Pointer, pixels: Value) -> None:
+    def _pad(self, start: Pointer, pixels: Expr) -> None:
         zero = self._zero()
         for offset in self.k.range(0, pixels * self.pitch, _FILL_LANES):
             start.store(offset, zero.splat(_FILL_LANES))
 
-    def _copy_pixels(self, pixels: Pointer, line: Pointer, count: Value, group: Value) -> None:
+    def _copy_pixels(self, pixels: Pointer, line: Pointer, count: Expr, group: Expr) -> None:
         k, (lanes, _, before, _, gap) = self.k, self._staging
-        source, prologue = k.reads("source", before.passing), Fused(k, "before", before, 4)
+        source, prologue = k.reads("source", before.passing), KernelChain(k, "before", before, 4)
         for x in k.range(count) if gap else ():
             line.store(x * self.pitch + source.extent(4), self._zero().splat(gap))
         for channel in k.range(0, source.extent(4), lanes):
@@ -89,10 +89,10 @@ class Patch:
                 value = enter(strip.load(pixels + x * source.stride(2)), row_at())
                 strip.store(line + x * self.pitch, value)
 
-    def _copy_planes(self, pixels: Pointer, line: Pointer, count: Value, group: Value) -> None:
+    def _copy_planes(self, pixels: Pointer, line: Pointer, count: Expr, group: Expr) -> None:
         """The operands of the prologue are scalars."""
         k, (lanes, planes, before, _, gap) = self.k, self._staging
-        source, prologue = k.reads("source", before.passing), Fused(k, "before", before, 4)
+        source, prologue = k.reads("source", before.passing), KernelChain(k, "before", before, 4)
         enter, pitch = prologue.on(Strip(k, k.constant(0, INDEX), lanes)), planes + gap
         for strip in strips(k, k.constant(0, INDEX), count, lanes, True):
             rows = (pixels + source.stride(4) * plane for plane in range(planes))

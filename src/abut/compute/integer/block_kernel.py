@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from abut.compute.dot.kernel import finish
-from abut.compute.dot.patch import Block
+from abut.compute.dot.patch import Rectangle
 from abut.compute.map.functions import FUNCTIONS
 from abut.compute.product.tile import LINE, Panels, Sums, row_tiles
-from abut.compute.strips import Fusion
+from abut.compute.strips import ChainForm
 from abut.lang import (
     F32,
     I8,
     I32,
     Builder,
-    Host,
+    Cpu,
+    Expr,
     Pointer,
     Type,
-    Value,
     dot,
     fma,
     kernel,
@@ -61,16 +61,16 @@ class Blocks(NamedTuple):
 
 
 @kernel
-def multiply_blocks(k: Builder, blocks: Blocks, panels: Panels, after: Fusion) -> None:
+def multiply_blocks(k: Builder, blocks: Blocks, panels: Panels, after: ChainForm) -> None:
     """Views are (1, 1, row, 1, column). Weights are (panel, block, word, lane)."""
-    host, target = Host(k), k.writes("target", after.result.stored)
-    sums, staged = host.scratch(F32), host.scratch(F32) + k.size("staged_start")
+    cpu, target = Cpu(k), k.writes("target", after.result.stored)
+    sums, staged = cpu.scratch(F32), cpu.scratch(F32) + k.size("staged_start")
     count, zero = k.size("blocks"), k.constant(0, k.size("rows").type)
     for index, panel in k.tasks(2):
         top, first_output = index * k.size("rows"), panel * panels.width
         rows = minimum(k.size("rows"), target.extent(2) - top)
-        with k.when(host.memo()[0].differs(index)):
-            host.memo()[0] = index
+        with k.when(cpu.memo()[0].differs(index)):
+            cpu.memo()[0] = index
             for row in k.range(rows):
                 for block in k.range(count):
                     values = k.reads("source").at(0, 0, top + row) + block * blocks.size
@@ -86,7 +86,7 @@ def multiply_blocks(k: Builder, blocks: Blocks, panels: Panels, after: Fusion) -
                     add = _add_bytes if blocks.operand else _add_floats
                     add(k, blocks, totals, own, first_output * count + block * width)
                 totals.store(sums + first * width, width)
-            block_of_rows = Block(zero, zero, top, zero, zero + 1, rows)
+            block_of_rows = Rectangle(zero, zero, top, zero, zero + 1, rows)
             finish(k, after, block_of_rows, sums, rows, first_output, vectors, panels, masked)
 
 
@@ -107,26 +107,26 @@ def _stage(blocks: Blocks, values: Pointer, place: Pointer, lanes: int) -> None:
     order = [
         n // (4 * phases) * 4 * phases + n % 4 * phases + n // 4 % phases for n in range(lanes)
     ]
-    total: Value | int = 0
+    total: Expr | int = 0
     for start, vector in vectors.items():
         whole = FUNCTIONS["nearest"](vector * factor)
         place.reinterpret(I8).store(start, whole.cast(I8).shuffle(order))
         total = whole + total
-    assert isinstance(total, Value)
+    assert isinstance(total, Expr)
     place[blocks.size // 4] = largest * (1 / 127)
-    total = total.fold(Value.__add__) * (-1 if blocks.zero else blocks.flip - blocks.middle)
+    total = total.fold(Expr.__add__) * (-1 if blocks.zero else blocks.flip - blocks.middle)
     place.reinterpret(I32)[blocks.size // 4 + 1] = total
 
 
-def _parameters(k: Builder, name: str, type: Type, totals: Sums, start: Value) -> list[Value]:
+def _parameters(k: Builder, name: str, type: Type, totals: Sums, start: Expr) -> list[Expr]:
     table = k.reads(name, type).pointer + start
     loads = (table.load(n * totals.lanes, totals.lanes) for n in range(totals.vectors))
     return [vector.cast(F32) for vector in loads]
 
 
 def _words(
-    k: Builder, blocks: Blocks, totals: Sums, start: Value
-) -> Iterator[tuple[Value, list[Value]]]:
+    k: Builder, blocks: Blocks, totals: Sums, start: Expr
+) -> Iterator[tuple[Expr, list[Expr]]]:
     """Each row of a block's words: the number of its first term, and its vectors."""
     weights, width = k.reads("weights", I32).pointer, totals.vectors * totals.lanes
     unroll = min(blocks.words, _UNROLLED_TERMS * blocks.bits // 32) if blocks.operand else 1
@@ -134,14 +134,12 @@ def _words(
         for word in (first + extra for extra in range(unroll)):
             row = weights + start * blocks.words + word * width
             for line in range(0, width, LINE):
-                Host(k).prefetch(row + (_AHEAD + line))
+                Cpu(k).prefetch(row + (_AHEAD + line))
             vectors = [row.load(n * totals.lanes, totals.lanes) for n in range(totals.vectors)]
             yield word * (32 // blocks.bits), vectors
 
 
-def _add_floats(
-    k: Builder, blocks: Blocks, totals: Sums, rows: list[Pointer], start: Value
-) -> None:
+def _add_floats(k: Builder, blocks: Blocks, totals: Sums, rows: list[Pointer], start: Expr) -> None:
     scales = _parameters(k, "scales", blocks.scale, totals, start)
     zeros = _parameters(k, "zeros", blocks.zero, totals, start) if blocks.zero else []
     offsets = [-scale * (zeros[n] if zeros else blocks.middle) for n, scale in enumerate(scales)]
@@ -155,7 +153,7 @@ def _add_floats(
                     total.value = fma(element, real, total.value)
 
 
-def _add_bytes(k: Builder, blocks: Blocks, totals: Sums, rows: list[Pointer], start: Value) -> None:
+def _add_bytes(k: Builder, blocks: Blocks, totals: Sums, rows: list[Pointer], start: Expr) -> None:
     """Weights are the unsigned operand, and sums start with what their zero point takes off."""
     assert blocks.operand
     lanes, end, mask = totals.lanes, blocks.size // 4, 0x0101_0101 * ((1 << blocks.bits) - 1)

@@ -1,14 +1,14 @@
-"""Lowers products whose weights are quantised in blocks."""
+"""Lowers products whose weights are quantized in blocks."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from abut.compute.context import Context, fuse, traffic
+from abut.compute.context import Context, chain_form, traffic
 from abut.compute.dot.instruction import dot_of
 from abut.compute.halves import narrowest
 from abut.compute.integer.block_kernel import Blocks, multiply_blocks
-from abut.compute.product.gpu_kernel import Fields
+from abut.compute.product.gpu_kernel import BitFields
 from abut.compute.product.gpu_lowering import emit_tiled
 from abut.compute.product.gpu_pixels import LANES
 from abut.compute.product.panels import packed
@@ -61,7 +61,7 @@ def _lower_in_words(context: Context, work: BlockProduct) -> None:
     tallest = tallest if is_open([rows]) else min(tallest, rows)
     together = least(rows, _MOST_ROWS)
     staged_start = (together + tallest) * panels.width
-    after, others = fuse("after", work.after)
+    after, others = chain_form("after", work.after)
     context.steps.append(
         Step(
             multiply_blocks(blocks, panels._replace(most_rows=tallest), after),
@@ -92,7 +92,7 @@ def _lower_for_gpu(context: Context, work: BlockProduct) -> None:
     tables = {"scales": padded(work.scales)} | ({"zeros": padded(work.zeros)} if work.zeros else {})
     # These weights only tell the product's shape.
     outline = work.scales.at(0, count - 1).broadcast((1, 1, 1, count * size, outputs))
-    source, fields = context.contiguous(work.source), Fields(work.bits, size, _zero_type(work))
+    source, fields = context.contiguous(work.source), BitFields(work.bits, size, _zero_type(work))
     product = Convolution(source=source, target=work.target, weights=outline, after=work.after)
     weights = padded(work.weights).with_unit_axes([0])
     emit_tiled(context, product, weights, False, tables, fields=fields)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abut.compute.context import Context, fuse, traffic
+from abut.compute.context import Context, chain_form, traffic
 from abut.compute.dot.instruction import Dot
 from abut.compute.map.functions import evaluate
-from abut.compute.strips import Fused, Fusion, Strip, row_at, windows
+from abut.compute.strips import ChainForm, KernelChain, Strip, row_at, windows
 from abut.compute.window.lowering import by_group, lower_depthwise
 from abut.ir.formula import Formula
 from abut.ir.operations import Chain, IntegerConvolution
@@ -21,9 +21,9 @@ from abut.lang import (
     I32,
     U16,
     Builder,
-    Host,
+    Cpu,
+    Expr,
     Type,
-    Value,
     dot,
     kernel,
     maximum,
@@ -48,12 +48,12 @@ class Filter(NamedTuple):
 
 
 @kernel
-def filter_bytes(k: Builder, form: Filter, after: Fusion) -> None:
+def filter_bytes(k: Builder, form: Filter, after: ChainForm) -> None:
     """Views are (image, y, x, channel). Weights are (x, four rows, channel)."""
-    host, (down, across), count = Host(k), windows(k), form.vectors * form.lanes
+    cpu, (down, across), count = Cpu(k), windows(k), form.vectors * form.lanes
     source, target = k.reads("source", form.stored), k.writes("target", after.result.stored)
-    padding, words = host.scratch(form.stored), host.scratch(I32) + count
-    quads, epilogue = ceil_divide(form.height, 4), Fused(k, "after", after, 3)
+    padding, words = cpu.scratch(form.stored), cpu.scratch(I32) + count
+    quads, epilogue = ceil_divide(form.height, 4), KernelChain(k, "after", after, 3)
     zero = k.reads("zero", form.stored).pointer[0].splat(count)
     padding.store(0, zero)
 
@@ -69,8 +69,8 @@ def filter_bytes(k: Builder, form: Filter, after: Fusion) -> None:
         for row in range(form.height):
             source_y = y * down.stride + down.dilation * row - down.before
             is_inside = (source_y >= 0) & (source_y < source.extent(1))
-            address = host.address(source.at(image, source_y, left) + strip.start)
-            start = host.pointer(select(is_inside, address, host.address(padding)), form.stored)
+            address = cpu.address(source.at(image, source_y, left) + strip.start)
+            start = cpu.pointer(select(is_inside, address, cpu.address(padding)), form.stored)
             rows.append((start, select(is_inside, source.stride(2), 0)))
         for bounds in ((0, first), (stop, columns)):
             for word in k.range(*(bound * quads for bound in bounds)):
@@ -103,10 +103,10 @@ def filter_bytes(k: Builder, form: Filter, after: Fusion) -> None:
             strip.store(pixel(target), leave(totals[0], pixel))
 
 
-def _in_words(rows: list[Value]) -> Value:
+def _in_words(rows: list[Expr]) -> Expr:
     """Up to four vectors of bytes. Weights of zero meet those that are repeated."""
 
-    def woven(one: Value, other: Value, type: Type) -> Value:
+    def woven(one: Expr, other: Expr, type: Type) -> Expr:
         lanes = one.type.lanes
         return one.shuffle([n % 2 * lanes + n // 2 for n in range(2 * lanes)], other).bitcast(type)
 
@@ -134,7 +134,7 @@ def lower_by_rows(context: Context, work: IntegerConvolution, instruction: Dot) 
         return Dot(instruction.operand).words(weights[..., 0, 0].transpose(2, 1, 0))
 
     (down, across), (images, lines, columns, _) = work.windows, target.shape
-    after, others = fuse("after", work.after.map(by_group), passing=INT32)
+    after, others = chain_form("after", work.after.map(by_group), passing=INT32)
     reach = least(columns, _SPAN) * across.stride + across.reach
     context.steps.append(
         Step(

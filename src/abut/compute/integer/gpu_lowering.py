@@ -11,7 +11,7 @@ from abut.compute.dot.instruction import Dot
 from abut.compute.product.gpu_kernel import Packing
 from abut.compute.product.gpu_lowering import emit_tiled, has_window
 from abut.compute.product.gpu_pixels import LANES
-from abut.ir.operations import NO_CHAIN, Chain, IntegerConvolution, Sweep
+from abut.ir.operations import NO_CHAIN, Chain, IntegerConvolution, MapReduce
 from abut.ir.sizes import is_multiple
 from abut.ir.spec import INT32, Array, ceil_divide, round_up
 from abut.ir.view import View
@@ -35,7 +35,9 @@ def lower_for_gpu(context: Context, work: IntegerConvolution, instruction: Dot) 
     if not is_ready and height * width > 1:  # or each tap would pack the same pixel again
         whole = View.dense((*source.shape[:4], 4 * words), work.zero.dtype)
         source = whole._replace(shape=source.shape)
-        context.sweep(context, Sweep(source=work.source, target=source, before=work.before))
+        context.map_reduce(
+            context, MapReduce(source=work.source, target=source, before=work.before)
+        )
     if is_ready or height * width > 1:
         source = source.restride((*source.shape[:4], words), (*source.strides[:4], 4))
         before = Chain.of(lambda x: x ^ _SIGN_BITS) if instruction.shift(source.dtype) else NO_CHAIN

@@ -13,7 +13,7 @@ from abut.compute.integer import depthwise
 from abut.compute.integer.gpu_lowering import lower_for_gpu
 from abut.compute.product.reshaping import with_long_rows
 from abut.ir.formula import Symbol
-from abut.ir.operations import NO_CHAIN, Chain, IntegerConvolution, Sweep
+from abut.ir.operations import NO_CHAIN, Chain, IntegerConvolution, MapReduce
 from abut.ir.spec import INT8, INT32, Array
 from abut.ir.step import Method
 from abut.ir.view import View
@@ -63,7 +63,7 @@ def _without_prologue(context: Context, work: IntegerConvolution) -> IntegerConv
         return work
     order = work.source.order() if work.source.shape[4] <= 4 else None
     source = View.dense(work.source.shape, work.before.dtype(work.source.dtype), order)
-    context.sweep(context, Sweep(source=work.source, target=source, before=work.before))
+    context.map_reduce(context, MapReduce(source=work.source, target=source, before=work.before))
     return replace(work, source=source, before=NO_CHAIN)
 
 

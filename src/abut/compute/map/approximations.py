@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from abut.lang import F32, I32, U32, Builder, Value, fma, maximum, minimum, rounded, select
+from abut.lang import F32, I32, U32, Builder, Expr, fma, maximum, minimum, rounded, select
 
 _SQUARINGS = 6
 # ln 2 in two parts; the first has few enough bits that its product with an exponent is exact.
@@ -23,7 +23,7 @@ _LARGE_ANGLE_BITS = (127 + 13) << 23  # of 8,192
 _TURNS_PER_RADIAN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """The coefficients start at the constant term."""
     result = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
@@ -31,11 +31,11 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def _power_of_two(exponent: Value) -> Value:
+def _power_of_two(exponent: Expr) -> Expr:
     return ((exponent + 127) << 23).bitcast(F32)
 
 
-def exp(x: Value) -> Value:
+def exp(x: Expr) -> Expr:
     x = minimum(maximum(x, -105.0), 90.0)
     whole = (x * math.log2(math.e)).apply("round")
     mantissa = _polynomial(fma(whole, -_LN2_LOW, rounded(fma(whole, -_LN2_HIGH, x))), _EXP_FIT)
@@ -44,7 +44,7 @@ def exp(x: Value) -> Value:
     return mantissa * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
 
-def _short_exp(exponent: Value) -> tuple[Value, Value]:
+def _short_exp(exponent: Expr) -> tuple[Expr, Expr]:
     """Two factors of a power of 2. An exponent of 128 makes infinity, and one of -127 zero."""
     n = exponent.apply("round")
     mantissa = _polynomial(exponent - n, [c * math.log(2) ** i for i, c in enumerate(_EXP_FIT)])
@@ -52,24 +52,24 @@ def _short_exp(exponent: Value) -> tuple[Value, Value]:
     return mantissa, ((n + (2.0**23 + 127)).bitcast(I32) << 23).bitcast(F32)
 
 
-def sigmoid(x: Value) -> Value:
+def sigmoid(x: Expr) -> Expr:
     """In as few operations as may be, since some networks take one of every value."""
     exponent = minimum(maximum(x * -math.log2(math.e), -126.0), 128.0)
     return 1.0 / fma(*_short_exp(exponent), 1.0)
 
 
-def decay(x: Value) -> Value:
+def decay(x: Expr) -> Expr:
     """`exp` of what is not positive, in fewer operations, and zero where it would be subnormal."""
     mantissa, scale = _short_exp(maximum(x * math.log2(math.e), -127.0))
     return mantissa * scale
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Expr) -> Expr:
     series = x * _polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))
     return select(x.apply("abs") < 0.3, series, fma(sigmoid(x + x), 2.0, -1.0))
 
 
-def erf(x: Value) -> Value:
+def erf(x: Expr) -> Expr:
     # A rational fit up to 3.92, with a relative error of 3e-8. From there on the result is 1.
     square = minimum(x * x, 3.92**2)
     above = (1.12837914, 0.189720202, 0.0514987217, 3.58118103e-3, 2.30382223e-4)
@@ -77,12 +77,12 @@ def erf(x: Value) -> Value:
     return minimum(maximum(_polynomial(square, above) / _polynomial(square, below) * x, -1.0), 1.0)
 
 
-def _log_of_ratio(x: Value) -> Value:
+def _log_of_ratio(x: Expr) -> Expr:
     """Of (1 + x) / (1 - x), for a small x."""
     return x * _polynomial(x * x, [2 / odd for odd in (1, 3, 5, 7, 9)])
 
 
-def log(x: Value) -> Value:
+def log(x: Expr) -> Expr:
     subnormal = x < 2.0**-126
     bits = select(subnormal, x * 2.0**24, x).bitcast(I32)
     # Measured from the bits of sqrt(1/2), so that the mantissa lies close to 1 on both sides.
@@ -95,7 +95,7 @@ def log(x: Value) -> Value:
     return select((x > 0.0) & (x < math.inf), result, special)
 
 
-def power(base: Value, exponent: Value) -> Value:
+def power(base: Expr, exponent: Expr) -> Expr:
     """With the special cases of C's `pow`."""
     magnitude, count = base.apply("abs"), exponent.apply("abs")
     size = exp(exponent * log(magnitude))
@@ -115,17 +115,17 @@ def power(base: Value, exponent: Value) -> Value:
     return select(is_small, select(exponent < 0.0, 1.0 / product, product), result)
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Expr) -> Expr:
     series = x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
     return select(x.apply("abs") < 0.5, series, exp(x) - 1.0)
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: Expr) -> Expr:
     """Where 1 + x would round, the series keeps the digits."""
     return select(x.apply("abs") < 0.25, _log_of_ratio(x / (x + 2.0)), log(x + 1.0))
 
 
-def atan(x: Value) -> Value:
+def atan(x: Expr) -> Expr:
     size = x.apply("abs")
     # By the angle that is taken off: a right one, half of one, or none.
     is_large, is_middling = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
@@ -137,16 +137,16 @@ def atan(x: Value) -> Value:
     return select(x.bitcast(I32) < 0, -angle, angle)
 
 
-def sin(x: Value) -> Value:
+def sin(x: Expr) -> Expr:
     return _sine(*_quarter_turns(x))
 
 
-def cos(x: Value) -> Value:
+def cos(x: Expr) -> Expr:
     quarters, rest = _quarter_turns(x)
     return _sine(quarters + 1, rest)
 
 
-def _sine(quarters: Value, rest: Value) -> Value:
+def _sine(quarters: Expr, rest: Expr) -> Expr:
     square = rest * rest
     series = [(-1) ** (n // 2) / math.factorial(n) for n in range(11)]
     even, odd = _polynomial(square, series[0::2]), rest * _polynomial(square, series[1::2])
@@ -154,7 +154,7 @@ def _sine(quarters: Value, rest: Value) -> Value:
     return select((quarters & 2).equals(0), size, -size)
 
 
-def _quarter_turns(x: Value) -> tuple[Value, Value]:
+def _quarter_turns(x: Expr) -> tuple[Expr, Expr]:
     """An angle as a whole number of right angles, and a rest of at most half of one."""
     k, size = cast(Builder, x.recorder), x.bitcast(U32) & 0x7FFF_FFFF
     is_small = size < _LARGE_ANGLE_BITS
@@ -173,7 +173,7 @@ def _quarter_turns(x: Value) -> tuple[Value, Value]:
     return quarters.value, rest.value
 
 
-def _fraction_of_a_turn(bits: Value) -> Value:
+def _fraction_of_a_turn(bits: Expr) -> Expr:
     """In 32 bits, from those of a large angle. Its exponent picks the digits that matter."""
     mantissa, place = (bits & 0x7F_FFFF) | 0x80_0000, (bits >> 23) - (150 - 32)
     words = [bits.recorder.constant(word, bits.type) for word in _TURNS_PER_RADIAN]
@@ -187,7 +187,7 @@ def _fraction_of_a_turn(bits: Value) -> Value:
     return mantissa * high + carried
 
 
-APPROXIMATIONS: dict[str, Callable[..., Value]] = {
+APPROXIMATIONS: dict[str, Callable[..., Expr]] = {
     function.__name__: function
     for function in (exp, expm1, sigmoid, tanh, erf, log, log1p, power, sin, cos, atan)
 }

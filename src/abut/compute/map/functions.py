@@ -18,8 +18,8 @@ from abut.lang import (
     BOOL,
     F32,
     I32,
+    Expr,
     Operand,
-    Value,
     fma,
     library,
     maximum,
@@ -35,21 +35,21 @@ _EXPONENT_BITS = 6  # a larger power of anything but 0, 1 or -1 overflows every 
 _WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B40_0000  # near this float32, the last bit counts ones
 
 
-def _is_signed(x: Value) -> bool:
+def _is_signed(x: Expr) -> bool:
     return x.type.kind == "int"
 
 
-def _number(like: Value, number: float) -> Value:
+def _number(like: Expr, number: float) -> Expr:
     return like.recorder.constant(number, like.type)
 
 
-def _safe_divisor(divisor: Value) -> Value:
+def _safe_divisor(divisor: Expr) -> Expr:
     """A processor traps on a divisor of 0, and on -1 under the least integer."""
     is_unsafe = divisor.equals(0) | divisor.equals(-1) if _is_signed(divisor) else divisor.equals(0)
     return select(is_unsafe, 1, divisor)
 
 
-def _divide(left: Value, right: Value) -> Value:
+def _divide(left: Expr, right: Expr) -> Expr:
     if left.type.kind == "float":
         return rounded(left / right)
     quotient = left // _safe_divisor(right)
@@ -57,7 +57,7 @@ def _divide(left: Value, right: Value) -> Value:
     return select(right.equals(0), 0, quotient)
 
 
-def _remainder(left: Value, right: Value) -> Value:
+def _remainder(left: Expr, right: Expr) -> Expr:
     """With the sign of `left`."""
     if left.type.kind == "float":
         return library("fmod", left, right)
@@ -65,18 +65,18 @@ def _remainder(left: Value, right: Value) -> Value:
     return left - left // divisor * divisor  # Vulkan leaves % undefined for negative numbers
 
 
-def _absolute(x: Value) -> Value:
+def _absolute(x: Expr) -> Expr:
     if x.type.kind == "float":
         return x.apply("abs")
     return select(x < 0, -x, x) if _is_signed(x) else x
 
 
 def _extreme(
-    choose: Callable[[Operand, Operand], Value], logical: Callable[[Value, Value], Value]
-) -> Callable[[Value, Value], Value]:
+    choose: Callable[[Operand, Operand], Expr], logical: Callable[[Expr, Expr], Expr]
+) -> Callable[[Expr, Expr], Expr]:
     """It keeps a NaN on either side."""
 
-    def extreme(first: Value, second: Value) -> Value:
+    def extreme(first: Expr, second: Expr) -> Expr:
         if first.type.kind == "bool":
             return logical(first, second)
         if first.type.kind != "float":
@@ -86,10 +86,10 @@ def _extreme(
     return extreme
 
 
-def _shift(shift: Callable[[Value, Value], Value], keeps_sign: bool) -> Callable[..., Value]:
+def _shift(shift: Callable[[Expr, Expr], Expr], keeps_sign: bool) -> Callable[..., Expr]:
     """A count that is negative, or not below the width, shifts every bit out."""
 
-    def shifted(x: Value, count: Value) -> Value:
+    def shifted(x: Expr, count: Expr) -> Expr:
         last = x.type.bits - 1
         fits = (count & last).equals(count)
         result = shift(x, select(fits, count, last))
@@ -98,7 +98,7 @@ def _shift(shift: Callable[[Value, Value], Value], keeps_sign: bool) -> Callable
     return shifted
 
 
-def _integer_power(base: Value, exponent: Value) -> Value:
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
     count = minimum(_absolute(exponent) & -2, 2**_EXPONENT_BITS - 2) | (exponent & 1)
     product, square = _number(base, 1), base
     for bit in range(_EXPONENT_BITS):
@@ -109,10 +109,10 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     return select((exponent < 0) & _absolute(base).differs(1), 0, product)
 
 
-def _real(name: str) -> Callable[..., Value]:
+def _real(name: str) -> Callable[..., Expr]:
     """float32 has fast approximations. float64 has the device's own library."""
 
-    def function(x: Value, *others: Value) -> Value:
+    def function(x: Expr, *others: Expr) -> Expr:
         if x.type.scalar == F32:
             return APPROXIMATIONS[name](x, *others)
         if name == "sigmoid":
@@ -124,11 +124,11 @@ def _real(name: str) -> Callable[..., Value]:
     return function
 
 
-def _rounding(name: str) -> Callable[[Value], Value]:
+def _rounding(name: str) -> Callable[[Expr], Expr]:
     return lambda x: x.apply(name) if x.type.kind == "float" else x
 
 
-FUNCTIONS: dict[str, Callable[..., Value]] = {
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "same": lambda x: x,
     # Each rounds, as its node does in ONNX. With a fused multiply-add, x * x - x * x is not 0.
     "add": lambda x, y: rounded(x + y),
@@ -140,37 +140,37 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "nearest": lambda x: rounded(x + _WHOLE).bitcast(I32) - _WHOLE_BITS,
     "translate": lambda table, x: translate(table, x).bitcast(x.type),
     "remainder": _remainder,
-    "negate": Value.__neg__,
+    "negate": Expr.__neg__,
     "abs": _absolute,
     "at_least": maximum,
     "at_most": minimum,
     "maximum": _extreme(maximum, operator.or_),
     "minimum": _extreme(minimum, operator.and_),
-    "less": Value.__lt__,
-    "less_equal": Value.__le__,
-    "equal": Value.equals,
+    "less": Expr.__lt__,
+    "less_equal": Expr.__le__,
+    "equal": Expr.equals,
     "select": select,
     "and": operator.and_,
     "or": operator.or_,
-    "xor": Value.__xor__,
-    "not": Value.__invert__,
-    "shift_left": _shift(Value.__lshift__, keeps_sign=False),
-    "shift_right": _shift(Value.__rshift__, keeps_sign=True),
+    "xor": Expr.__xor__,
+    "not": Expr.__invert__,
+    "shift_left": _shift(Expr.__lshift__, keeps_sign=False),
+    "shift_right": _shift(Expr.__rshift__, keeps_sign=True),
     "sqrt": lambda x: x.apply("sqrt"),
     **{name: _rounding(name) for name in ("floor", "ceil", "round")},
     **{name: _real(name) for name in APPROXIMATIONS},
 }
 
 
-def _cast(x: Value, dtype: DType) -> Value:
+def _cast(x: Expr, dtype: DType) -> Expr:
     x = x.cast(F32) if x.type.scalar == BF16 else x
     if dtype.kind == "b":
         return x if x.type.scalar == BOOL else x.differs(0)
     return encode(select(x, 1, 0) if x.type.scalar == BOOL else x, dtype).bitcast(type_of(dtype))
 
 
-def evaluate(formula: Formula, inputs: Sequence[Value]) -> Value:
-    def compute(term: Term, slots: list[Value]) -> Value:
+def evaluate(formula: Formula, inputs: Sequence[Expr]) -> Expr:
+    def compute(term: Term, slots: list[Expr]) -> Expr:
         operands = [slots[slot] for slot in term.slots]
         if term.function == "literal":
             return _number(operands[0], term.literal)

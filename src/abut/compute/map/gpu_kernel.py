@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from abut.compute.counting import divide
-from abut.compute.map.kernel import Sweeper, Sweeping
+from abut.compute.digits import divide
+from abut.compute.map.kernel import MapForm, MapOperands
 from abut.compute.strips import Strip
-from abut.lang import Builder, Value, kernel, minimum
+from abut.lang import Builder, Expr, kernel, minimum
 
 GROUP_SIZE = 128
 
 
 @kernel
-def reduce_in_teams(k: Builder, sweeping: Sweeping, team: int) -> None:
-    """The grid is that of `sweep`, with a group for every few results along its last axis.
+def reduce_in_teams(k: Builder, form: MapForm, team: int) -> None:
+    """The grid is that of `map_reduce`, with a group for every few results along its last axis.
 
     If the lanes are reduced, that is the last kept axis, and a team shares out the lanes' axis.
     Otherwise it shares out the last reduced axis.
     """
-    work, axes = Sweeper(k, sweeping), sweeping.axes
+    work, axes = MapOperands(k, form), form.axes
     lanes, results, source = axes.lanes, GROUP_SIZE // team, work.source
     shared, length = k.shared(work.total_type, GROUP_SIZE * lanes), source.extent(work.lane_axis)
 
-    def strip_at(start: Value) -> Strip:
-        if sweeping.is_ragged:
+    def strip_at(start: Expr) -> Strip:
+        if form.is_ragged:
             return Strip.until(k, start, length, lanes)
         return Strip(k, start, lanes)
 

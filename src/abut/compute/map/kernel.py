@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from abut.compute.map.functions import FUNCTIONS
 from abut.compute.map.lookup import Indexer, Indexing
-from abut.compute.strips import Access, Fused, Fusion, Strip, nested, row_at, strips
-from abut.lang import Builder, Type, Value, Variable, kernel, minimum, select
+from abut.compute.strips import Access, ChainForm, KernelChain, Strip, nested, row_at, strips
+from abut.lang import Builder, Expr, Type, Variable, kernel, minimum, select
 
 
 class Axes(NamedTuple):
@@ -21,14 +21,14 @@ class Axes(NamedTuple):
     lanes: int
 
 
-class Sweeping(NamedTuple):
+class MapForm(NamedTuple):
     axes: Axes
     is_ragged: bool  # the last axis may end within a vector
     reduction: str
     access: Access  # of the source
     indexing: Indexing
-    before: Fusion
-    after: Fusion
+    before: ChainForm
+    after: ChainForm
 
 
 def neutral(reduction: str, type: Type) -> float:
@@ -40,45 +40,45 @@ def neutral(reduction: str, type: Type) -> float:
     return low if reduction == "maximum" else high
 
 
-class Sweeper:
-    """The operands of a sweep, inside a kernel."""
+class MapOperands:
+    """The operands of a map-reduce, inside a kernel."""
 
-    def __init__(self, k: Builder, sweeping: Sweeping) -> None:
-        self.k, self._sweeping = k, sweeping
-        self.lane_axis = sweeping.axes.kept + sweeping.axes.reduced
-        self.source = k.reads("source", sweeping.access.stored)
-        self._target = k.writes("target", sweeping.after.result.stored)
-        self._prologue = Fused(k, "before", sweeping.before, self.lane_axis)
-        self._epilogue = Fused(k, "after", sweeping.after, self.lane_axis)
-        self.indexer = Indexer(k, sweeping.indexing, self.source, self.lane_axis)
-        self.combine, self.total_type = FUNCTIONS[sweeping.reduction], sweeping.before.result.type
-        self._neutral = neutral(sweeping.reduction, self.total_type)
+    def __init__(self, k: Builder, form: MapForm) -> None:
+        self.k, self._form = k, form
+        self.lane_axis = form.axes.kept + form.axes.reduced
+        self.source = k.reads("source", form.access.stored)
+        self._target = k.writes("target", form.after.result.stored)
+        self._prologue = KernelChain(k, "before", form.before, self.lane_axis)
+        self._epilogue = KernelChain(k, "after", form.after, self.lane_axis)
+        self.indexer = Indexer(k, form.indexing, self.source, self.lane_axis)
+        self.combine, self.total_type = FUNCTIONS[form.reduction], form.before.result.type
+        self._neutral = neutral(form.reduction, self.total_type)
 
-    def reduced(self, position: list[Value], stop: int) -> Iterator[list[Value]]:
+    def reduced(self, position: list[Expr], stop: int) -> Iterator[list[Expr]]:
         return nested(self.k, self.source, position, stop)
 
-    def element(self, strip: Strip, position: list[Value]) -> Value:
+    def element(self, strip: Strip, position: list[Expr]) -> Expr:
         row, offset = self.source.at(*position), self.indexer.offset(strip, position)
-        value = strip.load_as(row, self._sweeping.access, self.source, self.lane_axis, offset)
+        value = strip.load_as(row, self._form.access, self.source, self.lane_axis, offset)
         return self._prologue.on(strip)(value, row_at(*position))
 
     def new_total(self) -> Variable:
-        return self.k.variable(self._neutral, self.total_type.vector(self._sweeping.axes.lanes))
+        return self.k.variable(self._neutral, self.total_type.vector(self._form.axes.lanes))
 
-    def add(self, total: Variable, strip: Strip, position: list[Value]) -> None:
+    def add(self, total: Variable, strip: Strip, position: list[Expr]) -> None:
         value = self.element(strip, position)
-        if strip.mask is not None and self._sweeping.axes.reduces_lanes:
+        if strip.mask is not None and self._form.axes.reduces_lanes:
             value = select(strip.mask, value, self._neutral)
         total.value = self.combine(total.value, value)
 
-    def finish(self, strip: Strip, position: list[Value], value: Value) -> None:
+    def finish(self, strip: Strip, position: list[Expr], value: Expr) -> None:
         strip.store(self._target.at(*position), self._epilogue.on(strip)(value, row_at(*position)))
 
 
 @kernel
-def sweep(k: Builder, sweeping: Sweeping) -> None:
+def map_reduce(k: Builder, form: MapForm) -> None:
     """A task is one position on the kept axes and `span` elements of the last axis."""
-    work, axes = Sweeper(k, sweeping), sweeping.axes
+    work, axes = MapOperands(k, form), form.axes
     for *kept, part in k.tasks(axes.kept + 1):
         work.indexer.start(axes.lanes)
         start = part * k.size("span")
@@ -86,11 +86,11 @@ def sweep(k: Builder, sweeping: Sweeping) -> None:
         if axes.reduces_lanes:
             total = work.new_total()
             for position in work.reduced(kept, work.lane_axis):
-                for strip in strips(k, start, stop, axes.lanes, sweeping.is_ragged):
+                for strip in strips(k, start, stop, axes.lanes, form.is_ragged):
                     work.add(total, strip, position)
             work.finish(Strip(k, part, 1), kept, total.value.fold(work.combine))
         else:
-            for strip in strips(k, start, stop, axes.lanes, sweeping.is_ragged):
+            for strip in strips(k, start, stop, axes.lanes, form.is_ragged):
                 if axes.reduced:
                     total = work.new_total()
                     for position in work.reduced(kept, work.lane_axis):

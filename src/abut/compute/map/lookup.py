@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from abut.compute.strips import Access, Strip
-from abut.lang import I32, INDEX, Builder, Tensor, Value, select
+from abut.lang import I32, INDEX, Builder, Expr, KernelView, select
 
 
 class Indexing(NamedTuple):
@@ -22,7 +22,7 @@ class Indexer:
     Those come after `lane_axis`. A bad index becomes 0, and is kept until `report`.
     """
 
-    def __init__(self, k: Builder, indexing: Indexing, tensor: Tensor, lane_axis: int) -> None:
+    def __init__(self, k: Builder, indexing: Indexing, tensor: KernelView, lane_axis: int) -> None:
         self.k, self._indexing, self._tensor, self._lane_axis = k, indexing, tensor, lane_axis
 
     def start(self, lanes: int) -> None:
@@ -33,7 +33,7 @@ class Indexer:
             if self._indexing.is_checked
         ]
 
-    def offset(self, strip: Strip, position: Sequence[Value]) -> Value:
+    def offset(self, strip: Strip, position: Sequence[Expr]) -> Expr:
         """In elements. It is a scalar if all lanes have the same."""
         k, total = self.k, self.k.constant(0, INDEX)
         for number, access in enumerate(self._indexing.accesses):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from abut.compute.context import Context, access, fuse, look_up
+from abut.compute.context import Context, access, chain_form, look_up
 from abut.compute.map.axes import Axis, arrange, loop_axes, with_indexed_axes
 from abut.compute.map.gpu_kernel import GROUP_SIZE, reduce_in_teams
-from abut.compute.map.kernel import Axes, Sweeping, sweep
-from abut.ir.operations import NO_CHAIN, Chain, Sweep
+from abut.compute.map.kernel import Axes, MapForm, map_reduce
+from abut.ir.operations import NO_CHAIN, Chain, MapReduce
 from abut.ir.sizes import all_always, always, derived, is_multiple, is_open, mean
 from abut.ir.spec import TRANSLATION, ceil_divide
 from abut.ir.step import Step
@@ -22,7 +22,7 @@ _TEAMS = (32, 16, 8, 4)
 _SUMS_IN_FLIGHT = 4
 
 
-def lower_sweep(context: Context, work: Sweep, may_split: bool = True) -> None:
+def lower_map_reduce(context: Context, work: MapReduce, may_split: bool = True) -> None:
     work = _with_dense_operands(context, work)
     source = work.source.transpose(range(len(work.source.shape) - len(work.lookup.indices)))
     target, *others = (view.broadcast(source.shape) for view in (work.target, *work.after.operands))
@@ -40,7 +40,7 @@ def lower_sweep(context: Context, work: Sweep, may_split: bool = True) -> None:
     _emit(context, work, views, axes)
 
 
-def _with_dense_operands(context: Context, work: Sweep) -> Sweep:
+def _with_dense_operands(context: Context, work: MapReduce) -> MapReduce:
     """A table that lies the other way, as a rotary embedding's does, is turned once."""
     target = work.target
     if not work.before.operands or not all_always(work.source.shape, target.shape):
@@ -55,14 +55,14 @@ def _with_dense_operands(context: Context, work: Sweep) -> Sweep:
     return replace(work, before=work.before.map(dense))
 
 
-def _leader(work: Sweep, views: list[View]) -> View:
+def _leader(work: MapReduce, views: list[View]) -> View:
     """The view whose memory order the loops follow: in a reduction, the largest that is read."""
     if all_always(work.target.shape, views[0].shape) or work.lookup.indices:
         return views[0]
     return max(views[1 : 2 + len(work.before.operands)], key=lambda view: mean(view.distinct_bytes))
 
 
-def _team(work: Sweep, axes: list[Axis], device: Target) -> int:
+def _team(work: MapReduce, axes: list[Axis], device: Target) -> int:
     """How many threads of a GPU share a result, by sharing out the innermost reduced axis."""
     # Shared memory is reached by words.
     if device.is_cpu or work.lookup.indices or work.before.dtype(work.source.dtype).itemsize != 4:
@@ -80,7 +80,7 @@ def _first_round(reduced: int, extent: int) -> int:
 
 
 def _reduce_twice(
-    context: Context, work: Sweep, views: list[View], axes: list[Axis], number: int, parts: int
+    context: Context, work: MapReduce, views: list[View], axes: list[Axis], number: int, parts: int
 ) -> None:
     extent, strides = axes[number]
     outer = Axis(parts, tuple(stride * (extent // parts) for stride in strides))
@@ -95,10 +95,10 @@ def _reduce_twice(
     first = replace(work, source=source, target=partial, before=before, after=NO_CHAIN)
     second = replace(work, source=partial, target=target, before=NO_CHAIN, after=after)
     for one in (first, second):
-        lower_sweep(context, one, may_split=not is_open([parts]))
+        lower_map_reduce(context, one, may_split=not is_open([parts]))
 
 
-def _byte_vectors(work: Sweep, last: Axis, device: Target) -> int:
+def _byte_vectors(work: MapReduce, last: Axis, device: Target) -> int:
     """Dense bytes that only pass through tables fill a CPU's vector with four times the lanes."""
     is_table = work.before.operands and all(x.dtype == TRANSLATION for x in work.before.operands)
     is_dense = work.target.dtype.itemsize == 1 and all_always(last.strides[:2], (1, 1))
@@ -107,7 +107,7 @@ def _byte_vectors(work: Sweep, last: Axis, device: Target) -> int:
     return next((count for count in (4, 2) if mean(last.extent) > count // 2 * device.lanes), 1)
 
 
-def _emit(context: Context, work: Sweep, views: list[View], axes: list[Axis]) -> None:
+def _emit(context: Context, work: MapReduce, views: list[View], axes: list[Axis]) -> None:
     team = _team(work, axes, context.device)
     # Lanes follow the innermost axis, unless the target is spaced out along it.
     if axes and any(always(axes[-1].strides[0], n) for n in (0, work.target.dtype.itemsize)):
@@ -137,13 +137,13 @@ def _emit(context: Context, work: Sweep, views: list[View], axes: list[Axis]) ->
     target, source, *others = arrange(views, [*kept, *reduced, last])
     operands, outer_axes = iter(others), len(kept) + len(reduced)
     first, second = (chain.map(lambda _: next(operands)) for chain in (work.before, work.after))
-    before, inputs = fuse("before", first, outer_axes, source.dtype)
-    after, outputs = fuse("after", second, outer_axes, first.dtype(source.dtype))
+    before, inputs = chain_form("before", first, outer_axes, source.dtype)
+    after, outputs = chain_form("after", second, outer_axes, first.dtype(source.dtype))
     indexing, indices = look_up(work.lookup.map(lambda _: next(operands)))
-    # `sweep` masks only its last vector, but a team masks all or none.
+    # `map_reduce` masks only its last vector, but a team masks all or none.
     is_ragged = lanes > 1 and (team == 1 or not is_multiple(last.extent, lanes))
-    form = Sweeping(layout, is_ragged, work.reduction, access(source, 0), indexing, before, after)
-    kernel, grid = sweep(form), (*(axis.extent for axis in kept), parts)
+    form = MapForm(layout, is_ragged, work.reduction, access(source, 0), indexing, before, after)
+    kernel, grid = map_reduce(form), (*(axis.extent for axis in kept), parts)
     if team > 1:
         *outer, results = grid[:-1] if layout.reduces_lanes else grid
         kernel = reduce_in_teams(form, team)

@@ -19,7 +19,7 @@ class Pair(NamedTuple):
     target: Column
 
 
-class Axis(NamedTuple):
+class BatchAxis(NamedTuple):
     """Strides in bytes, and an extent, in the order of the kernels' table."""
 
     source: Column
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     size: int
     slots: Pair
     offsets: Pair
-    axes: Sequence[Axis]
+    axes: Sequence[BatchAxis]
     quants: Sequence[Column] = ()
 
     def map(self, size: int, change: Callable[[Array], Column]) -> Batch:
@@ -43,7 +43,7 @@ class Batch(NamedTuple):
         def changed(columns: Sequence[Column]) -> list[Column]:
             return [one if is_uniform(one) else change(one) for one in columns]
 
-        axes = [Axis(*changed(axis)) for axis in self.axes]
+        axes = [BatchAxis(*changed(axis)) for axis in self.axes]
         slots, offsets = Pair(*changed(self.slots)), Pair(*changed(self.offsets))
         return Batch(self.conversion, size, slots, offsets, axes, changed(self.quants))
 
@@ -53,7 +53,7 @@ class Batch(NamedTuple):
 
     def reversed(self) -> Batch:
         """Plain copies, the other way."""
-        axes = [Axis(target, source, extent) for source, target, extent in self.axes]
+        axes = [BatchAxis(target, source, extent) for source, target, extent in self.axes]
         slots, offsets = Pair(*self.slots[::-1]), Pair(*self.offsets[::-1])
         return self._replace(slots=slots, offsets=offsets, axes=axes)
 
@@ -70,13 +70,13 @@ class Batch(NamedTuple):
     def simplified(self) -> Batch:
         """The same moves with as few axes as possible, the target's fastest first.
 
-        Axis 0 is then contiguous on both sides, if only by having one element. A plain copy
+        BatchAxis 0 is then contiguous on both sides, if only by having one element. A plain copy
         becomes a copy of bytes.
         """
         conversion, sizes = self.conversion, self.conversion.itemsizes
-        axes = [Axis(*sizes, 1)]
+        axes = [BatchAxis(*sizes, 1)]
         if conversion.is_copy:
-            conversion, axes = Conversion.of_words(1), [Axis(1, 1, sizes[0])]
+            conversion, axes = Conversion.of_words(1), [BatchAxis(1, 1, sizes[0])]
         moving = [axis for axis in self.axes if not every(axis.extent == 1)]
         for source, target, extent in sorted(moving, key=lambda axis: largest(abs(axis.target))):
             inner = axes[-1]
@@ -84,9 +84,9 @@ class Batch(NamedTuple):
                 target == inner.target * inner.extent
             )
             if every(continues | (extent == 1)):
-                axes[-1] = Axis(inner.source, inner.target, inner.extent * extent)
+                axes[-1] = BatchAxis(inner.source, inner.target, inner.extent * extent)
             else:
-                axes.append(Axis(source, target, extent))
+                axes.append(BatchAxis(source, target, extent))
         return self._replace(conversion=conversion, axes=axes)
 
 

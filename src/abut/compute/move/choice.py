@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.compute.move.batch import (
-    Axis,
     Batch,
+    BatchAxis,
     Column,
     entry,
     every,
@@ -85,11 +85,11 @@ def _can_weave(widths: Sequence[int]) -> bool:
 
 def _rows(batch: Batch, target: Target, step: int, large: bool) -> Choice:
     if len(batch.axes) == 1:
-        batch = batch._replace(axes=[*batch.axes, Axis(0, 0, 1)])
+        batch = batch._replace(axes=[*batch.axes, BatchAxis(0, 0, 1)])
     return Choice(move_rows(batch.conversion, target.vector_bytes, step, large), batch)
 
 
-def _is_short(axis: Axis, limit: int) -> bool:
+def _is_short(axis: BatchAxis, limit: int) -> bool:
     return is_uniform(axis.extent) and axis.extent <= limit
 
 
@@ -127,7 +127,9 @@ def _transposed(words: Batch, target: Target, large: bool) -> Choice | None:
     if dense.count(None) == 1 and _are_neighbours(words, dense.index(None)):
         # The moves themselves make the missing axis, as the columns of a matrix do.
         side = dense.index(None)
-        across = Axis(sizes[side] * (side == SOURCE), sizes[side] * (side == TARGET), words.size)
+        across = BatchAxis(
+            sizes[side] * (side == SOURCE), sizes[side] * (side == TARGET), words.size
+        )
         dense[side], listed = len(words.axes), 1 - side
         words = words._replace(axes=[*words.axes, across]).map(1, lambda values: values.item(0))
     along_source, along_target = dense
@@ -138,7 +140,7 @@ def _transposed(words: Batch, target: Target, large: bool) -> Choice | None:
 
     for short, long in ((columns, rows), (rows, columns)):
         if listed is None and _is_short(short, _MOST_WOVEN_WORDS):
-            strands = words._replace(axes=[Axis(*sizes, 1), short, long, *others]).unrolled(1)
+            strands = words._replace(axes=[BatchAxis(*sizes, 1), short, long, *others]).unrolled(1)
             if choice := _woven(strands, short.extent, target):
                 return choice
 

@@ -1,4 +1,4 @@
-"""Which casts and requantisations a move can do, and how a kernel is told of them."""
+"""Which casts and requantizations a move can do, and how a kernel is told of them."""
 
 from __future__ import annotations
 

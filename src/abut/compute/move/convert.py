@@ -1,4 +1,4 @@
-"""What a move does to an element: nothing, a cast as NumPy's, or a requantisation as ONNX's."""
+"""What a move does to an element: nothing, a cast as NumPy's, or a requantization as ONNX's."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from abut.lang import (
     U16,
     U32,
     U64,
+    Expr,
     Type,
-    Value,
     maximum,
     minimum,
     select,
@@ -30,8 +30,8 @@ from abut.lang import (
 class Conversion(NamedTuple):
     source: DType
     target: DType
-    dequantises: bool = False  # the source is quantised
-    quantises: bool = False  # the target is
+    dequantizes: bool = False  # the source is quantized
+    quantizes: bool = False  # the target is
 
     @staticmethod
     def of_words(itemsize: int) -> Conversion:
@@ -41,7 +41,7 @@ class Conversion(NamedTuple):
 
     @property
     def is_copy(self) -> bool:
-        return self.source == self.target and not self.dequantises and not self.quantises
+        return self.source == self.target and not self.dequantizes and not self.quantizes
 
     @property
     def types(self) -> tuple[Type, Type]:
@@ -57,19 +57,19 @@ class Conversion(NamedTuple):
         working = 1 if self.is_copy else 4
         return vector_bytes // max(*self.itemsizes, working)
 
-    def apply(self, value: Value, quants: Sequence[Value]) -> Value:
+    def apply(self, value: Expr, quants: Sequence[Expr]) -> Expr:
         """`quants` is the source's scale and zero point and then the target's, as floats."""
         if self.is_copy:
             return value
         value = _decode(value, self.source)
-        if self.dequantises:
+        if self.dequantizes:
             value = (value.cast(F32) - quants[1]) * quants[0]
-        if self.quantises:
-            return quantise(value.cast(F32), quants[2], quants[3], self.target)
+        if self.quantizes:
+            return quantize(value.cast(F32), quants[2], quants[3], self.target)
         return encode(value, self.target)
 
 
-def quantise(real: Value, scale: Value, zero_point: Value, dtype: DType) -> Value:
+def quantize(real: Expr, scale: Expr, zero_point: Expr, dtype: DType) -> Expr:
     """Divides, rounds half to even, adds the zero point and saturates. NaN counts as zero."""
     limits = np.iinfo(dtype)
     stored = (select(real.equals(real), real, 0.0) / scale).apply("round") + zero_point
@@ -80,7 +80,7 @@ def _stored_type(dtype: DType) -> Type:
     return U16 if dtype.name in ("bfloat16", "float16") else type_of(dtype)
 
 
-def _decode(value: Value, dtype: DType) -> Value:
+def _decode(value: Expr, dtype: DType) -> Expr:
     """A stored element as a number that the processor can work on."""
     match dtype.name:
         case "bool":
@@ -92,7 +92,7 @@ def _decode(value: Value, dtype: DType) -> Value:
     return value
 
 
-def encode(value: Value, dtype: DType) -> Value:
+def encode(value: Expr, dtype: DType) -> Expr:
     match dtype.name:
         case "bool":
             return value.differs(0).cast(U8)
@@ -113,7 +113,7 @@ def encode(value: Value, dtype: DType) -> Value:
     return value.cast(type_of(dtype))
 
 
-def _round_to_odd(double: Value) -> Value:
+def _round_to_odd(double: Expr) -> Expr:
     """A float32 that rounds to the same float16 as `double` does, which the nearest may not."""
     nearest = double.cast(F32)
     back = nearest.cast(F64)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from abut.compute.move.bands import Bands, Parts
 from abut.compute.move.convert import Conversion
+from abut.compute.move.interleave import Bands, Parts
+from abut.compute.move.lanes import transposed
 from abut.compute.move.rows import LINE_BYTES, LONG_ROW_BYTES, RowMover
-from abut.compute.move.shuffles import transposed
 from abut.compute.move.weave import weave
 from abut.interop import measure
-from abut.lang import INDEX, U8, Builder, Host, Pointer, Value, kernel, maximum, minimum, select
+from abut.lang import INDEX, U8, Builder, Cpu, Expr, Pointer, kernel, maximum, minimum, select
 
 _NARROW_BYTES = 128  # in a row of the average input
 _BAND_ROWS = 32  # the fewest that repay a band's work for each input
@@ -28,10 +28,10 @@ def move_dense(k: Builder, vector_bytes: int, shuffle_bytes: int, large: bool) -
     for narrow in k.either(is_narrow):
         if narrow:
             bands = Bands(mover, parts, shuffle_bytes)
-            for first, stop in _stretches(k, parts.rows, 1, _BAND_ROWS):
+            for first, stop in _shares(k, parts.rows, 1, _BAND_ROWS):
                 bands.move(first, stop)
             continue
-        for first, stop in _stretches(k, parts.rows * row_bytes, LINE_BYTES):
+        for first, stop in _shares(k, parts.rows * row_bytes, LINE_BYTES):
             for staged in k.either(row_bytes < parts.size * LONG_ROW_BYTES) if large else [False]:
                 (_move_staged if staged else _move_in_order)(mover, parts, first, stop)
     mover.finish()
@@ -44,13 +44,13 @@ def move_padded(k: Builder, itemsize: int, vector_bytes: int, large: bool) -> No
     copier = RowMover(k, Conversion.of_words(1), vector_bytes, 1, large)
     filler = RowMover(k, words, vector_bytes, 0, large)
     parts, slot = _parts(k, table), table[measure.WIDEST]
-    for first, stop in _stretches(k, parts.size * slot, LINE_BYTES):
+    for first, stop in _shares(k, parts.size * slot, LINE_BYTES):
         for part in k.range(first // slot, (stop + slot - 1) // slot):
             start, gap = part * slot, slot - parts.width(part)
             margin = select(table[measure.PADS_START].equals(0), 0, gap)
             own, filled = start + margin, select(margin.equals(0), start + slot - gap, start)
             low, high = maximum(first, own), minimum(stop, own + slot - gap)
-            source = Host(k).pointer(parts.addresses[part], U8) + (low - own)
+            source = Cpu(k).pointer(parts.addresses[part], U8) + (low - own)
             copier.move_any([source, parts.output + low], maximum(high - low, 0))
             low, high = maximum(first, filled), minimum(stop, filled + gap)
             count = maximum(high - low, 0) // itemsize
@@ -62,9 +62,9 @@ def move_padded(k: Builder, itemsize: int, vector_bytes: int, large: bool) -> No
 def move_dense_woven(k: Builder, word: int, vector_bytes: int, widths: tuple[int, ...]) -> None:
     """For a few inputs whose rows have these `widths` in words."""
     parts, words = _parts(k, k.reads("table", INDEX).pointer), Conversion.of_words(word)
-    type, host = words.types[0], Host(k)
-    for first, stop in _stretches(k, parts.rows, LINE_BYTES):
-        starts = (host.pointer(parts.addresses[number], type) for number in range(len(widths)))
+    type, cpu = words.types[0], Cpu(k)
+    for first, stop in _shares(k, parts.rows, LINE_BYTES):
+        starts = (cpu.pointer(parts.addresses[number], type) for number in range(len(widths)))
         sources = [(start + first * n, n) for start, n in zip(starts, widths, strict=True)]
         target = parts.output.reinterpret(type) + first * sum(widths)
         weave(k, words, vector_bytes, sources, [(target, sum(widths))], stop - first, ())
@@ -74,27 +74,27 @@ def move_dense_woven(k: Builder, word: int, vector_bytes: int, widths: tuple[int
 def move_dense_columns(k: Builder, word: int, side: int, vector_bytes: int, large: bool) -> None:
     """For `side` or more inputs whose rows are one word, in bands that stay in the cache."""
     parts, words = _parts(k, k.reads("table", INDEX).pointer), Conversion.of_words(word)
-    type, host, lanes = words.types[0], Host(k), words.lanes(vector_bytes)
+    type, cpu, lanes = words.types[0], Cpu(k), words.lanes(vector_bytes)
     mover, height = (
         RowMover(k, Conversion.of_words(1), vector_bytes, 1, large),
         _COLUMN_BYTES // word,
     )
     # Beyond the caches, a band is put together first, so that it can be streamed out.
-    stage = host.address(k.local(U8, _BAND_BYTES)) if large else 0
+    stage = cpu.address(k.local(U8, _BAND_BYTES)) if large else 0
     is_staged, row_bytes = parts.size <= large * _BAND_BYTES // _COLUMN_BYTES, parts.size * word
-    for first, stop in _stretches(k, parts.rows, LINE_BYTES):
+    for first, stop in _shares(k, parts.rows, LINE_BYTES):
         for next_top in k.range(first, stop, height):
             # Tiles at the edges overlap their neighbours, and write the same values again.
             top, bottom = minimum(next_top, stop - lanes), minimum(next_top + height, stop)
             output = parts.output + top * row_bytes
-            band = host.pointer(select(is_staged, stage, host.address(output)), type)
+            band = cpu.pointer(select(is_staged, stage, cpu.address(output)), type)
             for next_left in k.range(0, parts.size, side):
                 left = minimum(next_left, parts.size - side)
-                columns = [host.pointer(parts.addresses[left + n], type) + top for n in range(side)]
+                columns = [cpu.pointer(parts.addresses[left + n], type) + top for n in range(side)]
                 for next_row in k.range(0, bottom - top, lanes):
                     row = minimum(next_row, bottom - top - lanes)
                     for column in columns if large else ():
-                        host.prefetch(column + (row + height), 2)
+                        cpu.prefetch(column + (row + height), 2)
                     lines, place = (
                         transposed([x.load(row, lanes) for x in columns]),
                         k.variable(row * parts.size + left),
@@ -110,11 +110,11 @@ def move_dense_columns(k: Builder, word: int, side: int, vector_bytes: int, larg
 
 def _parts(k: Builder, table: Pointer) -> Parts:
     count, addresses = table[measure.PARTS], table + measure.FIRST_PART
-    output = Host(k).pointer(table[measure.WHOLE], U8)
+    output = Cpu(k).pointer(table[measure.WHOLE], U8)
     return Parts(count, addresses, addresses + count, table[measure.ROWS], output)
 
 
-def _move_staged(mover: RowMover, parts: Parts, first: Value, stop: Value) -> None:
+def _move_staged(mover: RowMover, parts: Parts, first: Expr, stop: Expr) -> None:
     """Rows that are too short to stream are put together in the cache first."""
     stage, cached = mover.k.local(U8, _STAGE_BYTES), dataclasses.replace(mover, large=False)
     for start in mover.k.range(first, stop, _STAGE_BYTES):
@@ -123,9 +123,7 @@ def _move_staged(mover: RowMover, parts: Parts, first: Value, stop: Value) -> No
         mover.move_any([stage, parts.output + start], end - start)
 
 
-def _move_in_order(
-    mover: RowMover, parts: Parts, first: Value, stop: Value, ahead: int = 0
-) -> None:
+def _move_in_order(mover: RowMover, parts: Parts, first: Expr, stop: Expr, ahead: int = 0) -> None:
     """Writes the output's bytes from `first` to `stop`, and prefetches each input `ahead`."""
     k, count, edges = mover.k, parts.size, parts.edges
     cursor, row, column = k.variable(first), k.variable(first // edges[count]), first % edges[count]
@@ -139,11 +137,11 @@ def _move_in_order(
     with k.loop():
         k.leave(cursor.value >= stop)
         width = parts.width(part.value)
-        source = Host(k).pointer(parts.addresses[part.value], U8) + row.value * width
+        source = Cpu(k).pointer(parts.addresses[part.value], U8) + row.value * width
         length = minimum(width - skipped.value, stop - cursor.value)
         if ahead:
             for offset in k.range(ahead, length + ahead, LINE_BYTES):
-                Host(k).prefetch(source + skipped.value + offset, 2)
+                Cpu(k).prefetch(source + skipped.value + offset, 2)
         mover.move_any([source + skipped.value, parts.output + cursor.value], length)
         cursor.value += length
         skipped.value, part.value = 0, part.value + 1
@@ -151,9 +149,7 @@ def _move_in_order(
             part.value, row.value = 0, row.value + 1
 
 
-def _stretches(
-    k: Builder, total: Value, grain: int, least: int = 1
-) -> Iterator[tuple[Value, Value]]:
+def _shares(k: Builder, total: Expr, grain: int, least: int = 1) -> Iterator[tuple[Expr, Expr]]:
     """Where each task's share starts and stops. Some get none, so that the rest get `least`."""
     shares = minimum(k.grid(0), maximum(total // least, 2))
     for (task,) in k.tasks(1):

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from abut.compute.counting import digits, divide
+from abut.compute.digits import digits, divide
 from abut.compute.move.convert import Conversion
-from abut.compute.move.shuffles import pick
+from abut.compute.move.lanes import pick
 from abut.compute.move.table import SOURCE, TARGET
 from abut.compute.move.weave import weaving_order
-from abut.lang import F32, I32, I64, INDEX, U8, U32, Builder, Pointer, Type, Value, kernel, minimum
+from abut.lang import F32, I32, I64, INDEX, U8, U32, Builder, Expr, Pointer, Type, kernel, minimum
 
 THREADS = 128
 VECTOR_BYTES = 16
@@ -38,17 +38,17 @@ class _Moves:
         self.k, self.sides = k, sides
         self._table = k.reads("table", INDEX).pointer
 
-    def column(self, number: int, move: Value | int) -> Value:
+    def column(self, number: int, move: Expr | int) -> Expr:
         first, step, is_in_table = self.k.sizes(f"column{number}", 3)
         value = self.k.variable(first + step * move)
         with self.k.when(is_in_table.differs(0)):
             value.value = self._table[value.value]
         return value.value
 
-    def axis(self, number: int, move: Value | int) -> list[Value]:
+    def axis(self, number: int, move: Expr | int) -> list[Expr]:
         return [self.column(AXES + number * AXIS_COLUMNS + n, move) for n in range(AXIS_COLUMNS)]
 
-    def with_group(self, group: Value) -> Value:
+    def with_group(self, group: Expr) -> Expr:
         """The move that a group works on. Unless each has just one, this takes a search."""
         k = self.k
         low, high = k.variable(group), k.variable(k.size("count"))
@@ -61,7 +61,7 @@ class _Moves:
                     (high if is_beyond else low).value = middle
         return low.value
 
-    def start(self, side: int, move: Value | int) -> Value:
+    def start(self, side: int, move: Expr | int) -> Expr:
         """Where a move's first byte lies, in the whole's bank or in that of its part."""
         is_listed = side == self.sides.listed
         addresses = self.k.reads("addresses" if is_listed else "origin", I64).pointer
@@ -77,7 +77,7 @@ class _Moves:
     def bank(self, number: int) -> Pointer:
         return self._memory(f"bank{number}", self.sides.listed == TARGET)
 
-    def bank_of(self, move: Value) -> Iterator[Pointer]:
+    def bank_of(self, move: Expr) -> Iterator[Pointer]:
         """Records a block for each bank, since no shader can choose a binding as it runs."""
         if self.sides.banks == 1:
             yield self.bank(0)
@@ -114,9 +114,9 @@ def move_rows(k: Builder, sides: Sides, conversion: Conversion, rows: Rows) -> N
         share = (divide(total - 1, k.grid(0) * groups)[0] + WARP) & -WARP
         first = (turn * groups + group - moves.column(FIRST_GROUP, move)) * share
         starts = [moves.start(side, move) for side in (SOURCE, TARGET)]
-        is_quantised = conversion.dequantises or conversion.quantises
+        is_quantized = conversion.dequantizes or conversion.quantizes
         quants = [
-            moves.column(QUANTS + n, move).cast(I32).bitcast(F32) for n in range(4 * is_quantised)
+            moves.column(QUANTS + n, move).cast(I32).bitcast(F32) for n in range(4 * is_quantized)
         ]
 
         for bank in moves.bank_of(move):
@@ -200,7 +200,7 @@ def move_transposed(k: Builder, sides: Sides, word: Type, lanes: int, height: in
     members = 16 if sides.banks == 1 else 8
 
     def transfer(
-        side: int, memory: Pointer, move: Value, cell: Pointer, rows: range, first: Value
+        side: int, memory: Pointer, move: Expr, cell: Pointer, rows: range, first: Expr
     ) -> None:
         """Rows that count from `first` in the move, and from `cell` in the tile."""
         start, stride = memory + moves.start(side, move), moves.axis(1, move)[side]

@@ -13,8 +13,8 @@ import numpy as np
 from abut.compute.limits import BINDING_SLACK, TypeRefusal, check_type
 from abut.compute.move import gpu_kernel as kernels
 from abut.compute.move.batch import (
-    Axis,
     Batch,
+    BatchAxis,
     Column,
     Pair,
     column,
@@ -73,7 +73,7 @@ def lower_moves(moves: Sequence[Move], device: Target) -> list[Step]:
         slots = {buffer: slot for slot, buffer in enumerate(banks)}
         rows = [(slots[move.source.buffer], *_words(move)) for move in chosen]
         slot, *words = columns(np.array(rows, np.int64))
-        axes = [Axis(*words[first : first + 3]) for first in range(6, len(words), 3)]
+        axes = [BatchAxis(*words[first : first + 3]) for first in range(6, len(words), 3)]
         batch = Batch(conversion, len(chosen), Pair(slot, 0), Pair(*words[:2]), axes, words[2:6])
         origins = table_of(np.zeros(len(banks), _ADDRESS))
         sites = Sites(SOURCE, banks, np.arange(len(banks)), origins, VECTOR_BYTES)
@@ -92,7 +92,7 @@ def lower_batch(batch: Batch, sites: Sites, device: Target) -> list[Step]:
     batch = batch.simplified()
     # A kernel serves every rank up to its own, so that few need compiling.
     rank = 2 if len(batch.axes) <= 2 else max(len(batch.axes), 4)
-    batch = batch._replace(axes=[*batch.axes, *[Axis(0, 0, 1)] * (rank - len(batch.axes))])
+    batch = batch._replace(axes=[*batch.axes, *[BatchAxis(0, 0, 1)] * (rank - len(batch.axes))])
     limit = min(device.binding_bytes - BINDING_SLACK, _LONGEST_REACH)
     return [step for piece in _within(batch, limit) for step in _choose(piece, sites, device)]
 
@@ -233,7 +233,7 @@ def _by_rows(batch: Batch, grain: int) -> tuple[Batch, Rows]:
         is_long = largest(row.extent) >= 8
         return batch, Rows(rank, 4, is_ragged=True) if is_long else Rows(rank, 1)
     itemsize = min(grain, 4)
-    row, widest = Axis(itemsize, itemsize, row.extent // itemsize), min(16 // itemsize, 8)
+    row, widest = BatchAxis(itemsize, itemsize, row.extent // itemsize), min(16 // itemsize, 8)
     batch = batch._replace(conversion=Conversion.of_words(itemsize), axes=[row, *axes])
     if every((row.extent == 1) & (axes[0].source == 0) & (axes[0].target == itemsize)):
         return batch._replace(axes=[*axes, row]), Rows(rank, widest, is_ragged=True, repeats=True)
@@ -320,7 +320,7 @@ def _step(
 
     bank = np.searchsorted(banks, np.atleast_1d(sites.bank_of[slots]))
     quants = [np.array(word, np.uint32, ndmin=1).view(np.int32) for word in batch.quants or [0] * 4]
-    axes = [Axis(0, 0, 1) if every(axis.extent == 1) else axis for axis in batch.axes]
+    axes = [BatchAxis(0, 0, 1) if every(axis.extent == 1) else axis for axis in batch.axes]
     tabled: list[Array] = []
     described = [slots - first_slot, bank, *groups, *offsets, *quants, *sum(axes, ())]
     for number, values in enumerate(described):

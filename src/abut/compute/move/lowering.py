@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from abut.compute.move.batch import Axis, Batch, Column, Pair, entry, is_uniform, largest
+from abut.compute.move.batch import Batch, BatchAxis, Column, Pair, entry, is_uniform, largest
 from abut.compute.move.choice import Choice, choose, woven_word
 from abut.compute.move.conversions import can_cast, conversion_of, quant_words
 from abut.compute.move.dense import move_dense, move_dense_columns, move_dense_woven, move_padded
@@ -33,7 +33,7 @@ def lower_moves(moves: Sequence[Move], target: Target) -> list[Step]:
         if 0 in source.shape:
             continue
         conversion = conversion_of(source.dtype, destination.dtype, *quants)
-        axes = list(map(Axis, source.strides, destination.strides, source.shape))
+        axes = list(map(BatchAxis, source.strides, destination.strides, source.shape))
         words = [word for quant in quants for word in quant_words(quant)] if any(quants) else []
         batch = Batch(conversion, 1, Pair(0, 0), Pair(0, 0), axes, words)
         views = {"source": source, "target": destination, "addresses": _NO_ADDRESSES}

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from abut.compute.move.convert import Conversion
-from abut.compute.move.shuffles import pick
-from abut.compute.move.table import SOURCE, TARGET, Table
-from abut.lang import Builder, Host, Pointer, Value, kernel, select
+from abut.compute.move.lanes import pick
+from abut.compute.move.table import SOURCE, TARGET, MoveTable
+from abut.lang import Builder, Cpu, Expr, Pointer, kernel, select
 
 LINE_BYTES = 64
 # A long row repays a call, or the two lines at its ends that streaming has to read after all.
@@ -20,7 +20,7 @@ _LEAST_PREFETCHED_BYTES = 16
 def move_rows(
     k: Builder, conversion: Conversion, vector_bytes: int, step: int, large: bool
 ) -> None:
-    table, mover = Table(k, conversion), RowMover(k, conversion, vector_bytes, step, large)
+    table, mover = MoveTable(k, conversion), RowMover(k, conversion, vector_bytes, step, large)
     for piece in table.pieces(1, LINE_BYTES):
         starts, quants = table.locate(piece.move, piece.row), table.quants(piece.move)
         starts[SOURCE] += piece.column * (step * conversion.source.itemsize)
@@ -45,7 +45,7 @@ class RowMover:
     step: int  # from one element of a source's row to the next: 0 repeats one, and -1 reverses
     large: bool  # the data does not fit in the caches
 
-    def width_classes(self, width: Value, lanes: int = 0) -> Iterator[tuple[int, bool]]:
+    def width_classes(self, width: Expr, lanes: int = 0) -> Iterator[tuple[int, bool]]:
         """Branches on the widest vector that fits in `width`, and on whether that is all of it.
 
         If it is not, the row ends in a vector that overlaps the one before: none needs a mask.
@@ -62,12 +62,12 @@ class RowMover:
                     yield from self.width_classes(width, lanes // 2)
 
     def move(
-        self, row: Sequence[Pointer], width: Value, lanes: int, exact: bool, quants: Sequence[Value]
+        self, row: Sequence[Pointer], width: Expr, lanes: int, exact: bool, quants: Sequence[Expr]
     ) -> None:
-        k, host, itemsize = self.k, Host(self.k), self.conversion.target.itemsize
+        k, host, itemsize = self.k, Cpu(self.k), self.conversion.target.itemsize
         source, target = map(Pointer.reinterpret, row, self.conversion.types)
 
-        def read(column: Value | int) -> Value:
+        def read(column: Expr | int) -> Expr:
             loaded = _load_every(source + column * self.step, self.step, lanes)
             return self.conversion.apply(loaded, quants).splat(lanes)
 
@@ -95,12 +95,12 @@ class RowMover:
                     host.call("memcpy", address, host.address(source), last * itemsize)
         target.store(last, read(last))
 
-    def move_any(self, row: Sequence[Pointer], width: Value) -> None:
+    def move_any(self, row: Sequence[Pointer], width: Expr) -> None:
         """Copies one row, whatever its width."""
         for lanes, exact in self.width_classes(width):
             self.move(row, width, lanes, exact, ())
 
-    def prefetch(self, row: Sequence[Pointer], width: Value, lanes: int, exact: bool) -> None:
+    def prefetch(self, row: Sequence[Pointer], width: Expr, lanes: int, exact: bool) -> None:
         """Asks for a row that comes soon. Short rows defeat the processor's own prefetcher."""
         itemsize = self.conversion.target.itemsize
         if not self.large or lanes * itemsize < _LEAST_PREFETCHED_BYTES:
@@ -109,18 +109,18 @@ class RowMover:
         is_wide = lanes == self._widest and not exact
         for offset in self.k.range(0, stop, LINE_BYTES) if is_wide else (0,):
             for start in row:
-                Host(self.k).prefetch(start + offset, 2)
+                Cpu(self.k).prefetch(start + offset, 2)
 
     def finish(self) -> None:
         if self.large:
-            Host(self.k).fence()
+            Cpu(self.k).fence()
 
     @property
     def _widest(self) -> int:
         return self.conversion.lanes(self.vector_bytes)
 
 
-def _load_every(first: Pointer, step: int, lanes: int) -> Value:
+def _load_every(first: Pointer, step: int, lanes: int) -> Expr:
     """Every `step`-th element, touching nothing beyond the first and the last of them."""
     if step == 0 or lanes == 1:
         return first[0]

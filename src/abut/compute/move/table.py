@@ -15,11 +15,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from abut.compute.move.convert import Conversion
-from abut.lang import F32, INDEX, U8, U32, Builder, Pointer, Value, minimum, select
+from abut.lang import F32, INDEX, U8, U32, Builder, Expr, Pointer, minimum, select
 
 SOURCE, TARGET = 0, 1
 
-# The words of a move. After its axes come four float32 words, if either side is quantised.
+# The words of a move. After its axes come four float32 words, if either side is quantized.
 _SLOTS, _OFFSETS, _ROWS, _AXES = 0, 2, 4, 5
 _AXIS_WORDS = 3  # the source's stride, the target's, the extent
 
@@ -27,18 +27,18 @@ _FRACTION_BITS = 22
 MOST_PARTS = 1 << _FRACTION_BITS
 
 
-class Piece(NamedTuple):
+class MovePiece(NamedTuple):
     """Neighbouring rows of one move, from `row`, which is at `position` along axis 1."""
 
-    move: Value
-    row: Value
-    position: Value
-    rows: Value
-    column: Value
-    columns: Value
+    move: Expr
+    row: Expr
+    position: Expr
+    rows: Expr
+    column: Expr
+    columns: Expr
 
 
-class Table:
+class MoveTable:
     def __init__(self, k: Builder, conversion: Conversion) -> None:
         self.k = k
         self._conversion = conversion
@@ -47,23 +47,23 @@ class Table:
         self._buffers = (k.reads("source", U8).pointer, k.writes("target", U8).pointer)
         self._rank = k.size("rank")
 
-    def extent(self, move: Value, axis: Value | int) -> Value:
+    def extent(self, move: Expr, axis: Expr | int) -> Expr:
         return self._moves.at(move)[_AXES + axis * _AXIS_WORDS + 2]
 
-    def stride(self, move: Value, side: int, axis: Value | int) -> Value:
+    def stride(self, move: Expr, side: int, axis: Expr | int) -> Expr:
         return self._moves.at(move)[_AXES + axis * _AXIS_WORDS + side]
 
-    def quants(self, move: Value) -> list[Value]:
-        if not (self._conversion.dequantises or self._conversion.quantises):
+    def quants(self, move: Expr) -> list[Expr]:
+        if not (self._conversion.dequantizes or self._conversion.quantizes):
             return []
         words = self._moves.at(move) + (_AXES + self._rank * _AXIS_WORDS)
         return [words[index].cast(U32).bitcast(F32) for index in range(4)]
 
-    def addresses(self, move: Value, side: int) -> Pointer:
+    def addresses(self, move: Expr, side: int) -> Pointer:
         """The entries of `addresses` from the move's own slot on."""
         return self._addresses + self._moves.at(move)[_SLOTS + side]
 
-    def locate(self, move: Value, row: Value) -> list[Pointer]:
+    def locate(self, move: Expr, row: Expr) -> list[Pointer]:
         """The first byte of a row, in the source and in the target."""
         k, sides, last = self.k, (SOURCE, TARGET), self._rank - 1
         offsets = [k.variable(self._moves.at(move)[_OFFSETS + side]) for side in sides]
@@ -80,7 +80,7 @@ class Table:
             for side in sides
         ]
 
-    def pieces(self, row_grain: int, column_grain: int, group: int = 1) -> Iterator[Piece]:
+    def pieces(self, row_grain: int, column_grain: int, group: int = 1) -> Iterator[MovePiece]:
         """The work of each task. Of every `group` moves, only the first is visited."""
         k = self.k
         bounds, rows_first = k.reads("bounds", INDEX).pointer, k.size("rows_first").equals(1)
@@ -99,15 +99,15 @@ class Table:
                     with k.when(row >= height):
                         position.value %= height
                     rows = minimum(stop_row - row, height - position.value)
-                    yield Piece(move, row, position.value, rows, column, stop_column - column)
+                    yield MovePiece(move, row, position.value, rows, column, stop_column - column)
                     cursor.value = row + rows
 
 
-def _share(part: Value, parts: Value) -> list[Value]:
+def _share(part: Expr, parts: Expr) -> list[Expr]:
     """Where a part starts and stops, as fixed-point fractions, which spare each move a division."""
     return [(edge << _FRACTION_BITS) // parts for edge in (part, part + 1)]
 
 
-def _cut(extent: Value, share: list[Value], grain: int) -> list[Value]:
+def _cut(extent: Expr, share: list[Expr], grain: int) -> list[Expr]:
     edges = ((extent * fraction) >> _FRACTION_BITS for fraction in share)
     return [minimum((edge + (grain - 1)) & -grain, extent) for edge in edges]

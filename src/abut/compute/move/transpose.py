@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abut.compute.move.convert import Conversion
-from abut.compute.move.shuffles import transposed
-from abut.compute.move.table import SOURCE, TARGET, Table
-from abut.lang import U8, Builder, Host, Pointer, Value, kernel, minimum
+from abut.compute.move.lanes import transposed
+from abut.compute.move.table import SOURCE, TARGET, MoveTable
+from abut.lang import U8, Builder, Cpu, Expr, Pointer, kernel, minimum
 
 _PREFETCH_BYTES = 128
 
@@ -19,7 +19,7 @@ def move_transposed(
     The lines of the `listed` side, the source's columns or the target's rows, are separate arrays,
     in consecutive slots. A `large` move is one whose data is not in the caches.
     """
-    table, ahead = Table(k, conversion), _PREFETCH_BYTES // conversion.source.itemsize
+    table, ahead = MoveTable(k, conversion), _PREFETCH_BYTES // conversion.source.itemsize
     for piece in table.pieces(height, width):
         move, quants = piece.move, table.quants(piece.move)
         corners = table.locate(move, piece.row - piece.position)
@@ -29,7 +29,7 @@ def move_transposed(
             addresses = table.addresses(move, listed)
             corners[listed] += -addresses[0]
 
-        def lines(side: int, first: Value, count: int, start: Value) -> list[Pointer]:
+        def lines(side: int, first: Expr, count: int, start: Expr) -> list[Pointer]:
             corner = corners[side] + start * conversion.types[side].itemsize
             if side == listed:
                 found = [corner + (addresses + first)[i] for i in range(count)]
@@ -46,9 +46,9 @@ def move_transposed(
                 sources = lines(SOURCE, left, width, top)
                 # The processor's own prefetcher follows only a few lines at a time.
                 for source in sources if large or listed == SOURCE else ():
-                    Host(k).prefetch(source + ahead, 2)
+                    Cpu(k).prefetch(source + ahead, 2)
                 rows = transposed([source.load(0, height) for source in sources])
                 for target, values in zip(lines(TARGET, top, height, left), rows, strict=True):
                     if large and listed != TARGET:
-                        Host(k).prefetch(target.reinterpret(U8) + strides[TARGET] * height, 2)
+                        Cpu(k).prefetch(target.reinterpret(U8) + strides[TARGET] * height, 2)
                     target.store(0, conversion.apply(values, quants))

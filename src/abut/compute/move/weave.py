@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Sequence
 
 from abut.compute.move.convert import Conversion
-from abut.compute.move.shuffles import pick
-from abut.compute.move.table import SOURCE, TARGET, Table
-from abut.lang import Builder, Pointer, Value, kernel, minimum
+from abut.compute.move.lanes import pick
+from abut.compute.move.table import SOURCE, TARGET, MoveTable
+from abut.lang import Builder, Expr, Pointer, kernel, minimum
 
 
 @kernel
@@ -19,7 +19,7 @@ def move_woven(
 
     On the `woven` side the group's rows alternate, and on the other each move's rows are dense.
     """
-    table = Table(k, conversion)
+    table = MoveTable(k, conversion)
     for piece in table.pieces(64, 1, group=len(widths)):
         quants = table.quants(piece.move)
         starts = [table.locate(piece.move + i, piece.row) for i in range(len(widths))]
@@ -39,8 +39,8 @@ def weave(
     vector_bytes: int,
     sources: Sequence[tuple[Pointer, int]],
     targets: Sequence[tuple[Pointer, int]],
-    count: Value,
-    quants: Sequence[Value],
+    count: Expr,
+    quants: Sequence[Expr],
 ) -> None:
     """`count` rows from several strands to one, or from one to several."""
     lanes, widths = conversion.lanes(vector_bytes), [n for _, n in max(sources, targets, key=len)]

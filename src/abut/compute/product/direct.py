@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from abut.compute.context import Context, fuse, traffic, zeros
+from abut.compute.context import Context, chain_form, traffic, zeros
 from abut.compute.costs import cpu as costs
 from abut.compute.halves import narrowest
 from abut.compute.product.image import has_lines, lower_image
 from abut.compute.product.kernel import TILE_HEIGHTS, Depth, convolve
-from abut.compute.product.packing import pack_open
+from abut.compute.product.open_packing import pack_open
 from abut.compute.product.panels import held_panels, pack_weights
 from abut.compute.product.reshaping import (
     is_dilated,
@@ -45,8 +45,8 @@ def lower_direct(context: Context, work: Convolution, sharing: Sharing | None = 
         lower_image(context, work, panels, weights)
         return
 
-    before, inputs = fuse("before", work.before, passing=source.dtype)
-    after, others = fuse("after", work.after, passing=dtype)
+    before, inputs = chain_form("before", work.before, passing=source.dtype)
+    after, others = chain_form("after", work.after, passing=dtype)
     table_bytes = round_up((taps + 1 + len(others)) * (block + TABLE_SLACK) * 8, 64)
     staged_pitch, is_staged = odd_lines(channels), bool(work.before.formula.terms)
     scratch = wide_start = table_bytes + is_staged * taps * block * staged_pitch * 4

@@ -14,11 +14,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from abut.compute.counting import digits, divide
+from abut.compute.digits import digits, divide
 from abut.compute.map.functions import evaluate
 from abut.compute.move.gpu_kernel import WARP
 from abut.compute.product.gpu_pixels import LANES, corner_of, offset_of, position_of
-from abut.compute.strips import Access, Fused, Fusion, Strip, row_at, windows
+from abut.compute.strips import Access, ChainForm, KernelChain, Strip, row_at, windows
 from abut.lang import (
     BOOL,
     F32,
@@ -26,11 +26,11 @@ from abut.lang import (
     INDEX,
     U32,
     Builder,
+    Expr,
     Fragment,
+    KernelView,
     Pointer,
-    Tensor,
     Type,
-    Value,
     kernel,
     minimum,
     select,
@@ -43,7 +43,7 @@ _ROUND_WORDS = PANEL * SHARERS * LANES  # of a panel
 _TF32 = -(1 << 13)  # the bits of a float32 that it keeps
 
 
-class Tile(NamedTuple):
+class FragmentTile(NamedTuple):
     fragments: int  # of pixels, that a warp has
     panels: int
     down: int  # warps with other pixels
@@ -87,13 +87,15 @@ _Sums = list[list[list[Fragment]]]  # by panel, fragment of pixels, and half of 
 
 
 @kernel
-def convolve_fragments(k: Builder, tile: Tile, form: Form, before: Fusion, after: Fusion) -> None:
+def convolve_fragments(
+    k: Builder, tile: FragmentTile, form: Form, before: ChainForm, after: ChainForm
+) -> None:
     """Views are (image, y, x, group, channel); weights are (group, panel, word).
 
     A sum has `vectors`, with `tap_vectors` for each tap. Each slice takes `rounds` rounds.
     """
     k.writes("target", after.result.stored)
-    epilogue = Fused(k, "after", after, 4)
+    epilogue = KernelChain(k, "after", after, 4)
     shared = k.shared(F32, tile.shared_floats) if tile.slices > 1 else None
     rounds, weights = k.size("rounds"), k.reads("weights", I32)
 
@@ -115,7 +117,7 @@ def convolve_fragments(k: Builder, tile: Tile, form: Form, before: Fusion, after
         for number, stage in enumerate(stages):
             stage.fetch_pixels((first + number) * SHARERS + member)
 
-        def outlet(panel: Value | int) -> _Outlet:
+        def outlet(panel: Expr | int) -> _Outlet:
             return _Outlet(k, form, epilogue, group, (first_panel + panel) * PANEL + quad * LANES)
 
         # Asked for now, a bias has arrived by the time that it is needed.
@@ -153,17 +155,17 @@ def convolve_fragments(k: Builder, tile: Tile, form: Form, before: Fusion, after
             own_outlet.store([(pixel, sum(parts[1:], parts[0]))])
 
 
-def _by_pixel(low: Fragment, high: Fragment) -> list[Value]:
+def _by_pixel(low: Fragment, high: Fragment) -> list[Expr]:
     """A thread's four outputs, for each of its two pixels."""
     return [low.value.shuffle(range(n, 2 * LANES, 2), high.value) for n in range(2)]
 
 
-def _halves(words: Value) -> list[Value]:
+def _halves(words: Expr) -> list[Expr]:
     return [words.shuffle([0, 1]), words.shuffle([2, 3])]
 
 
 def _multiply(
-    k: Builder, form: Form, sums: _Sums, weights: list[list[Value]], pixels: list[Value]
+    k: Builder, form: Form, sums: _Sums, weights: list[list[Expr]], pixels: list[Expr]
 ) -> None:
     for step in range(2):
         for panel, vectors in zip(sums, weights, strict=True):
@@ -173,7 +175,7 @@ def _multiply(
 
 
 def _multiply_thrice(
-    k: Builder, form: Form, sums: _Sums, weights: list[list[Value]], pixels: list[Value]
+    k: Builder, form: Form, sums: _Sums, weights: list[list[Expr]], pixels: list[Expr]
 ) -> None:
     """The units round towards zero, so each round starts anew, and its sum is added outside them.
 
@@ -197,21 +199,23 @@ def _multiply_thrice(
                 pair[half].value += total.value
 
 
-def _less(words: Value, others: Value) -> Value:
+def _less(words: Expr, others: Expr) -> Expr:
     return (words.bitcast(F32) - others.bitcast(F32)).bitcast(I32)
 
 
 class _Outlet:
     """Stores a thread's four outputs of any pixels."""
 
-    def __init__(self, k: Builder, form: Form, epilogue: Fused, group: Value, first: Value) -> None:
+    def __init__(
+        self, k: Builder, form: Form, epilogue: KernelChain, group: Expr, first: Expr
+    ) -> None:
         self._k, self._form, self._group = k, form, group
         outputs = k.writes("target").extent(4)
         self._is_real, start = first < outputs, minimum(first, (outputs - 1) & -LANES)
         self._strip = Strip.masked_if(form.has_ragged_outputs, k, start, outputs, LANES)
         self._leave = epilogue.on(self._strip, row_at(0, 0, 0, group))
 
-    def store(self, sums: Sequence[tuple[Value, Value]]) -> None:
+    def store(self, sums: Sequence[tuple[Expr, Expr]]) -> None:
         """Takes pairs of a pixel and its sums. Those past the last pixel write that one again."""
         k = self._k
         with k.when(self._is_real):
@@ -221,7 +225,7 @@ class _Outlet:
             for row, value in zip(rows, values, strict=True):
                 self._strip.store(row(k.writes("target")), value)
 
-    def _row(self, pixel: Value) -> Callable[[Tensor], Pointer]:
+    def _row(self, pixel: Expr) -> Callable[[KernelView], Pointer]:
         position = position_of(self._k, not self._form.has_one_row, pixel)
         return lambda tensor: tensor.at(0, 0, 0, self._group) + offset_of(tensor, *position)
 
@@ -230,10 +234,10 @@ class _Pixels:
     """Where a thread's pixels lie. A tile that overhangs the last pixel finds it again."""
 
     def __init__(
-        self, k: Builder, form: Form, before: Fusion, group: Value, first: Value, count: int
+        self, k: Builder, form: Form, before: ChainForm, group: Expr, first: Expr, count: int
     ) -> None:
         self.form, self.group, self.source = form, group, k.reads("source", before.passing)
-        self.prologue = Fused(k, "before", before, 4)
+        self.prologue = KernelChain(k, "before", before, 4)
         self.corners = [
             corner_of(k, self.source, form.has_window, first + n * PIXELS) for n in range(count)
         ]
@@ -253,7 +257,7 @@ class _Stage:
             k.variable(0, x.type.vector(lanes)) for x in pixels.prologue.operands.values()
         ]
 
-    def fetch_weights(self, number: Value) -> None:
+    def fetch_weights(self, number: Expr) -> None:
         """Past the last round it takes that one again, to meet pixels of zero."""
         last = self._k.reads("weights", I32).extent(2) - _ROUND_WORDS
         start = minimum(number * _ROUND_WORDS, last)
@@ -261,7 +265,7 @@ class _Stage:
             for place, vector in enumerate(vectors):
                 vector.value = (panel + start).load(place * WARP * LANES, LANES)
 
-    def fetch_pixels(self, vector: Value) -> None:
+    def fetch_pixels(self, vector: Expr) -> None:
         k, pixels = self._k, self._pixels
         form, source, is_term = pixels.form, pixels.source, vector < k.size("vectors")
         vector, tap = minimum(vector, k.size("vectors") - 1), [k.constant(0, INDEX)] * 2
@@ -296,10 +300,10 @@ class _Stage:
         for (tensor, access), factor in zip(operands, self._factors, strict=True):
             factor.value = strip.load_as(tensor.at(0, 0, 0, pixels.group), access, tensor, 4)
 
-    def weights(self) -> list[list[Value]]:
+    def weights(self) -> list[list[Expr]]:
         return [[vector.value for vector in vectors] for vectors in self._weights]
 
-    def operands(self) -> list[Value]:
+    def operands(self) -> list[Expr]:
         """Each pixel's words, after the prologue, which must leave padding as zeros."""
         formula, factors = self._pixels.prologue.formula, [x.value for x in self._factors]
         keeps_zeros = all(term.function == "quick_cast" for term in formula.terms)
@@ -318,7 +322,7 @@ class _Stage:
         return found
 
 
-def _divide_small(count: Value, unit: Value, inverse: Value) -> tuple[Value, Value]:
+def _divide_small(count: Expr, unit: Expr, inverse: Expr) -> tuple[Expr, Expr]:
     """Exact below a million, and far quicker than a division of integers."""
     quotient = ((count.cast(F32) + 0.5) * inverse).cast(INDEX)
     return quotient, count - quotient * unit

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abut.compute.context import Context, access, fuse, traffic
+from abut.compute.context import Context, access, chain_form, traffic
 from abut.compute.halves import (
     HALVES,
     LARGEST_FLOAT16,
@@ -16,7 +16,13 @@ from abut.compute.halves import (
     is_within,
     multiplies_halves,
 )
-from abut.compute.product.fragment_kernel import PANEL, SHARERS, Form, Tile, convolve_fragments
+from abut.compute.product.fragment_kernel import (
+    PANEL,
+    SHARERS,
+    Form,
+    FragmentTile,
+    convolve_fragments,
+)
 from abut.compute.product.gpu_pixels import LANES
 from abut.ir.dtypes import DType
 from abut.ir.operations import Chain, Convolution
@@ -46,7 +52,7 @@ def operand_of(context: Context, work: Convolution) -> DType | None:
 
 
 def lower_fragments(
-    context: Context, work: Convolution, has_window: bool, operand: DType, tile: Tile
+    context: Context, work: Convolution, has_window: bool, operand: DType, tile: FragmentTile
 ) -> None:
     """The operands of `work.before` are the same for every pixel."""
     source, target, lanes = work.source, work.target, 4 * LANES // operand.itemsize
@@ -59,8 +65,8 @@ def lower_fragments(
     target, *operands = filter(None, rows) if all(rows) else views
     form = Form(type_of(operand), has_window, all(rows), access(source, 0).spacing, *ragged)
     chain = as_operands(work.before, source.dtype, operand) if operand in HALVES else work.before
-    before, inputs = fuse("before", chain, passing=source.dtype)
-    after, others = fuse("after", Chain(work.after.formula, tuple(operands)))
+    before, inputs = chain_form("before", chain, passing=source.dtype)
+    after, others = chain_form("after", Chain(work.after.formula, tuple(operands)))
     context.method = Method(
         "three TF32 products" if operand == FLOAT32 else "tensor cores", operand
     )

@@ -8,8 +8,8 @@ import itertools
 from abut.compute.costs import gpu as costs
 from abut.compute.move.gpu_kernel import WARP
 from abut.compute.product import gpu_tiles
-from abut.compute.product.fragment_kernel import ROUND_BYTES, Tile
-from abut.compute.product.gpu_tiles import Product
+from abut.compute.product.fragment_kernel import ROUND_BYTES, FragmentTile
+from abut.compute.product.gpu_tiles import ProductShape
 from abut.ir.dtypes import DType
 from abut.ir.spec import FLOAT32, ceil_divide
 from abut.ir.target import Target
@@ -28,9 +28,9 @@ _FAMILIES = [
 
 
 @functools.cache
-def fragment_tiles(device: Target) -> list[Tile]:
+def fragment_tiles(device: Target) -> list[FragmentTile]:
     every = (
-        Tile(*own, *warps, stages)
+        FragmentTile(*own, *warps, stages)
         for family in _FAMILIES
         for own, warps, stages in itertools.product(*family)
     )
@@ -38,7 +38,9 @@ def fragment_tiles(device: Target) -> list[Tile]:
 
 
 @functools.lru_cache(4096)
-def choose_fragment_tile(product: Product, device: Target, operand: DType) -> Tile | None:
+def choose_fragment_tile(
+    product: ProductShape, device: Target, operand: DType
+) -> FragmentTile | None:
     """None if the product in shared memory is faster."""
     tile = min(fragment_tiles(device), key=lambda tile: _cycles(tile, product, device, operand))
     if operand != FLOAT32:
@@ -47,20 +49,20 @@ def choose_fragment_tile(product: Product, device: Target, operand: DType) -> Ti
     return tile if is_faster else None
 
 
-def least_cycles(product: Product, device: Target, operand: DType | None) -> float:
+def least_cycles(product: ProductShape, device: Target, operand: DType | None) -> float:
     """By either kernel."""
     if operand is not None and (tile := choose_fragment_tile(product, device, operand)):
         return _cycles(tile, product, device, operand)
     return gpu_tiles.least_cycles(product, device)
 
 
-def _cycles(tile: Tile, product: Product, device: Target, operand: DType) -> float:
+def _cycles(tile: FragmentTile, product: ProductShape, device: Target, operand: DType) -> float:
     table = costs.TF32_FRAGMENTS if operand == FLOAT32 else costs.HALF_FRAGMENTS
     return costs.cycles(work_of(tile, product, device.threads, operand.itemsize), table)
 
 
 def work_of(
-    tile: Tile, product: Product, multiprocessors: int, itemsize: int
+    tile: FragmentTile, product: ProductShape, multiprocessors: int, itemsize: int
 ) -> costs.FragmentWork:
     """That of the busiest multiprocessor."""
     groups, pixels, outputs, terms, has_window, channels = product

@@ -1,8 +1,8 @@
 """Convolutions and matrix products on a GPU, as one product of pixels by weights.
 
-A group makes a tile of pixels by outputs. In each round it brings a stretch of the reduction into
-shared memory, and asks for the next stretch before it multiplies, so that the two overlap. A small
-map has too few tiles to fill a GPU, so the threads of a group can also split each stretch.
+A group makes a tile of pixels by outputs. In each round it brings a part of the reduction into
+shared memory, and asks for the next part before it multiplies, so that the two overlap. A small
+map has too few tiles to fill a GPU, so the threads of a group can also split each part.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from abut.compute.counting import digits, divide
+from abut.compute.digits import digits, divide
 from abut.compute.map.functions import evaluate
 from abut.compute.product.gpu_pixels import LANES, corner_of, offset_of, position_of
-from abut.compute.strips import Access, Fused, Fusion, Strip, row_at, windows
+from abut.compute.strips import Access, ChainForm, KernelChain, Strip, row_at, windows
 from abut.lang import (
     BOOL,
     F32,
@@ -22,9 +22,9 @@ from abut.lang import (
     I32,
     U8,
     Builder,
+    Expr,
     Pointer,
     Type,
-    Value,
     Variable,
     dot,
     fma,
@@ -71,7 +71,7 @@ class Packing(NamedTuple):
     zero: Type
 
 
-class Fields(NamedTuple):
+class BitFields(NamedTuple):
     """Of weights that are a few bits of a word each, with a scale for each block of terms."""
 
     bits: int
@@ -87,7 +87,7 @@ class Form(NamedTuple):
     has_finite_weights: bool  # in their last row, for certain
     stored: Type = F32  # of the weights
     packing: Packing | None = None
-    fields: Fields | None = None
+    fields: BitFields | None = None
     may_flush: bool = False  # subnormal weights, which are in the precision that was asked for
 
     @property
@@ -97,13 +97,13 @@ class Form(NamedTuple):
 
 
 @kernel
-def convolve(k: Builder, tile: Tile, form: Form, before: Fusion, after: Fusion) -> None:
+def convolve(k: Builder, tile: Tile, form: Form, before: ChainForm, after: ChainForm) -> None:
     """Views are (image, y, x, group, channel); weights are (group, tap and channel, output).
 
     A sum has `terms`, which count the padding of each tap's channels. The weights may lack that of
     the last tap.
     """
-    target, epilogue = k.writes("target", after.result.stored), Fused(k, "after", after, 4)
+    target, epilogue = k.writes("target", after.result.stored), KernelChain(k, "after", after, 4)
     shared, terms = k.shared(form.type, tile.shared_floats), k.size("terms")
     across, down = tile.columns // tile.own_columns, tile.rows // tile.own_rows
     weights_feed = _BlockWeights if form.fields else _Weights
@@ -180,7 +180,7 @@ def _multiply(tile: Tile, sums: list[list[Variable]], pixels: Pointer, weights: 
             variable.value = total
 
 
-def _product(term: Value, factor: Value, total: Value) -> Value:
+def _product(term: Expr, factor: Expr, total: Expr) -> Expr:
     return fma(term, factor, total) if total.type.kind == "float" else dot(term, factor, total, I8)
 
 
@@ -192,7 +192,7 @@ class _Feed:
         k: Builder,
         tile: Tile,
         staged: Pointer,
-        thread: Value,
+        thread: Expr,
         shape: tuple[int, int],
         type: Type,
     ) -> None:
@@ -208,10 +208,10 @@ class _Feed:
         )
         self._values = [k.variable(0, self._held) for _ in self.rows]
 
-    def hold(self, number: int, value: Value) -> None:
+    def hold(self, number: int, value: Expr) -> None:
         self._values[number].value = value.bitcast(self._held)
 
-    def held(self, number: int) -> Value:
+    def held(self, number: int) -> Expr:
         return self._values[number].value.bitcast(self.type)
 
     def slots(self, pitch: int) -> Iterator[tuple[int, Pointer]]:
@@ -234,9 +234,9 @@ class _Weights(_Feed):
         tile: Tile,
         form: Form,
         staged: Pointer,
-        thread: Value,
-        group: Value,
-        left: Value,
+        thread: Expr,
+        group: Expr,
+        left: Expr,
     ) -> None:
         super().__init__(
             k, tile, staged, thread, (tile.depth, tile.columns), F32 if form.fields else form.stored
@@ -247,7 +247,7 @@ class _Weights(_Feed):
         self._form, self._output = form, minimum(left + self.column, last)
         self._start = self._weights.at(group) + self._output
 
-    def fetch(self, start: Value | int) -> None:
+    def fetch(self, start: Expr | int) -> None:
         if self._first is not None:
             self._first.value = self.first_row + start
         for number, row in enumerate(self.rows):
@@ -267,7 +267,7 @@ class _Weights(_Feed):
 class _BlockWeights(_Weights):
     """Unpacked on their way to the tile. Scales and zero points are (block, output)."""
 
-    def fetch(self, start: Value | int) -> None:
+    def fetch(self, start: Expr | int) -> None:
         k, fields = self.k, self._form.fields
         assert fields
         each, scales = 32 // fields.bits, k.reads("scales")
@@ -275,7 +275,7 @@ class _BlockWeights(_Weights):
             term = minimum(self.first_row + (start + row), k.size("terms") - 1)
             words = self._start.load(term // each * self._weights.stride(1), LANES)
             whole = (words >> (term % each * fields.bits).cast(I32)) & (1 << fields.bits) - 1
-            zero: Value | int = 1 << fields.bits - 1
+            zero: Expr | int = 1 << fields.bits - 1
             if fields.zero:
                 zeros = k.reads("zeros", fields.zero).at(term // fields.block)
                 zero = zeros.load(self._output, LANES).cast(F32)
@@ -291,11 +291,11 @@ class _Pixels(_Feed):
         k: Builder,
         tile: Tile,
         form: Form,
-        before: Fusion,
+        before: ChainForm,
         staged: Pointer,
-        thread: Value,
-        group: Value,
-        top: Value,
+        thread: Expr,
+        group: Expr,
+        top: Expr,
     ) -> None:
         super().__init__(
             k,
@@ -308,10 +308,10 @@ class _Pixels(_Feed):
         self._form, self._group, self._pitch = form, group, tile.pitch
         self._single = form.packing and form.packing.is_single
         self._source = k.reads("source", before.passing)
-        self._prologue = Fused(k, "before", before, 4)
+        self._prologue = KernelChain(k, "before", before, 4)
         operands = () if form.packing else self._prologue.operands.values()
         self._operands = [k.variable(0, one.type.vector(LANES)) for one in operands]
-        self._padding: Value | int = 0
+        self._padding: Expr | int = 0
         if form.packing:
             zero = k.reads("zero", form.packing.zero).pointer[0].cast(I32)
             self._padding = ((zero - 128 * (form.packing.zero == U8)) & 255) * 0x0101_0101
@@ -322,7 +322,7 @@ class _Pixels(_Feed):
             for row in self.rows
         ]
 
-    def fetch(self, start: Value | int) -> None:
+    def fetch(self, start: Expr | int) -> None:
         k, source, form = self.k, self._source, self._form
         term, terms = self.column + start, k.size("terms")
         channel = minimum(term, terms - LANES)
@@ -363,11 +363,11 @@ class _Pixels(_Feed):
             slot.store(0, select(is_real, value, self._padding))
 
 
-def _in_words(values: Value) -> Value:
+def _in_words(values: Expr) -> Expr:
     parts = (values.shuffle(range(n, 4 * LANES, 4)).cast(I32) & 255 for n in range(4))
     return _sum([part << 8 * n for n, part in enumerate(parts)])
 
 
-def _sum(values: list[Value]) -> Value:
+def _sum(values: list[Expr]) -> Expr:
     half = len(values) // 2
     return _sum(values[:half]) + _sum(values[half:]) if half else values[0]

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abut.compute.context import Context, access, fuse, traffic
+from abut.compute.context import Context, access, chain_form, traffic
 from abut.compute.halves import narrowest
 from abut.compute.product.fragment_lowering import lower_fragments
 from abut.compute.product.fragment_tiles import choose_fragment_tile
-from abut.compute.product.gpu_kernel import Fields, Form, Packing, convolve
+from abut.compute.product.gpu_kernel import BitFields, Form, Packing, convolve
 from abut.compute.product.gpu_pixels import LANES
-from abut.compute.product.gpu_tiles import Product, choose_tile
+from abut.compute.product.gpu_tiles import ProductShape, choose_tile
 from abut.compute.product.reshaping import is_pointwise
 from abut.ir.dtypes import DType
 from abut.ir.move import Move
@@ -38,7 +38,7 @@ def lower_tiled(
 ) -> None:
     """The operands of `work.before` are the same for every pixel. `operand` is matrix units'."""
     if operand is not None:
-        product = Product.of(work, has_window, operand.itemsize)
+        product = ProductShape.of(work, has_window, operand.itemsize)
         if tile := choose_fragment_tile(product, context.device, operand):
             lower_fragments(context, work, has_window, operand, tile)
             return
@@ -52,7 +52,7 @@ def emit_tiled(
     has_window: bool,
     arguments: dict[str, View],
     packing: Packing | None = None,
-    fields: Fields | None = None,
+    fields: BitFields | None = None,
 ) -> None:
     """With `packing`, zeros among the weights meet whatever lies beyond the channels."""
     source, target, each = work.source, work.target, 4 if packing and packing.is_single else 1
@@ -61,15 +61,17 @@ def emit_tiled(
         math.prod(target.shape[:3]),
         round_up(channels if fields else weights.shape[1], LANES),
     )
-    tile = choose_tile(Product.of(work, has_window)._replace(terms=typical(terms)), context.device)
+    tile = choose_tile(
+        ProductShape.of(work, has_window)._replace(terms=typical(terms)), context.device
+    )
     is_finite = not (packing or fields) and weights.is_constant
     is_finite = is_finite and bool(np.isfinite(work.weights.values()[..., -1:, :]).all())
     ragged = (not is_multiple(source.shape[4], each * LANES), not is_multiple(outputs, LANES))
     spacing = access(source, 0).spacing
     form = Form(has_window, spacing, *ragged, is_finite, type_of(weights.dtype), packing, fields)
     form = form._replace(may_flush=weights.dtype == context.precision != FLOAT32)
-    before, inputs = fuse("before", work.before, passing=source.dtype)
-    after, others = fuse("after", work.after, passing=dtype_of(form.type))
+    before, inputs = chain_form("before", work.before, passing=source.dtype)
+    after, others = chain_form("after", work.after, passing=dtype_of(form.type))
     context.steps.append(
         Step(
             convolve(tile, form, before, after),

@@ -21,7 +21,7 @@ _SIDES = (8, 16, 32, 64, 128)
 _MOST_FETCHED_VECTORS = 8  # that a thread holds in registers for the next round
 
 
-class Product(NamedTuple):
+class ProductShape(NamedTuple):
     """At the typical sizes."""
 
     groups: int
@@ -32,11 +32,11 @@ class Product(NamedTuple):
     channels: int
 
     @staticmethod
-    def of(work: Convolution, has_window: bool, itemsize: int = 4) -> Product:
+    def of(work: Convolution, has_window: bool, itemsize: int = 4) -> ProductShape:
         groups, height, width, channels, outputs = map(typical, work.weights.shape)
         pixels = typical(math.prod(work.target.shape[:3]))
         terms = height * width * round_up(channels, 4 * LANES // itemsize)
-        return Product(groups, pixels, outputs, terms, has_window, channels)
+        return ProductShape(groups, pixels, outputs, terms, has_window, channels)
 
 
 @functools.cache
@@ -58,19 +58,19 @@ def tiles(device: Target) -> list[Tile]:
 
 
 @functools.lru_cache(4096)
-def choose_tile(product: Product, device: Target) -> Tile:
+def choose_tile(product: ProductShape, device: Target) -> Tile:
     return min(tiles(device), key=lambda tile: cycles(tile, product, device.threads))
 
 
-def least_cycles(product: Product, device: Target) -> float:
+def least_cycles(product: ProductShape, device: Target) -> float:
     return cycles(choose_tile(product, device), product, device.threads)
 
 
-def cycles(tile: Tile, product: Product, multiprocessors: int) -> float:
+def cycles(tile: Tile, product: ProductShape, multiprocessors: int) -> float:
     return costs.cycles(work_of(tile, product, multiprocessors), costs.TILE)
 
 
-def work_of(tile: Tile, product: Product, multiprocessors: int) -> costs.TileWork:
+def work_of(tile: Tile, product: ProductShape, multiprocessors: int) -> costs.TileWork:
     """The instructions that a multiprocessor issues, and the latency that nothing hides."""
     groups, pixels, outputs, terms, has_window, _ = product
     count = groups * ceil_divide(pixels, tile.rows) * ceil_divide(outputs, tile.columns)

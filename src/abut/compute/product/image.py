@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from abut.compute.context import Context, fuse, traffic
+from abut.compute.context import Context, chain_form, traffic
 from abut.compute.costs import cpu as costs
 from abut.compute.product.image_kernel import convolve_image
 from abut.compute.product.tile import LINE, MOST_ROWS, Panels
@@ -54,7 +54,7 @@ def lower_image(context: Context, work: Convolution, panels: Panels, weights: Vi
     row, column, channel = np.indices((down.size, across.size, channels)).reshape(3, -1)
     offsets = (row * planes + channel // together) * pitch
     offsets += column * across.dilation * together + channel % together
-    after, others = fuse("after", work.after)
+    after, others = chain_form("after", work.after)
     context.steps.append(
         Step(
             convolve_image(panels, step, after),

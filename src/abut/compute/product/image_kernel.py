@@ -9,25 +9,25 @@ from __future__ import annotations
 
 from abut.compute.product.kernel import TILE_HEIGHTS
 from abut.compute.product.tile import Panels, Sums, row_tiles
-from abut.compute.strips import Fused, Fusion, row_at, windows
-from abut.lang import F32, I32, INDEX, Builder, Host, Pointer, Value, kernel, minimum, select
+from abut.compute.strips import ChainForm, KernelChain, row_at, windows
+from abut.lang import F32, I32, INDEX, Builder, Cpu, Expr, Pointer, kernel, minimum, select
 
 
 @kernel
-def convolve_image(k: Builder, panels: Panels, step: int, after: Fusion) -> None:
+def convolve_image(k: Builder, panels: Panels, step: int, after: ChainForm) -> None:
     """The source is (image, y, plane, element), and `step` counts elements between outputs.
 
     The target and the weights are those of `convolve`. `offsets` has each term's place in scratch.
     """
-    host, target = Host(k), k.writes("target", after.result.stored)
-    epilogue, lines, lanes = Fused(k, "after", after, 4), host.scratch(F32), panels.lanes
+    cpu, target = Cpu(k), k.writes("target", after.result.stored)
+    epilogue, lines, lanes = KernelChain(k, "after", after, 4), cpu.scratch(F32), panels.lanes
     offsets, outputs, span = k.reads("offsets", I32), target.extent(4), k.size("span")
 
     for image, y, part, panel in k.tasks(4):
         left, first_output = part * span, panel * panels.width
         count, place = minimum(span, target.extent(2) - left), (image * k.grid(1) + y) * k.grid(2)
-        with k.when(host.memo()[0].differs(place + part)):
-            host.memo()[0] = place + part
+        with k.when(cpu.memo()[0].differs(place + part)):
+            cpu.memo()[0] = place + part
             _copy_lines(k, lines, image, y, left * step - k.size("padding"), lanes)
         weights = k.reads("weights").pointer + first_output * offsets.extent(0)
         for vectors, masked in panels.shapes(k, outputs - first_output):
@@ -46,9 +46,7 @@ def convolve_image(k: Builder, panels: Panels, step: int, after: Fusion) -> None
                             strip.store(find(target), leave(total.value, find))
 
 
-def _copy_lines(
-    k: Builder, lines: Pointer, image: Value, y: Value, left: Value, lanes: int
-) -> None:
+def _copy_lines(k: Builder, lines: Pointer, image: Expr, y: Expr, left: Expr, lanes: int) -> None:
     source, down, pitch = k.reads("source"), windows(k)[0], k.size("pitch")
     for row in k.range(down.size):
         source_y = y * down.stride + row * down.dilation - down.before
@@ -58,7 +56,7 @@ def _copy_lines(
             copy = lines + (row * source.extent(2) + plane) * pitch
             for offset in k.range(0, pitch, lanes):
                 start = left + offset
-                Host(k).prefetch(line + (start + source.stride(1) * down.stride), level=2)
+                Cpu(k).prefetch(line + (start + source.stride(1) * down.stride), level=2)
                 for is_inside in k.either((start >= 0) & (start + lanes <= length)):
                     places = k.iota(lanes) + start
                     mask = None if is_inside else (places >= 0) & (places < length)

@@ -10,9 +10,9 @@ import operator
 from typing import NamedTuple
 
 from abut.compute.product.tables import Tables
-from abut.compute.product.tile import MOST_ROWS, Lookahead, Panels, new_sums, row_tiles
-from abut.compute.strips import Fusion
-from abut.lang import F32, Builder, Host, Pointer, Value, kernel, select
+from abut.compute.product.tile import MOST_ROWS, Panels, WeightPrefetcher, new_sums, row_tiles
+from abut.compute.strips import ChainForm
+from abut.lang import F32, Builder, Cpu, Expr, Pointer, kernel, select
 
 TILE_HEIGHTS = 2
 
@@ -27,13 +27,18 @@ class Depth(NamedTuple):
 
 @kernel
 def convolve(
-    k: Builder, panels: Panels, depth: Depth, skips_padding: bool, before: Fusion, after: Fusion
+    k: Builder,
+    panels: Panels,
+    depth: Depth,
+    skips_padding: bool,
+    before: ChainForm,
+    after: ChainForm,
 ) -> None:
     """Views are (image, y, x, group, channel); weights are (group, panel, tap, channel, lane).
 
     `skips_padding` passes over a tap where a whole tile finds padding, as wide dilations often do.
     """
-    host, type, tables = Host(k), panels.type, Tables(k, before, after)
+    cpu, type, tables = Cpu(k), panels.type, Tables(k, before, after)
     source, taps = tables.source, tables.taps
     channels, outputs = source.extent(4), tables.target.extent(4)
 
@@ -46,13 +51,13 @@ def convolve(
             width, heights = vectors * panels.lanes, panels.heights(vectors, TILE_HEIGHTS)
             size = taps * channels * width
             turns = (count + (heights[0] - 1)) // heights[0] * taps * channels
-            lookahead = Lookahead(k, weights + size, size, turns)
+            lookahead = WeightPrefetcher(k, weights + size, size, turns)
             wide = _widen(k, weights, size, panels) if depth.widens_first else weights
             for first, height in row_tiles(k, count, heights):
                 sums = new_sums(k, height, vectors, panels)
                 for tap in k.range(taps):
                     table = tables.of_tap(tap) + first
-                    rows = [host.pointer(table[row], type) + group_start for row in range(height)]
+                    rows = [cpu.pointer(table[row], type) + group_start for row in range(height)]
                     tap_weights = wide + tap * channels * width
                     if depth.is_whole:
                         for plane in range(depth.unroll):
@@ -74,8 +79,8 @@ def convolve(
                 tables.write(sums, first, group, first_output, masked)
 
 
-def _widen(k: Builder, weights: Pointer, size: Value, panels: Panels) -> Pointer:
-    wide = Host(k).scratch(F32) + k.size("wide_start")
+def _widen(k: Builder, weights: Pointer, size: Expr, panels: Panels) -> Pointer:
+    wide = Cpu(k).scratch(F32) + k.size("wide_start")
     for offset in k.range(0, size, panels.lanes):
         wide.store(offset, weights.load(offset, panels.lanes).cast(F32))
     return wide

@@ -8,7 +8,8 @@ from dataclasses import replace
 from abut.compute.context import Context, access
 from abut.compute.dot.choice import choose_dot
 from abut.compute.dot.lowering import lower_in_words, without_gaps
-from abut.compute.map.lowering import lower_sweep
+from abut.compute.map.lowering import lower_map_reduce
+from abut.compute.product.as_map_reduce import lower_as_map_reduce
 from abut.compute.product.direct import is_few, lower_direct
 from abut.compute.product.fragment_lowering import operand_of
 from abut.compute.product.gpu_lowering import has_window, lower_tiled
@@ -18,12 +19,11 @@ from abut.compute.product.reshaping import (
     with_phases_as_channels,
     with_wide_groups,
 )
-from abut.compute.product.sweeping import lower_as_sweep
 from abut.compute.product.unpacked import try_unpacked
 from abut.compute.window.lowering import lower_depthwise
 from abut.compute.winograd import gpu_lowering as gpu_winograd
 from abut.compute.winograd.lowering import choose_method, lower_winograd
-from abut.ir.operations import Chain, Convolution, Sweep
+from abut.ir.operations import Chain, Convolution, MapReduce
 from abut.ir.sizes import always, mean
 from abut.ir.spec import FLOAT32
 from abut.ir.step import Method
@@ -45,7 +45,7 @@ def lower_convolution(context: Context, work: Convolution) -> None:
         return
     is_brief = is_from_data and mean(math.prod(work.target.shape[:3])) <= _FEW_ROWS
     if is_brief or not (is_float or (context.device.is_cpu and not is_depthwise)):
-        lower_as_sweep(context, work)
+        lower_as_map_reduce(context, work)
     elif not is_float:
         lower_direct(context, with_long_rows(replace(work, source=context.contiguous(work.source))))
     elif is_depthwise:
@@ -61,7 +61,7 @@ def _readable(context: Context, work: Convolution, can_stage: bool) -> Convoluti
     is_uniform = all(access(operand, 3).is_uniform for operand in work.before.operands)
     if work.before.formula.terms and not (can_stage and is_uniform):
         source = View.dense(work.source.shape, FLOAT32)
-        lower_sweep(context, Sweep(source=work.source, target=source, before=work.before))
+        lower_map_reduce(context, MapReduce(source=work.source, target=source, before=work.before))
         work = replace(work, source=source, before=Chain())
     if is_few(work.source.shape[4]) and all(stride >= 0 for stride in work.source.strides):
         return work

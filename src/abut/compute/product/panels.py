@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from abut.compute.context import Context
 from abut.compute.product.tile import Panels
-from abut.interop import pool
+from abut.interop import result_pool
 from abut.interop.store import release
 from abut.ir.move import Move
 from abut.ir.spec import Array, round_up
@@ -44,7 +44,7 @@ def packed(
     groups, *inner, _ = (weights if arrange is None else arrange(weights[..., :1])).shape
     rows, outputs = math.prod(inner), weights.shape[-1]
     dtype = weights.dtype if panels.stored is None else dtype_of(panels.stored)
-    result = pool.lasting_zeros((groups, rows * round_up(outputs, panels.lanes)), dtype)
+    result = result_pool.lasting_zeros((groups, rows * round_up(outputs, panels.lanes)), dtype)
     # A matrix mostly lies row by row, so that each panel would read all of its pages.
     by_rows = arrange is None and abs(weights.strides[-2]) > abs(weights.strides[-1])
     height = max(_PIECE_BYTES // weights[..., 0, :].nbytes, 1) if by_rows else max(*inner, 1)

@@ -12,17 +12,17 @@ import operator
 
 from abut.compute.product.tables import TABLE_SLACK, Tables
 from abut.compute.product.tile import LINE, Panels, Sums, tile_cycles
-from abut.compute.strips import Fused, Fusion, Strip
+from abut.compute.strips import ChainForm, KernelChain, Strip
 from abut.lang import (
     F32,
     INDEX,
     U64,
     Builder,
-    Host,
+    Cpu,
+    Expr,
+    KernelView,
     Pointer,
-    Tensor,
     Type,
-    Value,
     kernel,
     minimum,
     select,
@@ -42,7 +42,7 @@ def sparse_heights(vectors: int, registers: int) -> list[int]:
 
 
 @kernel
-def convolve_sparse(k: Builder, panels: Panels, before: Fusion, after: Fusion) -> None:
+def convolve_sparse(k: Builder, panels: Panels, before: ChainForm, after: ChainForm) -> None:
     """Views and weights are those of `convolve`. It takes one group, and a prologue or a window."""
     tables = Tables(k, before, after)
     channels, outputs = tables.source.extent(4), tables.target.extent(4)
@@ -63,9 +63,9 @@ class _Chunk:
         panels: Panels,
         vectors: int,
         masked: int,
-        first_output: Value,
-        tap: Value,
-        start: Value,
+        first_output: Expr,
+        tap: Expr,
+        start: Expr,
     ) -> None:
         k, channels, lanes = tables.k, tables.source.extent(4), panels.lanes
         self.k, self.tables, self.panels, self.vectors = k, tables, panels, vectors
@@ -81,11 +81,11 @@ class _Chunk:
         self.within = k.constant(-1, U64) >> (MASK_BITS - self.depth).cast(U64)
         starts = (start + offset for offset in range(0, panels.chunk, lanes))
         self.strips = [Strip.until(k, one, channels, lanes) for one in starts]
-        self.entries = list(map(Fused(k, "before", tables.before, 4).on, self.strips))
+        self.entries = list(map(KernelChain(k, "before", tables.before, 4).on, self.strips))
 
-    def add(self, count: Value) -> None:
+    def add(self, count: Expr) -> None:
         """Masks are made one turn early, so that a tile's branches resolve before its products."""
-        k, host, chunk = self.k, Host(self.k), self.panels.chunk
+        k, host, chunk = self.k, Cpu(self.k), self.panels.chunk
         heights = sparse_heights(self.vectors, self.panels.registers)
         low, tall = heights[0], heights[-1]
         staged, slot = k.local(F32, 2 * tall * chunk), k.variable(0)
@@ -112,34 +112,32 @@ class _Chunk:
                 else:
                     self.multiply_two(first, low, masks[0], masks[1], rows)
 
-    def mask(self, entry: Value, staged: Pointer) -> Value:
+    def mask(self, entry: Expr, staged: Pointer) -> Expr:
         """A bit for each channel that is not zero, as NaN is not. A prologue's results are kept."""
         tables, lanes, parts = self.tables, self.panels.lanes, []
-        pixel = Host(self.k).pointer(self.table[entry], tables.before.passing)
+        pixel = Cpu(self.k).pointer(self.table[entry], tables.before.passing)
         for number, (strip, enter) in enumerate(zip(self.strips, self.entries, strict=True)):
-            value = enter(strip.load(pixel), Tensor.at)
+            value = enter(strip.load(pixel), KernelView.at)
             if self.is_staged:
                 staged.store(number * lanes, value)
             parts.append(
                 value.differs(0.0).bitcast(Type("uint", lanes)).cast(U64) << number * lanes
             )
-        mask: Value = functools.reduce(operator.or_, parts)
+        mask: Expr = functools.reduce(operator.or_, parts)
         return mask & self.within if self.is_staged else mask
 
-    def prefetch(self, entry: Value, count: Value) -> None:
+    def prefetch(self, entry: Expr, count: Expr) -> None:
         """A pixel's channels. After the block's last pixel comes its first, in the next chunk."""
-        host, chunk, wraps = Host(self.k), self.panels.chunk, entry >= count
+        host, chunk, wraps = Cpu(self.k), self.panels.chunk, entry >= count
         address = self.table[select(wraps, entry - count, entry)]
         pixel = host.pointer(address, self.tables.before.passing)
         pixel += select(wraps, self.start + chunk, self.start)
         for offset in range(0, chunk, LINE * F32.itemsize // pixel.type.itemsize):
             host.prefetch(pixel + offset)
 
-    def multiply_two(
-        self, first: Value, low: int, upper: Value, lower: Value, rows: Pointer
-    ) -> None:
+    def multiply_two(self, first: Expr, low: int, upper: Expr, lower: Expr, rows: Pointer) -> None:
         """Two tiles share their weights, unless they would skip enough more apart."""
-        k, ones = self.k, Host(self.k).count_ones
+        k, ones = self.k, Cpu(self.k).count_ones
         apart = (ones(upper) + ones(lower)) * round(16 * tile_cycles(low, self.vectors))
         together = ones(upper | lower) * round(16 * tile_cycles(2 * low, self.vectors))
         for is_apart in k.either(apart < together):
@@ -150,8 +148,8 @@ class _Chunk:
             else:
                 self.multiply(first, 2 * low, upper | lower, rows)
 
-    def multiply(self, first: Value, height: int, mask: Value, staged: Pointer) -> None:
-        k, host, width = self.k, Host(self.k), self.width
+    def multiply(self, first: Expr, height: int, mask: Expr, staged: Pointer) -> None:
+        k, host, width = self.k, Cpu(self.k), self.width
         sums = Sums(k, height, self.vectors, self.panels.lanes)
         partial = host.scratch(F32) + (k.size("staged_start") + first * width)
         with k.when(~self.is_first):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from abut.compute.costs import cpu as costs
 from abut.compute.strips import Strip
-from abut.lang import F32, F64, Builder, Host, Pointer, Type, Value, Variable, fma
+from abut.lang import F32, F64, Builder, Cpu, Expr, Pointer, Type, Variable, fma
 
 MOST_ROWS = 12  # each row needs an address register
 LINE = 16  # floats in a cache line
@@ -42,7 +42,7 @@ class Panels(NamedTuple):
         tallest = min(tallest, self.most_rows)
         return sorted({-(-tallest * part // count) for part in range(1, count + 1)}, reverse=True)
 
-    def shapes(self, k: Builder, channels_left: Value) -> Iterator[tuple[int, int]]:
+    def shapes(self, k: Builder, channels_left: Expr) -> Iterator[tuple[int, int]]:
         """Records a block for each kind of panel, given its vectors and how many need a mask."""
         if not self.last_vectors:
             yield self.vectors, self.vectors
@@ -61,7 +61,7 @@ def tile_cycles(height: int, vectors: int) -> float:
     return max(products, loads, costs.PRODUCT_LATENCY) + (height + vectors) * costs.LOAD_CYCLES
 
 
-def row_tiles(k: Builder, count: Value, heights: Sequence[int]) -> Iterator[tuple[Value, int]]:
+def row_tiles(k: Builder, count: Expr, heights: Sequence[int]) -> Iterator[tuple[Expr, int]]:
     """Covers `count` rows with (first row, height), ending on the lowest height that suffices."""
     done = k.variable(0)
     for height, lower in zip(heights, [*heights[1:], 0], strict=True):
@@ -87,7 +87,7 @@ class Sums:
         for offset, total in self._places(pitch):
             target.store(offset, total.value)
 
-    def outlets(self, first: Value, stop: Value, masked: int) -> list[Strip]:
+    def outlets(self, first: Expr, stop: Expr, masked: int) -> list[Strip]:
         """Each vector's outputs, from `first`. The last `masked` of them may pass `stop`."""
         return [
             Strip(self.k, first + vector * self.lanes, self.lanes)
@@ -101,10 +101,10 @@ class Sums:
             for vector, total in enumerate(totals):
                 yield row * pitch + vector * self.lanes, total
 
-    def element(self, row: Pointer) -> Value:
+    def element(self, row: Pointer) -> Expr:
         return row[0].splat(self.lanes)
 
-    def add_run(self, rows: Sequence[Pointer], first: Value, count: int, weights: Pointer) -> None:
+    def add_run(self, rows: Sequence[Pointer], first: Expr, count: int, weights: Pointer) -> None:
         """`add`, for `count` neighbouring channels."""
         for extra in range(count):
             self.add(rows, first + extra, weights + extra * self.vectors * self.lanes)
@@ -112,7 +112,7 @@ class Sums:
     def finish(self) -> None:
         """Leaves one lane for each output."""
 
-    def add(self, rows: Sequence[Pointer], offset: Value | int, weights: Pointer) -> None:
+    def add(self, rows: Sequence[Pointer], offset: Expr | int, weights: Pointer) -> None:
         """Adds the element at `offset` in each row, times one row of the panel."""
         lanes, height = self.lanes, len(rows)
         weight = functools.cache(lambda n: weights.load(n * lanes, lanes).cast(self.type))
@@ -138,10 +138,10 @@ class PairedSums(Sums):
     def __init__(self, k: Builder, rows: int, panels: Panels) -> None:
         super().__init__(k, rows, panels.paired, panels.lanes)
 
-    def element(self, row: Pointer) -> Value:
+    def element(self, row: Pointer) -> Expr:
         return row.reinterpret(F64)[0].splat(self.lanes // 2).bitcast(F32)
 
-    def add_run(self, rows: Sequence[Pointer], first: Value, count: int, weights: Pointer) -> None:
+    def add_run(self, rows: Sequence[Pointer], first: Expr, count: int, weights: Pointer) -> None:
         assert count == 2
         self.add(rows, first, weights)
 
@@ -162,15 +162,15 @@ def new_sums(k: Builder, rows: int, vectors: int, panels: Panels) -> Sums:
     return Sums(k, rows, vectors, panels.lanes, panels.type)
 
 
-class Lookahead:
+class WeightPrefetcher:
     """Prefetches the `count` weights from `start`, evenly over `turns` calls of `advance`."""
 
-    def __init__(self, k: Builder, start: Pointer, count: Value, turns: Value) -> None:
-        self.host, self.start, self.pace = Host(k), start, (count << 8) // turns
+    def __init__(self, k: Builder, start: Pointer, count: Expr, turns: Expr) -> None:
+        self.cpu, self.start, self.pace = Cpu(k), start, (count << 8) // turns
         self.position = k.variable(0)  # like the pace, with eight bits of fraction
 
     def advance(self, lines: int = 1) -> None:
         step = LINE * F32.itemsize // self.start.type.itemsize
         for line in range(lines):
-            self.host.prefetch(self.start + (self.position.value >> 8) + line * step, level=2)
+            self.cpu.prefetch(self.start + (self.position.value >> 8) + line * step, level=2)
         self.position.value += self.pace

@@ -10,14 +10,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from abut.compute.context import Context, fuse, traffic
+from abut.compute.context import Context, chain_form, traffic
 from abut.compute.product.reshaping import with_long_rows
-from abut.compute.strips import Fused, Fusion, Strip, row_at, strips
+from abut.compute.strips import ChainForm, KernelChain, Strip, row_at, strips
 from abut.ir.operations import Convolution
 from abut.ir.sizes import all_always, is_multiple, mean, typical
 from abut.ir.spec import FLOAT32, ceil_divide
 from abut.ir.step import Step
-from abut.lang import F32, INDEX, Builder, Pointer, Value, fma, kernel, minimum
+from abut.lang import F32, INDEX, Builder, Expr, Pointer, fma, kernel, minimum
 
 _FEW_ROWS, _MANY_ROWS = 16, 64
 _SHORT_ROW = 128  # floats. Rows of the operand that lie closer are as good as packed
@@ -58,7 +58,7 @@ def try_unpacked(context: Context, work: Convolution) -> bool:
             most, typical(groups), ceil_divide(typical(outputs), lanes), device.threads
         )
         form = Form(lanes, height, vectors, not is_multiple(outputs, vectors * lanes))
-    source, (after, others) = context.contiguous(work.source), fuse("after", work.after)
+    source, (after, others) = context.contiguous(work.source), chain_form("after", work.after)
     context.steps.append(
         Step(
             multiply_unpacked(form, after),
@@ -81,10 +81,10 @@ def _vectors(most: int, groups: int, total: int, threads: int) -> int:
 
 
 @kernel
-def multiply_unpacked(k: Builder, form: Form, after: Fusion) -> None:
+def multiply_unpacked(k: Builder, form: Form, after: ChainForm) -> None:
     """Views are as for `convolve`, with one line of pixels. A task takes all the rows."""
     source, target = k.reads("source"), k.writes("target", after.result.stored)
-    epilogue, lanes, count = Fused(k, "after", after, 4), form.lanes, target.extent(2)
+    epilogue, lanes, count = KernelChain(k, "after", after, 4), form.lanes, target.extent(2)
     for group, panel in k.tasks(2):
         starts = [(panel * (form.vectors or 1) + n) * lanes for n in range(form.vectors or 1)]
         outlets = [Strip.until(k, start, target.extent(4), lanes) for start in starts]
@@ -107,7 +107,7 @@ def multiply_unpacked(k: Builder, form: Form, after: Fusion) -> None:
 
 def _along_outputs(
     k: Builder, rows: Sequence[Pointer], weights: Pointer, outlets: Sequence[Strip]
-) -> list[list[Value]]:
+) -> list[list[Expr]]:
     """For each strip, the sums of each row."""
     operand = k.reads("weights")
     sums = [[k.variable(0.0, F32.vector(strip.lanes)) for _ in rows] for strip in outlets]
@@ -122,9 +122,9 @@ def _along_outputs(
 
 
 def _along_depth(
-    k: Builder, form: Form, rows: Sequence[Pointer], weights: Pointer, first: Value
-) -> list[list[Value]]:
-    operand, lanes, quarters = k.reads("weights"), form.lanes, list[list[Value]]()
+    k: Builder, form: Form, rows: Sequence[Pointer], weights: Pointer, first: Expr
+) -> list[list[Expr]]:
+    operand, lanes, quarters = k.reads("weights"), form.lanes, list[list[Expr]]()
     for start in range(0, lanes, lanes // 4):
         columns = (minimum(first + start + n, operand.extent(4) - 1) for n in range(lanes // 4))
         lines = [weights + column * operand.stride(4) for column in columns]
@@ -139,7 +139,7 @@ def _along_depth(
     return [[_folded(parts) for parts in zip(*quarters, strict=True)]]
 
 
-def _folded(vectors: Sequence[Value]) -> Value:
+def _folded(vectors: Sequence[Expr]) -> Expr:
     """The vectors end to end, with so many neighbouring lanes added up that one vector is left."""
     if len(vectors) == 1:
         return vectors[0]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from abut.compute.map.functions import FUNCTIONS
 from abut.compute.map.lookup import Indexer, Indexing
 from abut.compute.strips import Strip, strips
-from abut.lang import INDEX, Builder, Type, Value, fma, kernel, maximum, minimum, select
+from abut.lang import INDEX, Builder, Expr, Type, fma, kernel, maximum, minimum, select
 
 _MOST_SAMPLES = 1 << 20  # along a side of a bin. Only a region far beyond any image has more
 
@@ -17,19 +17,17 @@ _MOST_SAMPLES = 1 << 20  # along a side of a bin. Only a region far beyond any i
 class _Side(NamedTuple):
     """The samples of one bin along one axis."""
 
-    first: Value  # the position of sample 0
-    step: Value
-    samples: Value
-    start: Value  # the samples from here
-    stop: Value  # up to here may be near enough to the image to count
+    first: Expr  # the position of sample 0
+    step: Expr
+    samples: Expr
+    start: Expr  # the samples from here
+    stop: Expr  # up to here may be near enough to the image to count
 
 
-def _side(
-    k: Builder, origin: Value, size: Value, bins: Value, number: Value, extent: Value
-) -> _Side:
-    def whole(x: Value, most: Value | int) -> Value:
+def _side(k: Builder, origin: Expr, size: Expr, bins: Expr, number: Expr, extent: Expr) -> _Side:
+    def whole(x: Expr, most: Expr | int) -> Expr:
         """NaN fails the comparison, so only numbers that an index can hold are converted."""
-        bound = most.cast(x.type) if isinstance(most, Value) else float(most)
+        bound = most.cast(x.type) if isinstance(most, Expr) else float(most)
         return select(x > 0.0, minimum(x, bound), 0.0).cast(INDEX)
 
     length, samples = size / bins.cast(size.type), k.size("samples")
@@ -42,7 +40,7 @@ def _side(
     return _Side(first, step, count, start, stop)
 
 
-def _cells(side: _Side, sample: Value, extent: Value) -> tuple[Value, list[tuple[Value, Value]]]:
+def _cells(side: _Side, sample: Expr, extent: Expr) -> tuple[Expr, list[tuple[Expr, Expr]]]:
     """Whether a sample counts, and the two cells that it lies between, each with its weight."""
     position = side.first + sample.cast(side.step.type) * side.step
     is_near = (position >= -1.0) & (position <= extent.cast(position.type))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abut.compute.context import Context, fuse, traffic
+from abut.compute.context import Context, chain_form, traffic
 from abut.compute.sampling.resample_kernel import resample
 from abut.ir.operations import Resample
 from abut.ir.sizes import always, is_multiple
@@ -23,7 +23,10 @@ def lower_resample(context: Context, work: Resample) -> None:
     arguments: dict[str, Argument] = {"source": source, "target": target, "span": span, "run": run}
     for axis, (cells, shares) in zip("yx", work.neighbours, strict=True):
         arguments |= {f"{axis}_cells": cells, f"{axis}_shares": shares}
-    (before, _), (after, _) = fuse("", work.before, passing=source.dtype), fuse("", work.after)
+    (before, _), (after, _) = (
+        chain_form("", work.before, passing=source.dtype),
+        chain_form("", work.after),
+    )
     kernel = resample(lanes, not is_multiple(channels, lanes), work.is_linear, before, after)
     grid = (images, height, ceil_divide(width, run), parts)
     context.steps.append(Step(kernel, grid, arguments, traffic(source, target, work.after)))

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from abut.compute.map.functions import evaluate
-from abut.compute.strips import Fusion, Strip, strips
-from abut.lang import I32, INDEX, Builder, Value, fma, kernel, minimum
+from abut.compute.strips import ChainForm, Strip, strips
+from abut.lang import I32, INDEX, Builder, Expr, fma, kernel, minimum
 
 
 @kernel
 def resample(
-    k: Builder, lanes: int, is_ragged: bool, is_linear: bool, before: Fusion, after: Fusion
+    k: Builder, lanes: int, is_ragged: bool, is_linear: bool, before: ChainForm, after: ChainForm
 ) -> None:
     """A task is a `run` of pixels in a row, and a `span` of their channels.
 
@@ -20,11 +20,11 @@ def resample(
     """
     source, target = k.reads("source", before.passing), k.writes("target", after.result.stored)
 
-    def neighbours(axis: str, position: Value) -> list[Value]:
+    def neighbours(axis: str, position: Expr) -> list[Expr]:
         cells = k.reads(f"{axis}_cells", I32).at(position)
         return [cells[side].cast(INDEX) for side in range(2 if is_linear else 1)]
 
-    def blender(axis: str, position: Value) -> Callable[..., Value]:
+    def blender(axis: str, position: Expr) -> Callable[..., Expr]:
         if not is_linear:
             return lambda only: only
         share = k.reads(f"{axis}_shares").pointer[position]

@@ -5,16 +5,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from abut.compute.strips import strips
-from abut.lang import F32, INDEX, Builder, Value, fma, kernel, maximum, minimum, select
+from abut.lang import F32, INDEX, Builder, Expr, fma, kernel, maximum, minimum, select
 
 
 class _Cell(NamedTuple):
-    place: Value  # always inside the image, so that it is safe to read
-    is_inside: Value  # or else what is read there counts as zero
-    share: Value
+    place: Expr  # always inside the image, so that it is safe to read
+    is_inside: Expr  # or else what is read there counts as zero
+    share: Expr
 
 
-def _cells(position: Value, extent: Value) -> list[_Cell]:
+def _cells(position: Expr, extent: Expr) -> list[_Cell]:
     """The two cells that a position lies between."""
     # NaN fails the comparison, so only numbers that an index can hold are converted.
     position = select(position > -2.0, minimum(position, extent.cast(F32)), -2.0)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 
-from abut.compute.strips import Access, Fused, Fusion, row_at, strips
-from abut.lang import I32, INDEX, Builder, Host, Value, kernel, maximum, minimum, select
+from abut.compute.strips import Access, ChainForm, KernelChain, row_at, strips
+from abut.lang import I32, INDEX, Builder, Cpu, Expr, kernel, maximum, minimum, select
 
 # Sizes are compared as their bits, which puts NaN above infinity and makes a ratio a difference.
 _OCTAVE, _INFINITY = 1 << 23, 0x7F80_0000
@@ -16,20 +16,20 @@ _PAST_THE_END = 1 << 40
 
 
 @kernel
-def screen(k: Builder, rank: int, lanes: int, spacing: str, before: Fusion) -> None:
+def screen(k: Builder, rank: int, lanes: int, spacing: str, before: ChainForm) -> None:
     """A task takes `rows` rows by `span` columns of the last two axes.
 
     A large value is harmless among others of its order, as in a 16-bit photograph. So the alarm is
     for a task in which few values come near the largest, beside those that lie far below it.
     """
     source, access = k.reads("source", before.passing), Access(before.passing, spacing)
-    prologue = Fused(k, "before", before, rank + 1)
+    prologue = KernelChain(k, "before", before, rank + 1)
     for *outer, band, part in k.tasks(rank + 2):
         top, start = band * k.size("rows"), part * k.size("span")
         bottom = minimum(top + k.size("rows"), source.extent(rank))
         stop = minimum(start + k.size("span"), source.extent(rank + 1))
 
-        def sizes() -> Iterator[tuple[Value, Value | None]]:
+        def sizes() -> Iterator[tuple[Expr, Expr | None]]:
             for row in k.range(top, bottom):
                 for strip in strips(k, start, stop, lanes, is_ragged=True):
                     value = strip.load_as(source.at(*outer, row), access, source, rank + 1)
@@ -46,7 +46,7 @@ def screen(k: Builder, rank: int, lanes: int, spacing: str, before: Fusion) -> N
                 is_far = size < peak - 7 * _OCTAVE
                 is_far = is_far if mask is None else is_far & mask
                 balance.value += select(is_far, -8, is_near.cast(I32))
-            with k.when((peak >= _INFINITY) | (balance.value.fold(Value.__add__) <= 0)):
+            with k.when((peak >= _INFINITY) | (balance.value.fold(Expr.__add__) <= 0)):
                 k.writes("alarm", I32).pointer[0] = 1
 
 
@@ -54,4 +54,4 @@ def screen(k: Builder, rank: int, lanes: int, spacing: str, before: Fusion) -> N
 def end_on_alarm(k: Builder) -> None:
     """For a CPU, whose scheduler skips as many steps as a kernel says."""
     is_quiet = k.reads("alarm", I32).pointer[0].equals(0)
-    Host(k).finish(select(is_quiet, 0, k.constant(_PAST_THE_END, INDEX)))
+    Cpu(k).finish(select(is_quiet, 0, k.constant(_PAST_THE_END, INDEX)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abut.compute.context import Context, access, fuse
+from abut.compute.context import Context, access, chain_form
 from abut.compute.map.axes import Axis, arrange, loop_axes
 from abut.compute.screen.kernel import end_on_alarm, screen
 from abut.ir.operations import Chain, Screen
@@ -17,7 +17,7 @@ def lower_screen(context: Context, work: Screen) -> None:
     axes = loop_axes(views, work.source.order())
     *outer, down, across = [Axis(1, (0,) * len(views))] * (2 - len(axes)) + axes
     source, *operands = arrange(views, [*outer, down, across])
-    before, inputs = fuse(
+    before, inputs = chain_form(
         "before", Chain(work.before.formula, tuple(operands)), len(outer) + 1, source.dtype
     )
     span = device.lanes * (_CPU_VECTORS if device.is_cpu else _GPU_VECTORS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abut.compute.strips import strips
-from abut.lang import F32, I64, INDEX, U8, Builder, Value, kernel, maximum, minimum, select
+from abut.lang import F32, I64, INDEX, U8, Builder, Expr, kernel, maximum, minimum, select
 
 
 @kernel
@@ -35,7 +35,7 @@ def suppress(k: Builder, lanes: int) -> None:
                 kept.value += 1
 
 
-def _overlap(one: list[Value], other: list[Value]) -> Value:
+def _overlap(one: list[Expr], other: list[Expr]) -> Expr:
     """Intersection over union."""
     height, width = (
         maximum(minimum(one[axis + 2], other[axis + 2]) - maximum(one[axis], other[axis]), 0.0)

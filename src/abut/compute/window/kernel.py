@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from abut.compute.map.functions import FUNCTIONS
 from abut.compute.map.kernel import neutral as neutral_of
-from abut.compute.strips import Fused, Fusion, row_at, strips, windows
-from abut.lang import F32, Builder, Tensor, Type, Value, fma, kernel, maximum, minimum
+from abut.compute.strips import ChainForm, KernelChain, row_at, strips, windows
+from abut.lang import F32, Builder, Expr, KernelView, Type, fma, kernel, maximum, minimum
 
 
 class Slide(NamedTuple):
@@ -29,16 +29,16 @@ class _Column(NamedTuple):
     """A column under a task's windows. One in the padding stands on the nearest that is not."""
 
     users: list[tuple[int, int]]
-    x: Value
-    offset: Value
-    keep: Value | None  # all ones, or zero in the padding
+    x: Expr
+    offset: Expr
+    keep: Expr | None  # all ones, or zero in the padding
 
 
 @kernel
-def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fusion) -> None:
+def slide_window(k: Builder, kind: str, slide: Slide, before: ChainForm, after: ChainForm) -> None:
     """`kind` is "maximum", "mean" or "weighted". Views are (image, y, x, channel)."""
     source, target = k.reads("source", before.passing), k.writes("target", after.result.stored)
-    prologue, epilogue = Fused(k, "before", before, 3), Fused(k, "after", after, 3)
+    prologue, epilogue = KernelChain(k, "before", before, 3), KernelChain(k, "after", after, 3)
     (height, y_stride, y_dilation, top_padding), (width, _, _, left_padding) = windows(k)
     type = before.result.type.vector(slide.lanes)
     neutral = k.constant(neutral_of("maximum" if kind == "maximum" else "add", type), type)
@@ -94,7 +94,7 @@ def slide_window(k: Builder, kind: str, slide: Slide, before: Fusion, after: Fus
 
 
 def _columns(
-    source: Tensor, slide: Slide, left: Value, is_inside: bool, type: Type
+    source: KernelView, slide: Slide, left: Expr, is_inside: bool, type: Type
 ) -> list[_Column]:
     users: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for output, tap in itertools.product(range(slide.outputs), range(slide.taps)):
@@ -111,7 +111,7 @@ def _columns(
     return columns
 
 
-def _kept(value: Value, keep: Value | None, neutral: Value) -> Value:
+def _kept(value: Expr, keep: Expr | None, neutral: Expr) -> Expr:
     """Masks by bits: a compiler would sink a comparison into the loops and make it a branch."""
     if keep is None:
         return value
@@ -121,12 +121,10 @@ def _kept(value: Value, keep: Value | None, neutral: Value) -> Value:
     )
 
 
-def _taps_within(
-    first: Value, count: Value, dilation: Value | int, low: Value, high: Value
-) -> Value:
+def _taps_within(first: Expr, count: Expr, dilation: Expr | int, low: Expr, high: Expr) -> Expr:
     """How many of `count` cells, `dilation` apart from `first`, lie from `low` up to `high`."""
 
-    def taps_below(limit: Value) -> Value:
+    def taps_below(limit: Expr) -> Expr:
         return minimum((maximum(limit - first, 0) + dilation - 1) // dilation, count)
 
     return taps_below(high) - taps_below(low)

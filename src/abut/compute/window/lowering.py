@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from abut.compute.context import Context, fuse, traffic
+from abut.compute.context import Context, chain_form, traffic
 from abut.compute.costs import cpu as costs
 from abut.compute.window.kernel import Slide, slide_window
 from abut.ir.operations import Chain, Compute, Convolution, Pool, Window
@@ -88,8 +88,8 @@ def _slide(
         not is_multiple(channels, lanes),
         is_cpu,
     )
-    before, inputs = fuse("before", work.before, passing=source.dtype)
-    after, others = fuse("after", work.after, passing=passing)
+    before, inputs = chain_form("before", work.before, passing=source.dtype)
+    after, others = chain_form("after", work.after, passing=passing)
     arguments |= {"source": source, "target": target, "y_window": down, "x_window": across}
     context.steps.append(
         Step(

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from abut.compute.context import Context, fuse, traffic
+from abut.compute.context import Context, chain_form, traffic
 from abut.compute.costs import gpu as costs
 from abut.compute.product.fragment_lowering import operand_of
 from abut.compute.product.fragment_tiles import least_cycles
 from abut.compute.product.gpu_lowering import lower_tiled
 from abut.compute.product.gpu_pixels import LANES
-from abut.compute.product.gpu_tiles import Product
+from abut.compute.product.gpu_tiles import ProductShape
 from abut.compute.product.reshaping import is_dilated
-from abut.compute.winograd.gpu_kernel import collect, spread
+from abut.compute.winograd.gpu_kernel import transform_inputs, transform_outputs
 from abut.compute.winograd.patches import (
     patches_per_image,
     possible_patches,
@@ -53,11 +53,11 @@ def _fits(work: Convolution, patch: Patch, device: Target) -> bool:
 
 def _cycles(work: Convolution, patch: Patch | None, device: Target, operand: DType | None) -> float:
     if patch is None:
-        product = Product.of(work, True, operand.itemsize if operand else 4)
+        product = ProductShape.of(work, True, operand.itemsize if operand else 4)
         return least_cycles(product, device, operand)
     channels, outputs = work.weights.shape[3:]
     terms, exact = round_up(channels, LANES), FLOAT32 if "fast TF32" in device.features else None
-    product = Product(patch.points, _count(work, patch), outputs, terms, False, channels)
+    product = ProductShape(patch.points, _count(work, patch), outputs, terms, False, channels)
     # The weights are a few times their usual size, so fetching them can take longest.
     moved = 4 * patch.points * (product.pixels * (channels + outputs) + terms * outputs)
     fetching = moved / device.threads / 1000 * costs.TRANSFORM.kilobytes
@@ -79,7 +79,7 @@ def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:
     weights = context.pack(
         work.weights, patch, lambda values: transformed(values, patch)[0, :, None, None]
     )
-    before, operands = fuse("before", work.before.map(without_group), passing=source.dtype)
+    before, operands = chain_form("before", work.before.map(without_group), passing=source.dtype)
     padding = (work.windows[0].before, work.windows[1].before)
     arguments: dict[str, Argument] = {
         "source": source,
@@ -89,7 +89,7 @@ def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:
     }
     grid = (*patches, source.shape[3])
     context.steps.append(
-        Step(spread(patch, before), grid, arguments, source.nbytes + inputs.nbytes)
+        Step(transform_inputs(patch, before), grid, arguments, source.nbytes + inputs.nbytes)
     )
 
     rows, results = (
@@ -103,7 +103,7 @@ def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:
     lower_tiled(exact, product, False, operand_of(exact, product))
     context.steps[-1].flops = 2 * target.size * patch.taps * source.shape[3]  # as if direct
 
-    after, others = fuse("after", work.after.map(without_group))
+    after, others = chain_form("after", work.after.map(without_group))
     arguments = {"points": products, "target": target, **others}
     if context.alarm is not None:
         plain = context.pack(work.weights, "plain", lambda values: values[0])
@@ -111,7 +111,7 @@ def lower_winograd(context: Context, work: Convolution, patch: Patch) -> None:
         arguments |= {"padding": padding, **operands}
     # A thread writes whole words, since WGSL needs atomics for less.
     lanes = 4 // target.dtype.itemsize if is_multiple(target.shape[3], 2) else 1
-    kernel = collect(patch, lanes, after, None if context.alarm is None else before)
+    kernel = transform_outputs(patch, lanes, after, None if context.alarm is None else before)
     grid, moved = (*patches, target.shape[3] // lanes), traffic(products, target, work.after)
     context.steps.append(Step(kernel, grid, arguments, moved))
 

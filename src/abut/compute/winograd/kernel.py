@@ -9,18 +9,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from abut.compute.product.tile import LINE, Lookahead, Panels, new_sums, row_tiles
-from abut.compute.strips import Fusion, strips
+from abut.compute.product.tile import LINE, Panels, WeightPrefetcher, new_sums, row_tiles
+from abut.compute.strips import ChainForm, strips
 from abut.compute.winograd.toom_cook import Patch
 from abut.compute.winograd.transforms import (
-    Foresight,
+    PatchPrefetcher,
     Task,
-    collect_outputs,
     corners,
-    spread_inputs,
-    spread_weights,
+    transform_inputs,
+    transform_outputs,
+    transform_weights,
 )
-from abut.lang import F32, Builder, Host, Pointer, Value, kernel, minimum
+from abut.lang import F32, Builder, Cpu, Expr, Pointer, kernel, minimum
 
 TILE_HEIGHTS = 3
 UNROLL = 2  # input channels are padded to a multiple of this
@@ -36,19 +36,19 @@ class Method(NamedTuple):
 
 @kernel
 def winograd(
-    k: Builder, method: Method, panels: Panels, is_ragged: bool, before: Fusion, after: Fusion
+    k: Builder, method: Method, panels: Panels, is_ragged: bool, before: ChainForm, after: ChainForm
 ) -> None:
     """Views are (image, y, x, channel).
 
     A group's weights are (panel, point, channel, lane), or if raw (panel, channel, tap, lane).
-    In scratch, `spread` is (point, vector of channels, patch, lane) and `products` is
+    In scratch, `inputs` is (point, vector of channels, patch, lane) and `products` is
     (point, patch, panel's lane).
     """
-    host, patch, lanes, block = Host(k), method.patch, panels.lanes, k.size("block")
-    spread_pitch, _, product_pitch = k.sizes("pitches", 3)
-    spread = host.scratch(F32)
-    products = spread + spread_pitch * patch.points
-    scratch = _Scratch(spread, products, products + product_pitch * patch.points)
+    cpu, patch, lanes, block = Cpu(k), method.patch, panels.lanes, k.size("block")
+    input_pitch, _, product_pitch = k.sizes("pitches", 3)
+    inputs = cpu.scratch(F32)
+    products = inputs + input_pitch * patch.points
+    scratch = _Scratch(inputs, products, products + product_pitch * patch.points)
     channels, outputs = k.sizes("group_channels", 2)
 
     for index, group, panel in k.tasks(3):
@@ -60,14 +60,14 @@ def winograd(
             (group * channels, (group + 1) * channels),
             (first_output, first_output + minimum(panels.width, outputs - before_panel)),
         )
-        with k.when(host.memo()[0].differs(index * k.grid(1) + group)):
-            host.memo()[0] = index * k.grid(1) + group
+        with k.when(cpu.memo()[0].differs(index * k.grid(1) + group)):
+            cpu.memo()[0] = index * k.grid(1) + group
             for number, corner in corners(k, patch, first, task.size):
-                spread_inputs(
-                    k, patch, lanes, is_ragged, before, corner, task.inputs, spread + number * lanes
+                transform_inputs(
+                    k, patch, lanes, is_ragged, before, corner, task.inputs, inputs + number * lanes
                 )
 
-        foresight = Foresight(
+        prefetcher = PatchPrefetcher(
             k, patch, panels.width, task, before, after, (panel + 1).equals(k.grid(2))
         )
         planes = patch.taps if method.transforms_weights else patch.points
@@ -76,16 +76,16 @@ def winograd(
         for vectors, _ in panels._replace(is_ragged=False).shapes(
             k, outputs - before_panel + (lanes - 1)
         ):
-            _multiply(k, method, panels, vectors, weights, task.size, scratch, foresight)
+            _multiply(k, method, panels, vectors, weights, task.size, scratch, prefetcher)
 
         for number, corner in corners(k, patch, first, task.size):
             results = products + (number * panels.width - first_output)
             for strip in strips(k, *task.outputs, lanes, panels.is_ragged):
-                collect_outputs(k, patch, after, corner, strip, results)
+                transform_outputs(k, patch, after, corner, strip, results)
 
 
 class _Scratch(NamedTuple):
-    spread: Pointer
+    inputs: Pointer
     products: Pointer
     weights: Pointer  # a chunk of them, transformed
 
@@ -96,13 +96,13 @@ def _multiply(
     panels: Panels,
     vectors: int,
     weights: Pointer,
-    count: Value,
+    count: Expr,
     scratch: _Scratch,
-    foresight: Foresight,
+    prefetcher: PatchPrefetcher,
 ) -> None:
-    """For each point, `count` rows of spread inputs times a panel that is `vectors` wide."""
+    """For each point, `count` rows of transformed inputs times a panel that is `vectors` wide."""
     patch, depth, lanes, width = method.patch, k.size("depth"), panels.lanes, vectors * panels.lanes
-    spread_pitch, vector_pitch, product_pitch = k.sizes("pitches", 3)
+    input_pitch, vector_pitch, product_pitch = k.sizes("pitches", 3)
     heights = panels.heights(vectors, TILE_HEIGHTS)
     tiles = (count + (heights[0] - 1)) // heights[0]
     chunk = k.constant(CHUNK, depth.type) if method.transforms_weights else depth
@@ -115,29 +115,31 @@ def _multiply(
             for channel in k.range(channels):
                 for lane in k.range(0, width, lanes):
                     taps = weights + ((first + channel) * size + lane)
-                    spread_weights(
+                    transform_weights(
                         patch, taps, lanes, width, planes + (channel * width + lane), pitch
                     )
             following = weights + (first + channels) * size
-            lookahead = Lookahead(k, following, chunk * size, tiles * channels * patch.points)
+            lookahead = WeightPrefetcher(
+                k, following, chunk * size, tiles * channels * patch.points
+            )
         else:
             planes, pitch = weights, depth * width
-            lookahead = Lookahead(k, planes + pitch, pitch, tiles * depth)
+            lookahead = WeightPrefetcher(k, planes + pitch, pitch, tiles * depth)
 
         for point in k.range(patch.points):
             for first_row, height in row_tiles(k, count, heights):
                 sums = new_sums(k, height, vectors, panels)
                 results = scratch.products + (point * product_pitch + first_row * panels.width)
                 with k.when(first + channels >= depth):
-                    foresight.prefetch(point, first_row, height)
+                    prefetcher.prefetch(point, first_row, height)
                 if method.transforms_weights:
                     with k.when(first > 0):
                         sums.load(results, panels.width)
                 cells = k.variable(
-                    point * spread_pitch + first // lanes * vector_pitch + first_row * lanes
+                    point * input_pitch + first // lanes * vector_pitch + first_row * lanes
                 )
                 for start in k.range(0, channels, lanes):
-                    rows = [scratch.spread + cells.value + row * lanes for row in range(height)]
+                    rows = [scratch.inputs + cells.value + row * lanes for row in range(height)]
                     vector_weights = planes + (point * pitch + start * width)
                     for pair in k.range(0, minimum(channels - start, lanes), UNROLL):
                         sums.add_run(rows, pair, UNROLL, vector_weights + pair * width)

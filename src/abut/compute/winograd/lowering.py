@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable
 
 import numpy as np
 
-from abut.compute.context import Context, fuse, traffic, zeros
+from abut.compute.context import Context, chain_form, traffic, zeros
 from abut.compute.costs import cpu as costs
 from abut.compute.product.direct import sparse_speed
 from abut.compute.product.panels import Paneled, held_panels, packed
@@ -135,9 +135,9 @@ def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
 
     rows = block + MOST_ROWS
     planes = (rows * round_up(channels, lanes), rows * panels.width, CHUNK * panels.width)
-    spread_pitch, product_pitch, weight_pitch = map(odd_lines, planes)
-    before, inputs = fuse("before", work.before.map(without_group), passing=source.dtype)
-    after, others = fuse("after", work.after.map(without_group))
+    input_pitch, product_pitch, weight_pitch = map(odd_lines, planes)
+    before, inputs = chain_form("before", work.before.map(without_group), passing=source.dtype)
+    after, others = chain_form("after", work.after.map(without_group))
     context.steps.append(
         Step(
             winograd(method, panels, channels % lanes > 0, before, after),
@@ -155,14 +155,14 @@ def lower_winograd(context: Context, work: Convolution, method: Method) -> None:
                 "depth": round_up(channels, UNROLL),
                 "group_channels": (channels, outputs),
                 "dilations": (work.windows[0].dilation, work.windows[1].dilation),
-                "pitches": (spread_pitch, block * lanes, product_pitch),
+                "pitches": (input_pitch, block * lanes, product_pitch),
                 **inputs,
                 **others,
             },
             traffic=traffic(source, target, work.after) + weights.nbytes,
             flops=2 * target.size * height * width * channels,
             scratch=patch.points
-            * (spread_pitch + product_pitch + weight_pitch * method.transforms_weights)
+            * (input_pitch + product_pitch + weight_pitch * method.transforms_weights)
             * 4,
         )
     )

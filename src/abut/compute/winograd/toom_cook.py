@@ -14,7 +14,7 @@ import numpy as np
 from numpy.polynomial import polynomial
 
 from abut.ir.spec import Array
-from abut.lang import Value, fma
+from abut.lang import Expr, fma
 
 # By the number of products. Points that come with their reciprocals round least.
 _POINTS = {
@@ -43,7 +43,7 @@ class Transform(NamedTuple):
         finite = polynomial.polyvander(points, self.size - 1) / slopes[:, None]
         return np.vstack([finite, np.eye(self.size)[-1]])
 
-    def weigh(self, taps: Sequence[Value]) -> list[Value]:
+    def of_weights(self, taps: Sequence[Expr]) -> list[Expr]:
         """`weight_matrix`, applied inside a kernel."""
         if self.size == 1:
             return list(taps)
@@ -55,7 +55,7 @@ class Transform(NamedTuple):
             results += [_combine((sign * row[1], 1), (odd, even)) for sign in (1, -1)]
         return [*results, taps[-1]]
 
-    def spread(self, cells: Sequence[Value]) -> list[Value]:
+    def of_inputs(self, cells: Sequence[Expr]) -> list[Expr]:
         """From `products` input cells to the values that multiply the transformed weights."""
         if self.size == 1:
             return list(cells)
@@ -69,7 +69,7 @@ class Transform(NamedTuple):
             results += [_combine((point, 1), (odd, even)), _combine((-point, 1), (odd, even))]
         return [*results, _combine(every, cells[1::2])]
 
-    def collect(self, products: Sequence[Value]) -> list[Value]:
+    def of_outputs(self, products: Sequence[Expr]) -> list[Expr]:
         """From the products to `outputs` results."""
         if self.size == 1:
             return list(products)
@@ -97,10 +97,10 @@ class Patch(NamedTuple):
 
     def apply(
         self,
-        transform: Callable[[Transform, Sequence[Value]], list[Value]],
-        cell: Callable[[int], Value],
+        transform: Callable[[Transform, Sequence[Expr]], list[Expr]],
+        cell: Callable[[int], Expr],
         shape: tuple[int, int] | None = None,
-    ) -> Iterator[list[Value]]:
+    ) -> Iterator[list[Expr]]:
         """Transforms the columns of the patch's points, or of `shape`, and then the rows."""
         height, width = shape or (self.down.products, self.across.products)
         columns = [
@@ -111,7 +111,7 @@ class Patch(NamedTuple):
             yield transform(self.across, row)
 
 
-def _combine(factors: Sequence[float] | Array, values: Sequence[Value]) -> Value:
+def _combine(factors: Sequence[float] | Array, values: Sequence[Expr]) -> Expr:
     """The sum of products, begun with a factor of 1 if there is one, which needs no product."""
     terms = zip((round(float(factor), 12) for factor in factors), values, strict=True)
     (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)

@@ -30,7 +30,7 @@ from abut.passes.stages import known_inputs
 OPSET, _IR_VERSION = 21, 10
 _LARGEST_INLINE = 1024  # larger constants are checked by their shapes alone
 
-Axis: TypeAlias = int | str
+DraftAxis: TypeAlias = int | str
 Input: TypeAlias = "Tensor | ArrayLike"
 
 
@@ -204,7 +204,7 @@ class Draft:
             tensors[position] = self.constant(array, array.dtype)
         return tensors
 
-    def _axis(self, axis: Axis, rank: int) -> int:
+    def _axis(self, axis: DraftAxis, rank: int) -> int:
         if not isinstance(axis, int | np.integer):
             raise ArgumentError(f"axis is {axis!r}; expected a whole number or an axis's name")
         return normalize_axis(axis, rank)

@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import helper
 
-from abut.frontends.builder.draft import Axis, Draft, Input, Tensor
+from abut.frontends.builder.draft import Draft, DraftAxis, Input, Tensor
 from abut.frontends.builder.mosaic import Piece, tiled
 from abut.ir import joining
 from abut.ir.dtypes import DType
 from abut.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from abut.ir.spec import FLOAT32, Quant, Shape
-from abut.joins.quantized import quantised_output
+from abut.joins.quantized import quantized_output
 from abut.joins.request import stored_fill
 from abut.operators.scope import channels_last
 
-Sizes: TypeAlias = int | Sequence[int]
+Extents: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int] | str
 
 
@@ -42,9 +42,9 @@ class Graph(Draft):
         weights: Input,
         bias: Input | None = None,
         *,
-        stride: Sizes = 1,
+        stride: Extents = 1,
         padding: Padding = 0,
-        dilation: Sizes = 1,
+        dilation: Extents = 1,
         groups: int = 1,
         name: str | None = None,
     ) -> Tensor:
@@ -61,7 +61,7 @@ class Graph(Draft):
         weights: Input,
         bias: Input | None = None,
         *,
-        stride: Sizes = 1,
+        stride: Extents = 1,
         padding: Padding = 0,
         groups: int = 1,
         name: str | None = None,
@@ -71,13 +71,13 @@ class Graph(Draft):
         return self._on_image("ConvTranspose", x, weights, bias, name=name, group=groups, **window)
 
     def max_pool(
-        self, x: Tensor, size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0
+        self, x: Tensor, size: Extents, *, stride: Extents | None = None, padding: Padding = 0
     ) -> Tensor:
         window = _window(x, size if stride is None else stride, padding)
         return self._on_image("MaxPool", x, kernel_shape=_per_axis(x, size), **window)
 
     def average_pool(
-        self, x: Tensor, size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0
+        self, x: Tensor, size: Extents, *, stride: Extents | None = None, padding: Padding = 0
     ) -> Tensor:
         """Padding does not count towards a mean."""
         window = _window(x, size if stride is None else stride, padding)
@@ -115,7 +115,7 @@ class Graph(Draft):
     def clip(self, x: Tensor, low: float | None, high: float | None) -> Tensor:
         return self.op("Clip", x, low, high)
 
-    def softmax(self, x: Tensor, axis: Axis = -1) -> Tensor:
+    def softmax(self, x: Tensor, axis: DraftAxis = -1) -> Tensor:
         return self.op("Softmax", x, axis=self._axis(axis, len(x.shape)))
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -133,11 +133,11 @@ class Graph(Draft):
 
     def dequantize(self, x: Tensor) -> Tensor:
         if x.spec.quant is None:
-            raise DTypeError(f"{x.name!r} is not quantised")
+            raise DTypeError(f"{x.name!r} is not quantized")
         return self.op("DequantizeLinear", x, *_parameters(x.spec.quant, x.spec.dtype))
 
     def split(
-        self, x: Tensor, sizes: Sizes, axis: Axis = "channels", *, name: str | None = None
+        self, x: Tensor, sizes: Extents, axis: DraftAxis = "channels", *, name: str | None = None
     ) -> list[Tensor]:
         """Into a number of equal parts, or into parts of the given sizes."""
         axis = self._axis(axis, len(x.shape))
@@ -154,7 +154,7 @@ class Graph(Draft):
     def concat(
         self,
         parts: Sequence[Input],
-        axis: Axis = "channels",
+        axis: DraftAxis = "channels",
         *,
         pad: str | None = None,
         fill: float = 0,
@@ -178,7 +178,7 @@ class Graph(Draft):
 
     concatenate = concat
 
-    def stack(self, parts: Sequence[Input], axis: Axis = 0, **options: Any) -> Tensor:
+    def stack(self, parts: Sequence[Input], axis: DraftAxis = 0, **options: Any) -> Tensor:
         """`axis` is one of the result's. Takes the options of `concat`."""
         tensors = list(map(self.tensor, parts))
         shapes = joining.shape_table([x.shape for x in tensors])
@@ -230,7 +230,7 @@ class Graph(Draft):
             before = spare / 2 if pad == "center" else spare * 0
             yield self.op("Concat", before, spare - before, axis=0)
 
-    def _axis(self, axis: Axis, rank: int) -> int:
+    def _axis(self, axis: DraftAxis, rank: int) -> int:
         if isinstance(axis, str):
             names = ["batch", "height", "width"]
             names.insert(1 if self.layout == "NCHW" else 3, "channels")
@@ -252,13 +252,13 @@ class Graph(Draft):
     def _alike(
         self, parts: Sequence[Input], dtype: DTypeLike | None, quant: Quant | None
     ) -> list[Tensor]:
-        """The parts of a join, in the result's type and quantisation."""
+        """The parts of a join, in the result's type and quantization."""
         tensors = list(map(self.tensor, parts))
         joining.shape_table([x.shape for x in tensors])
         stored = None if dtype is None else np.dtype(dtype)
         if quant is not None or any(x.spec.quant for x in tensors):
             inputs = [(x.spec.dtype, x.spec.quant) for x in tensors]
-            stored, quant = quantised_output(inputs, stored, quant)
+            stored, quant = quantized_output(inputs, stored, quant)
         return tensors if stored is None else [self._converted(x, stored, quant) for x in tensors]
 
     def _converted(self, x: Tensor, dtype: DType, quant: Quant | None) -> Tensor:
@@ -288,7 +288,7 @@ def _per_axis(x: Tensor, sizes: float | Sequence[float]) -> list[Any]:
     return list(sizes) if isinstance(sizes, Sequence) else [sizes] * (len(x.shape) - 2)
 
 
-def _window(x: Tensor, stride: Sizes, padding: Padding) -> dict[str, Any]:
+def _window(x: Tensor, stride: Extents, padding: Padding) -> dict[str, Any]:
     if isinstance(padding, str):
         if padding != "same":
             raise ArgumentError(f"padding is {padding!r}; expected 'same' or numbers")

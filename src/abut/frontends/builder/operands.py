@@ -1,4 +1,4 @@
-"""What a `Graph` makes of an operator's inputs: the types of bare numbers, and quantisation."""
+"""What a `Graph` makes of an operator's inputs: the types of bare numbers, and quantization."""
 
 from __future__ import annotations
 
@@ -55,15 +55,15 @@ def result_quant(
     schema: OpSchema, specs: Sequence[Spec | None], attributes: Mapping[str, Any]
 ) -> Quant | None:
     """That of the first output, or of every part of a Split. Refuses what would misread a value."""
-    quantised = [position for position, spec in enumerate(specs) if spec and spec.quant]
-    if not quantised or schema.name in _TAKE_STORED:
+    quantized = [position for position, spec in enumerate(specs) if spec and spec.quant]
+    if not quantized or schema.name in _TAKE_STORED:
         return None
     kinds = constraints(schema.inputs, len(specs))
-    if schema.name not in _KEEP_QUANT or any(kinds[one] != kinds[0] for one in quantised):
-        raise DTypeError(f"input {quantised[0]} is quantised; expected plain values: dequantize it")
+    if schema.name not in _KEEP_QUANT or any(kinds[one] != kinds[0] for one in quantized):
+        raise DTypeError(f"input {quantized[0]} is quantized; expected plain values: dequantize it")
     quants = [x.quant for x, kind in zip(specs, kinds, strict=True) if x and kind == kinds[0]]
     if schema.name == "Pad" and attributes.get("mode", "constant") == "constant" and not quants[1:]:
-        raise DTypeError("input 0 is quantised; expected a value to pad with that is quantised too")
+        raise DTypeError("input 0 is quantized; expected a value to pad with that is quantized too")
     if len(set(quants)) > 1:
-        raise DTypeError(f"the inputs are quantised as {quants}; expected all alike")
+        raise DTypeError(f"the inputs are quantized as {quants}; expected all alike")
     return quants[0]

@@ -15,7 +15,7 @@ from abut.ir.errors import ModelError, ShapeError, UnsupportedError
 from abut.ir.formula import Formula, Symbol
 from abut.ir.network import Engine, Network, Node, Value
 from abut.ir.spec import BYTES, FLOAT32
-from abut.operators import OPERATORS, hosting
+from abut.operators import OPERATORS, numpy_calls
 from abut.operators.application import SHAPE_READERS, folded_node
 from abut.operators.limits import MOST_NESTING, check_memory
 from abut.operators.quantization import WIDENINGS
@@ -122,11 +122,14 @@ class Assembler:
         values = node.reads() + node.writes()
         if operator.kind is Kind.HOST:
             self.add_host(
-                node, functools.partial(hosting.call, replace(node)), Engine.NUMPY, operator.folds
+                node,
+                functools.partial(numpy_calls.call, replace(node)),
+                Engine.NUMPY,
+                operator.folds,
             )
         elif not node.bodies and not all(value.is_numeric for value in values):
             self.add_host(
-                node, functools.partial(hosting.move_strings, replace(node)), Engine.NUMPY
+                node, functools.partial(numpy_calls.move_strings, replace(node)), Engine.NUMPY
             )
         else:
             parts = [part for body in node.bodies for part in body.nodes]

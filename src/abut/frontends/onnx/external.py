@@ -11,7 +11,7 @@ from typing import IO, TypeAlias
 import onnx
 
 from abut.frontends.onnx.schemas import stored_bytes
-from abut.frontends.onnx.wire import Span
+from abut.frontends.onnx.wire import FileRange
 from abut.ir.errors import ModelError
 
 ExternalData: TypeAlias = str | os.PathLike[str] | Mapping[str, bytes] | None
@@ -33,7 +33,7 @@ class WeightFiles:
         if self._opened:
             self._opened.popitem()[1].close()
 
-    def span_of(self, tensor: onnx.TensorProto) -> Span:
+    def span_of(self, tensor: onnx.TensorProto) -> FileRange:
         """It can be read until the next call."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
@@ -51,7 +51,7 @@ class WeightFiles:
             raise ModelError(f"cannot read {what}: {getattr(error, 'strerror', error)}") from error
         if left < length:
             raise ModelError(f"{what} has {left} bytes from offset {offset}; expected {length}")
-        return Span(self._opened[location], offset if length else 0, length, what)
+        return FileRange(self._opened[location], offset if length else 0, length, what)
 
     def _open(self, location: str) -> IO[bytes]:
         if self._contents is not None:

@@ -1,4 +1,4 @@
-"""Operators on quantised tensors. They are written out, for `passes/quantization` to read."""
+"""Operators on quantized tensors. They are written out, for `passes/quantization` to read."""
 
 from __future__ import annotations
 
@@ -228,7 +228,7 @@ def dynamic_product(w: Writer, a: Value, b: Value, b_scale: Value, *others: Valu
 
 @rewrite("DynamicQuantizeLSTM", domain=MICROSOFT)
 def dynamic_lstm(w: Writer, *inputs: Value | None, **attributes: Any) -> Results:
-    """Only its weights are quantised here, since each step would have to find its own scale."""
+    """Only its weights are quantized here, since each step would have to find its own scale."""
     if len(inputs) != 12:
         raise ModelError("expected an LSTM's inputs, then a scale and a zero point for two weights")
 

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from abut.frontends.onnx.external import ExternalData, WeightFiles
 from abut.frontends.onnx.schemas import array_of, dense, plain_dtype
-from abut.frontends.onnx.wire import Span, outline
+from abut.frontends.onnx.wire import FileRange, outline
 from abut.interop.store import LEAST_BYTES, Store
 from abut.ir.errors import DTypeError, ModelError
 from abut.ir.spec import Array
@@ -38,7 +38,7 @@ def read_model(source: Source, external_data: ExternalData = None) -> Content:
         path, what = Path(source), repr(os.fspath(source))
     with contextlib.ExitStack() as stack:
         if isinstance(source, onnx.ModelProto):
-            model, spans = copy.deepcopy(source), dict[bytes, Span]()
+            model, spans = copy.deepcopy(source), dict[bytes, FileRange]()
         else:
             model, spans = _parsed(stack.enter_context(_opened(source, what)), what)
         names = _checked_names(model, what)
@@ -62,10 +62,10 @@ def _opened(source: Source, what: str) -> IO[bytes]:
         raise ModelError(f"cannot read {what}: {error.strerror}") from error
 
 
-def _parsed(file: IO[bytes], what: str) -> tuple[onnx.ModelProto, dict[bytes, Span]]:
+def _parsed(file: IO[bytes], what: str) -> tuple[onnx.ModelProto, dict[bytes, FileRange]]:
     check_memory(size := file.seek(0, os.SEEK_END), what)
     try:
-        message, spans = outline(Span(file, 0, size, what))
+        message, spans = outline(FileRange(file, 0, size, what))
         return onnx.ModelProto.FromString(message), spans
     except DecodeError as error:
         raise ModelError(f"{what} is not ONNX, is cut short, or nests too deeply") from error
@@ -86,7 +86,7 @@ class _Weights:
     """Takes tensors from wherever their bytes lie: in the message, in its file or in another."""
 
     def __init__(
-        self, names: set[object], spans: dict[bytes, Span], files: WeightFiles, store: Store
+        self, names: set[object], spans: dict[bytes, FileRange], files: WeightFiles, store: Store
     ) -> None:
         self._names, self._spans, self._files, self._store = names, spans, files, store
         self._taken: dict[str, Array] = {}
@@ -138,7 +138,7 @@ class _Weights:
         self._taken[name] = self._array(tensor)
         return name
 
-    def _span(self, tensor: onnx.TensorProto) -> Span | None:
+    def _span(self, tensor: onnx.TensorProto) -> FileRange | None:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             check_memory((span := self._files.span_of(tensor)).length, span.what)
             return span
@@ -152,7 +152,7 @@ class _Weights:
         return self._store.keep(array_of(tensor))
 
 
-def _inline(tensor: onnx.TensorProto, span: Span | None) -> None:
+def _inline(tensor: onnx.TensorProto, span: FileRange | None) -> None:
     if span is not None:
         tensor.raw_data, tensor.data_location = span.read(), onnx.TensorProto.DEFAULT
         tensor.ClearField("external_data")

@@ -13,7 +13,7 @@ from abut.ir.errors import ModelError, UnsupportedError
 from abut.ir.formula import Formula
 from abut.ir.network import Node, Value
 from abut.ir.spec import FLOAT32, FLOAT64
-from abut.operators import OPERATORS, host
+from abut.operators import OPERATORS, in_numpy
 
 # What older opsets give as attributes, in the order in which newer ones take it as inputs.
 _FORMER_ATTRIBUTES = {
@@ -64,7 +64,7 @@ def upgrade(assembler: Assembler, node: Node, opset: int) -> None:
     keywords = OPERATORS[node.op].keywords
     if "random" in keywords:
         seed = node.attributes.pop("seed", None)
-        node.attributes["random"] = host.generator(seed)
+        node.attributes["random"] = in_numpy.generator(seed)
     node.attributes = {name: x for name, x in node.attributes.items() if name not in _SETTLED}
     if unknown := sorted(node.attributes.keys() - keywords):
         raise UnsupportedError(f"abut does not know its attributes {unknown}")

@@ -183,13 +183,13 @@ def _cast_inputs(given: Attributes, x: Array) -> None:
         refuse(not is_whole.all(), f"a fraction or a huge number as {target}")
 
 
-def _quantised(given: Attributes, stored: str, scale: str, *zero: str) -> None:
+def _quantized(given: Attributes, stored: str, scale: str, *zero: str) -> None:
     refuse(stored and not stored.startswith(_NARROW), f"values stored as {stored}")
     refuse(scale and scale not in _FLOATS, f"a scale of {scale}")
 
 
 def _quantize(given: Attributes, x: str, scale: str, *zero: str) -> None:
-    _quantised(given, zero[0] if zero else dtype_named(given.get("output_dtype") or 2).name, scale)
+    _quantized(given, zero[0] if zero else dtype_named(given.get("output_dtype") or 2).name, scale)
     refuse(x and x not in _FLOATS, f"an input of {x}")
     refuse(given.get("precision", 0) > 1, "a precision other than float32")
 
@@ -368,7 +368,7 @@ _SCORES, _RAW = "no PROBIT or SOFTMAX_ZERO", "no post_transform"
 
 VETTED: dict[tuple[str, str], Vetted] = {
     ("", "Cast"): Vetted((9, 13, *_SINCE_19), f"strings, {_STORED}", _cast, _cast_inputs),
-    ("", "DequantizeLinear"): Vetted(_SINCE_19, _STORED, _quantised),
+    ("", "DequantizeLinear"): Vetted(_SINCE_19, _STORED, _quantized),
     ("", "Det"): Vetted((11, 22), "finite inputs", check_inputs=_finite),
     ("", "MelWeightMatrix"): Vetted((17,), check_inputs=_mel_inputs),
     ("", "QuantizeLinear"): Vetted(_SINCE_19, _STORED, _quantize),

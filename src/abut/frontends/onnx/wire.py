@@ -27,7 +27,7 @@ _LONGEST_NUMBER = 10
 _MOST_DEPTH = 100  # as protobuf has it
 
 
-class Span(NamedTuple):
+class FileRange(NamedTuple):
     """Bytes of an open file."""
 
     file: IO[bytes]
@@ -53,11 +53,11 @@ class Span(NamedTuple):
         return data
 
 
-def outline(whole: Span) -> tuple[bytes, dict[bytes, Span]]:
+def outline(whole: FileRange) -> tuple[bytes, dict[bytes, FileRange]]:
     """The model with a token as each large tensor's `raw_data`, and what each token stands for."""
-    spans, stem = dict[bytes, Span](), os.urandom(16)
+    spans, stem = dict[bytes, FileRange](), os.urandom(16)
 
-    def shortened(span: Span, message: str, depth: int) -> bytes:
+    def shortened(span: FileRange, message: str, depth: int) -> bytes:
         if message == "bytes":
             spans[token := stem + _encoded(len(spans))] = span
             return token
@@ -73,7 +73,7 @@ def outline(whole: Span) -> tuple[bytes, dict[bytes, Span]]:
     return shortened(whole, "model", 0), spans
 
 
-def _large_fields(message: Span) -> Iterator[tuple[int, int, Span]]:
+def _large_fields(message: FileRange) -> Iterator[tuple[int, int, FileRange]]:
     """Where each starts in the message, its number, and its content."""
     position = 0
     while message.length - position >= LEAST_BYTES:

@@ -1,4 +1,4 @@
-"""Keeps quantised tensors 8 bits wide, whichever form the file has them in.
+"""Keeps quantized tensors 8 bits wide, whichever form the file has them in.
 
 The front end writes every form as float arithmetic between Dequantize and Quantize, or as a product
 of centred integers. These rewrites then move the arithmetic to where it fuses.
@@ -28,7 +28,7 @@ def keep_integers(network: Network, keep: Keep) -> list[str]:
     weights = _fold_weights(network, keep)
     requantize(network)
     count = sum(node.op in PRODUCTS and node.input(1) in weights for node in network.nodes)
-    return [f"{count} of the products with quantised weights run in 32 bits"] * bool(count)
+    return [f"{count} of the products with quantized weights run in 32 bits"] * bool(count)
 
 
 def _is_constant(value: Value) -> bool:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abut.ir.formula import Symbol, apply, clamp
-from abut.ir.network import Attachment, Engine, Network, Node, Value
+from abut.ir.network import Engine, Network, Node, NodeChain, Value
 from abut.ir.spec import BYTES, FLOAT32, INT32, TRANSLATION, Array
 from abut.operators.folding import evaluate, type_range
 from abut.operators.quantization import stored
@@ -69,7 +69,7 @@ def _unshare(network: Network) -> None:
             if value in widenings and node.op in _MEANS and node.engine is Engine.KERNEL:
                 node.inputs[place], *operands = (widening := widenings[value]).reads()
                 assert widening.formula is not None
-                node.before = Attachment(widening.formula, tuple(operands))
+                node.before = NodeChain(widening.formula, tuple(operands))
             elif value in widenings and node.is_elementwise:
                 node.inputs[place] = own = replace(widenings[value].result)
                 name = f"{widenings[value].name} for {node.name}"

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from abut.compute.move.rows import LINE_BYTES, RowMover
-from abut.lang import INDEX, U8, U16, Host, Pointer, Value, minimum, select
+from abut.lang import INDEX, U8, U16, Cpu, Expr, Pointer, minimum, select
 
 _GROUP_BYTES = 16 << 10
 _GROUP_ROW_BYTES, _STAGED_ROW_BYTES = 64, 512  # the widest that a group may be
@@ -22,13 +22,13 @@ _PREFETCHED_STRANDS = 8  # the processor's own prefetcher follows up to this man
 class Parts(NamedTuple):
     """Dense inputs, and the output. Each of its rows holds one of every input, between edges."""
 
-    size: Value
+    size: Expr
     addresses: Pointer
     edges: Pointer
-    rows: Value
+    rows: Expr
     output: Pointer
 
-    def width(self, part: Value) -> Value:
+    def width(self, part: Expr) -> Expr:
         return self.edges[part + 1] - self.edges[part]
 
 
@@ -37,16 +37,16 @@ class Bands:
 
     def __init__(self, mover: RowMover, parts: Parts, lanes: int) -> None:
         self.k = k = mover.k
-        self.host, self.mover, self.parts, self.lanes = Host(k), mover, parts, lanes
+        self.cpu, self.mover, self.parts, self.lanes = Cpu(k), mover, parts, lanes
         self.row_bytes = parts.edges[parts.size]
         # Beyond the caches, whole rows are put together first, so that they can be streamed out.
         self.is_staged = self.row_bytes <= _STAGED_ROW_BYTES * mover.large
         self.group_width = select(self.is_staged, self.row_bytes, _GROUP_ROW_BYTES)
         self.starts, self.widths = (k.local(INDEX, _STAGED_ROW_BYTES) for _ in range(2))
-        self.scratch = self.host.address(k.local(U8, (_MOST_ROUNDS + 1) * _GROUP_BYTES + lanes))
+        self.scratch = self.cpu.address(k.local(U8, (_MOST_ROUNDS + 1) * _GROUP_BYTES + lanes))
         self.strands, self.free = k.variable(0), k.variable(0)
 
-    def move(self, first_row: Value, stop_row: Value) -> None:
+    def move(self, first_row: Expr, stop_row: Expr) -> None:
         k, parts, top = self.k, self.parts, self.k.variable(first_row)
         tallest = _GROUP_BYTES // minimum(self.row_bytes, self.group_width) & -16
         with k.loop():
@@ -62,10 +62,10 @@ class Bands:
                 for _ in k.range(select(merges, _MOST_ROUNDS, 0)):
                     k.leave(~self._merge_pairs(height))
                 corner = parts.output + (top.value * self.row_bytes + parts.edges[first])
-                self._write(self.host.address(corner), height)
+                self._write(self.cpu.address(corner), height)
             top.value += height
 
-    def _gather(self, first: Value, top: Value, height: Value) -> Value:
+    def _gather(self, first: Expr, top: Expr, height: Expr) -> Expr:
         """Makes strands of as many inputs as a group holds, and tells which input comes next."""
         k, parts, part = self.k, self.parts, self.k.variable(first)
         self.strands.value, self.free.value = 0, self.scratch
@@ -77,17 +77,17 @@ class Bands:
             if self.mover.large:
                 nbytes = select(parts.size > _PREFETCHED_STRANDS, width * height, 0)
                 for offset in k.range(0, nbytes, LINE_BYTES):
-                    self.host.prefetch(self._at(start + nbytes + offset), 2)
+                    self.cpu.prefetch(self._at(start + nbytes + offset), 2)
             part.value += 1
             k.leave(part.value.equals(parts.size))
             k.leave(parts.edges[part.value + 1] - parts.edges[first] > self.group_width)
         return part.value
 
-    def _append(self, start: Value, width: Value) -> None:
+    def _append(self, start: Expr, width: Expr) -> None:
         self.starts[self.strands.value], self.widths[self.strands.value] = start, width
         self.strands.value += 1
 
-    def _merge_pairs(self, height: Value) -> Value:
+    def _merge_pairs(self, height: Expr) -> Expr:
         """Tells whether any were narrow enough."""
         k, count, strand = self.k, self.strands.value, self.k.variable(0)
         self.strands.value = 0
@@ -104,7 +104,7 @@ class Bands:
                 strand.value += 1 + merges
         return self.strands.value < count
 
-    def _merge(self, starts: Sequence[Value], widths: Sequence[Value], height: Value) -> None:
+    def _merge(self, starts: Sequence[Expr], widths: Sequence[Expr], height: Expr) -> None:
         k, lanes, target, width = self.k, self.lanes, self.free.value, widths[0] + widths[1]
         left, right, both = (one.cast(U16) for one in (*widths, width))
         # A reciprocal that is rounded up like this divides each lane's number exactly.
@@ -115,12 +115,12 @@ class Bands:
         for top in k.range(0, height, lanes // width):
             strands = zip(starts, widths, strict=True)
             loaded = (self._at(start + top * n).load(0, lanes) for start, n in strands)
-            merged = select(is_left, *(self.host.lookup(one, index) for one in loaded))
+            merged = select(is_left, *(self.cpu.lookup(one, index) for one in loaded))
             self._at(target + top * width).store(0, merged)
         self._append(target, width)
         self.free.value += width * height
 
-    def _write(self, target: Value, height: Value) -> None:
+    def _write(self, target: Expr, height: Expr) -> None:
         k, is_whole = self.k, self.widths[0].equals(self.row_bytes) & self.strands.value.equals(1)
         column = k.variable(select(self.is_staged, self.free.value, target))
         for strand in k.range(select(is_whole, 0, self.strands.value)):
@@ -134,5 +134,5 @@ class Bands:
             source = select(is_whole, self.starts[0], self.free.value)
             self.mover.move_any([self._at(source), self._at(target)], height * self.row_bytes)
 
-    def _at(self, address: Value) -> Pointer:
-        return self.host.pointer(address, U8)
+    def _at(self, address: Expr) -> Pointer:
+        return self.cpu.pointer(address, U8)

@@ -1,18 +1,18 @@
-"""A convolution as a sweep, which serves any type and reads both operands where they lie."""
+"""A convolution as a map-reduce, which serves any type and reads both operands where they lie."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from abut.compute.context import Context
-from abut.compute.map.lowering import lower_sweep
+from abut.compute.map.lowering import lower_map_reduce
 from abut.ir.formula import Symbol
 from abut.ir.move import Move
-from abut.ir.operations import Chain, Convolution, Sweep
+from abut.ir.operations import Chain, Convolution, MapReduce
 from abut.ir.view import Interval, View
 
 
-def lower_as_sweep(context: Context, work: Convolution) -> None:
+def lower_as_map_reduce(context: Context, work: Convolution) -> None:
     """There is nothing to do `before`. The axes are the target's, then (y, x, input channel)."""
     source, (down, across) = _padded(context, work), work.windows
     shape = (*work.target.shape, down.size, across.size, source.shape[4])
@@ -26,7 +26,9 @@ def lower_as_sweep(context: Context, work: Convolution) -> None:
 
     products = Chain.of(Symbol.__mul__, weights)
     target, after = kept(work.target), work.after.map(kept)
-    lower_sweep(context, Sweep(source=under_taps, target=target, before=products, after=after))
+    lower_map_reduce(
+        context, MapReduce(source=under_taps, target=target, before=products, after=after)
+    )
 
 
 def _padded(context: Context, work: Convolution) -> View:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from abut.lang import Value
+from abut.lang import Expr
 
 _CHEAP_SHUFFLE_BYTES = 16  # shuffles within such a part of a vector are fast on every processor
 
 
-def pick(vectors: Sequence[Value], indices: Sequence[int]) -> Value:
+def pick(vectors: Sequence[Expr], indices: Sequence[int]) -> Expr:
     """The elements at `indices` of the vectors laid end to end, taking in one vector at a time."""
     lanes = len(indices)
     places = [divmod(index, lanes) for index in indices]
@@ -21,7 +21,7 @@ def pick(vectors: Sequence[Value], indices: Sequence[int]) -> Value:
     return result
 
 
-def transposed(vectors: Sequence[Value]) -> list[Value]:
+def transposed(vectors: Sequence[Expr]) -> list[Expr]:
     """The columns of a power-of-two number of vectors, by perfect shuffles within blocks."""
     count, type = len(vectors), vectors[0].type
     block = min(max(count, _CHEAP_SHUFFLE_BYTES // type.itemsize), type.lanes)
