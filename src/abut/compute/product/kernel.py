@@ -71,10 +71,11 @@ def convolve(
                         )
                         needed = select(is_real, channels, 0)
                     for start in k.range(0, needed, depth.unroll):
-                        sums.add_run(rows, start, depth.unroll, tap_weights + start * width)
-                        if panels.most_rows == MOST_ROWS:  # else the weights stream by once
-                            for _ in range(depth.unroll):
-                                lookahead.advance()
+                        for channel in (start + n for n in range(0, depth.unroll, sums.depth)):
+                            sums.add(rows, channel, tap_weights + channel * width)
+                            if panels.most_rows == MOST_ROWS:  # else the weights stream by once
+                                for _ in range(sums.depth):
+                                    lookahead.advance()
                 sums.finish()
                 tables.write(sums, first, group, first_output, masked)
 

@@ -38,7 +38,7 @@ def sparse_heights(vectors: int, registers: int) -> list[int]:
     """The lowest tile and, if the registers hold it, one that is twice as tall."""
     low = min(-(-_LEAST_SUMS // vectors), TABLE_SLACK // 4)  # masks are made two tiles ahead
     operands = 2 * low if vectors > 4 * low else vectors
-    return [low, 2 * low] if 2 * low * vectors + operands < registers else [low]
+    return [low, 2 * low] if 2 * low * vectors + operands + 2 < registers else [low]
 
 
 @kernel

@@ -73,6 +73,8 @@ def row_tiles(k: Builder, count: Expr, heights: Sequence[int]) -> Iterator[tuple
 class Sums:
     """One register tile."""
 
+    depth = 1  # the channels that one `add` takes
+
     def __init__(self, k: Builder, rows: int, vectors: int, lanes: int, type: Type = F32) -> None:
         self.k, self.vectors, self.lanes, self.type = k, vectors, lanes, type
         self.rows = [
@@ -104,11 +106,6 @@ class Sums:
     def element(self, row: Pointer) -> Expr:
         return row[0].splat(self.lanes)
 
-    def add_run(self, rows: Sequence[Pointer], first: Expr, count: int, weights: Pointer) -> None:
-        """`add`, for `count` neighbouring channels."""
-        for extra in range(count):
-            self.add(rows, first + extra, weights + extra * self.vectors * self.lanes)
-
     def finish(self) -> None:
         """Leaves one lane for each output."""
 
@@ -135,15 +132,13 @@ class PairedSums(Sums):
     One broadcast then serves twice the products, and outputs fill half vectors.
     """
 
+    depth = 2
+
     def __init__(self, k: Builder, rows: int, panels: Panels) -> None:
         super().__init__(k, rows, panels.paired, panels.lanes)
 
     def element(self, row: Pointer) -> Expr:
         return row.reinterpret(F64)[0].splat(self.lanes // 2).bitcast(F32)
-
-    def add_run(self, rows: Sequence[Pointer], first: Expr, count: int, weights: Pointer) -> None:
-        assert count == 2
-        self.add(rows, first, weights)
 
     def finish(self) -> None:
         even, odd = (range(first, 2 * self.lanes, 2) for first in (0, 1))

@@ -106,6 +106,7 @@ def _multiply(
     heights = panels.heights(vectors, TILE_HEIGHTS)
     tiles = (count + (heights[0] - 1)) // heights[0]
     chunk = k.constant(CHUNK, depth.type) if method.transforms_weights else depth
+    lines = 1 if method.transforms_weights else -(-width // (2 * LINE))
 
     for first in k.range(0, depth, chunk):
         channels = minimum(depth - first, chunk)
@@ -142,11 +143,10 @@ def _multiply(
                     rows = [scratch.inputs + cells.value + row * lanes for row in range(height)]
                     vector_weights = planes + (point * pitch + start * width)
                     for pair in k.range(0, minimum(channels - start, lanes), UNROLL):
-                        sums.add_run(rows, pair, UNROLL, vector_weights + pair * width)
-                        for _ in range(UNROLL):
-                            lookahead.advance(
-                                1 if method.transforms_weights else -(-width // (2 * LINE))
-                            )
+                        for lane in (pair + extra for extra in range(0, UNROLL, sums.depth)):
+                            sums.add(rows, lane, vector_weights + lane * width)
+                            for _ in range(sums.depth):
+                                lookahead.advance(lines)
                     cells.value += vector_pitch
                 sums.finish()
                 sums.store(results, panels.width)
