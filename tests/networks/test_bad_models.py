@@ -6,10 +6,12 @@ import pytest
 from cases import floats, single
 from fuzz import survive
 from onnx import TensorProto, helper
-from oracle import assert_close, expected, model_of, node, normal, weights
+from oracle import assert_close, expected, model_of, node, normal, parsed, weights
 from support import run_python
 
 import abut
+from abut.joins import reserve
+from abut.operators import limits
 
 X = {"x": normal(1, 4, 6, 6)}
 W = {"w": weights(400, 4, 3, 3)}
@@ -175,6 +177,85 @@ def test_a_small_model_that_asks_for_a_terabyte_is_refused_under_a_memory_cap():
                 print(error)
     """
     assert run_python(program).count("are available") == len(GREEDY)
+
+
+STACKING = "new = Neg(old) each = Abs(old)"
+DOUBLING = "new = Concat<axis=0>(old, old) each = Neg(x)"
+GREEDY_LOOPS = {
+    "stacks": (STACKING, "x", 1 << 30),
+    "doubles": (DOUBLING, "x", 30),
+    "doubles too often to unroll": (DOUBLING, "x", 1 << 12),
+    "doubles a constant": (DOUBLING, "ones", 30),
+    "doubles on the host": ("new = Concat<axis=0>(old, old) each = NonZero(x)", "x", 30),
+}
+ONES = np.ones(256, np.float32)
+
+
+def loop_of(body, start, count, is_fed):
+    text = f"""(float[256] x{", int64 n" * is_fed}) => (y, all) {{
+        y, all = Loop(n, "", {start}) <body = b (int64 i, bool go, float[?] old)
+            => (on, new, each) {{ on = Identity(go) {body} }}>
+    }}"""
+    return parsed(text, ones=ONES, **({} if is_fed else {"n": np.int64(count)}))
+
+
+def test_a_loop_that_asks_for_a_terabyte_is_refused_before_it_takes_much():
+    cases = [
+        (loop_of(*case, is_fed).SerializeToString(), case[2])
+        for case in GREEDY_LOOPS.values()
+        for is_fed in (False, True)
+    ]
+    program = f"""
+        import resource, numpy as np, abut
+        resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+        for source, count in {cases}:
+            try:
+                model = abut.load(source, threads=1)
+                model(*[np.ones(256, np.float32), np.array(count)][: len(model.inputs)])
+            except abut.UnsupportedError as error:
+                print(error)
+    """
+    assert run_python(program).count("are available") == len(cases)
+
+
+@pytest.mark.parametrize("each", ["Neg", "NonZero"])
+def test_a_loop_that_stops_doubling_is_not_refused(each):
+    body = f"""twice = Concat<axis=0>(old, old) each = {each}(x) zero = Constant<value_ints=[0]>()
+        most = Constant<value_ints=[5000000]>() new = Slice(twice, zero, most)"""
+    assert abut.load(loop_of(body, "x", 40, False))(ONES)[0].shape == (5_000_000,)
+
+
+def stream_of(body):
+    text = f"(float[256] x, float[P] past) => (y, present) {{ y = Neg(x) {body} }}"
+    return abut.load(parsed(text, one=floats(1), huge=[1 << 38])).stream(initial={"past": ONES})
+
+
+@pytest.mark.parametrize("one", ["Identity(one)", "ReduceSum(x)"])
+def test_a_stream_that_grows_by_a_terabyte_is_refused(one):
+    body = f"a = {one} more = Expand(a, huge) present = Concat<axis=0>(past, more)"
+    with pytest.raises(abut.UnsupportedError, match="are available"):
+        stream_of(body).run({"x": ONES})
+
+
+@pytest.mark.parametrize("is_limit_seen", [True, False])
+def test_a_stream_that_doubles_is_refused_at_the_limit(is_limit_seen, monkeypatch):
+    limit, empty = 4 << 20, reserve.empty
+
+    def limited(like, shape):
+        if shape[0] * like.itemsize > limit:
+            raise MemoryError
+        return empty(like, shape)
+
+    monkeypatch.setattr(reserve, "empty", limited)
+    if is_limit_seen:
+        monkeypatch.setattr(limits, "_ALWAYS_GRANTED", 0)
+        monkeypatch.setattr(limits, "available_bytes", lambda: limit)
+    stream = stream_of("present = Concat<axis=0>(past, past)")
+    words = "are available" if is_limit_seen else "more memory than there is"
+    with pytest.raises(abut.UnsupportedError, match=f"the stream needs .*{words}"):
+        for _ in range(14):
+            stream.run({"x": ONES})
+    assert stream.state["past"].all()
 
 
 def test_mutants():

@@ -10,10 +10,12 @@ import numpy as np
 from abut.interop.device import DeviceArray
 from abut.ir.errors import ShapeError
 from abut.ir.network import Network, Node, Value
-from abut.ir.spec import INT64, Array
+from abut.ir.spec import INT64, Array, Spec
+from abut.operators.control import check_growth
 from abut.operators.limits import check_shape
 
 _FIRST_CAPACITY = 16  # rounds, of a stack whose length nothing foretells
+_LARGE_STATE = 16 << 20  # bytes that a loop carries, from which its growth is checked
 
 # Takes a body and its inputs, among which may be arrays for its outputs, and gives its outputs.
 RunBody: TypeAlias = Callable[[Network, dict[Value, Any]], list[Any]]
@@ -42,7 +44,12 @@ def _loop(node: Node, inputs: Sequence[Any], run_body: RunBody) -> list[Any]:
     carried, outer, parts = inputs[2 : 2 + kept], inputs[2 + kept :], body.outputs[1 + kept :]
     capacity = count if node.attributes["is_counted"] else min(count, _FIRST_CAPACITY)
     stacks, number = list[Array](), 0
+    # Only a counted loop is sure to run all its rounds, and only tensors have shapes.
+    may_check = node.attributes["is_counted"] and all(x.is_numeric for x in body.inputs)
     while number < count and goes_on:
+        if may_check and number and sum(x.nbytes for x in carried) > _LARGE_STATE:
+            may_check, specs = False, [Spec(x.shape, x.dtype) for x in (*carried, *outer)]
+            check_growth(body, count - number, specs[:kept], specs[kept:])
         if number == capacity:
             capacity = min(2 * capacity, count)
             stacks = [_stack(capacity, stack[0, ...], stack) for stack in stacks]

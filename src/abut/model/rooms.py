@@ -39,3 +39,9 @@ def with_room(arrays: Mapping[_Key, Any], extra: int) -> dict[_Key, Reserve]:
     shapes = ((resized(x.shape, x.axis, 2 * (x.length + extra)), x.dtype) for x in full.values())
     check_memory(sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes), "the stream")
     return {key: x.with_room(extra if x.length else 2 * extra) for key, x in full.items()}
+
+
+def writable(reserve: Reserve) -> Reserve:
+    """A copy with room to write in, for a `Reserve` that is full or whose spare room is shown."""
+    check_memory(2 * math.prod(reserve.shape) * reserve.dtype.itemsize, "the stream")
+    return reserve.with_room(1)

@@ -23,7 +23,7 @@ from abut.model.control import on_host
 from abut.model.devices import ModelDevice
 from abut.model.plan import PartitionPlan, Ready
 from abut.model.planner import Pieces, Planner, Setting, planners
-from abut.model.rooms import is_at, plain, with_room
+from abut.model.rooms import is_at, plain, with_room, writable
 from abut.operators.scope import NeedsRoom
 from abut.passes.stages import Partition, stages
 
@@ -117,7 +117,7 @@ class Runner:
             elif type(array) is Reserve and is_at(array.storage, backend):
                 storage, axis, length, shown = array
                 if length == storage.shape[axis] or shown > length:
-                    storage, *_ = values[value] = array.with_room(1)
+                    storage, *_ = values[value] = writable(array)
                 shape = storage.shape
                 layouts.append(((*shape[:axis], length, *shape[axis + 1 :], shape[axis]), axis))
                 array = storage.span() if type(storage) is DeviceArray else storage

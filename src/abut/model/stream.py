@@ -23,6 +23,7 @@ from abut.model.rooms import with_room
 from abut.model.runner import Log
 from abut.model.signature import Signature
 from abut.model.targets import host_results, host_targets, named_targets
+from abut.operators.limits import TooLargeError
 
 
 class _State(NamedTuple):
@@ -58,7 +59,10 @@ class Stream:
         """As `Model.run`, without what is carried. If it fails, the state is as it was."""
         out = {} if out is None else named_targets(self._outputs, out)
         with self._lock:
-            results, self._state = self._advance(inputs, out, None)
+            try:
+                results, self._state = self._advance(inputs, out, None)
+            except MemoryError as error:  # under a limit that the checks do not see, as `ulimit`
+                raise TooLargeError("the stream needs more memory than there is") from error
         return results
 
     def explain(self, inputs: Mapping[str, Any]) -> Report:

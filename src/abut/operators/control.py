@@ -8,6 +8,7 @@ is carried, the stacks, and the number of rounds that have filled them.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -19,19 +20,20 @@ from abut.ir.derived import has_entries
 from abut.ir.errors import Error, ShapeError
 from abut.ir.joining import normalize_axis
 from abut.ir.network import Network
-from abut.ir.sizes import is_open
-from abut.ir.spec import INT64, Shape
+from abut.ir.sizes import at_hand, is_open
+from abut.ir.spec import BOOLEAN, INT64, Shape, Spec
 from abut.ir.view import Buffer, View
 from abut.operators.application import NeedsHost, apply_rules
 from abut.operators.checks import integers, single
 from abut.operators.joining import stack
-from abut.operators.limits import check_pieces
+from abut.operators.limits import TooLargeError, check_pieces
 from abut.operators.registry import rule
 from abut.operators.scope import Scope, scalar
 
 _MOST_UNROLLED = 1024  # rounds of a loop whose shapes change, or on a device that cannot loop
 _MOST_EFFORT = 50_000  # rules applied for one plan, beyond which nothing more is unrolled
 _MOST_SPARE_BYTES = 64 << 20  # of a stack that a loop may leave unfilled
+_MOST_FORECAST = 64  # rounds; growing by half in each is then far beyond any memory
 
 
 def _results(scope: Scope, body: Network, inputs: Sequence[View]) -> list[View]:
@@ -170,6 +172,8 @@ def _repeated(scope: Scope, loop: _Loop) -> list[View]:
 def _unrolled(scope: Scope, loop: _Loop) -> list[View]:
     """A body for each round, whose number is then a constant."""
     state, parts, loop = loop.carried, list[list[View]](), loop._replace(most=int(loop.most))
+    if loop.is_counted:
+        check_growth(loop.body, loop.most, state[1:], loop.outer)
     if loop.is_counted and loop.most > _MOST_UNROLLED:
         raise NeedsHost
     while len(parts) < loop.most:
@@ -184,6 +188,38 @@ def _unrolled(scope: Scope, loop: _Loop) -> list[View]:
         return _repeated(scope, loop._replace(most=0))
     stacks = [stack(scope, *column, axis=0) for column in zip(*parts, strict=True)]
     return [*state[1:], *stacks, scalar(len(parts), INT64)]
+
+
+def check_growth(
+    body: Network, count: int, carried: Sequence[View | Spec], outer: Sequence[View | Spec]
+) -> None:
+    """Refuses a loop whose carried values would outgrow the memory within `count` rounds.
+
+    A value that doubles in each round would fill the memory before any one round asked for too
+    much. So this works out the shapes of the coming rounds, for as long as they grow fast. It
+    says nothing if those shapes depend on data.
+    """
+
+    def blank(x: View | Spec) -> View:  # without values, so that no rule folds them
+        return View.dense(tuple(map(at_hand, x.shape)), x.dtype)
+
+    (needed := Network(body.inputs, body.outputs[1 : 1 + len(carried)], body.nodes)).prune()
+    if any(node.bodies or node.engine.is_host for node in needed.nodes):
+        return
+    heads, state = [Spec((), INT64), Spec((), BOOLEAN)], list(map(blank, carried))
+    for _ in range(min(count, _MOST_FORECAST)):
+        scope = Scope(deepest_head=sys.maxsize)  # fused attention needs no memory for its scores
+        try:
+            results = _results(scope, needed, list(map(blank, (*heads, *state, *outer))))
+        except TooLargeError:
+            raise
+        except (Error, NeedsHost):
+            return
+        if not any(
+            2 * new.size >= 3 * old.size > 0 for old, new in zip(state, results, strict=True)
+        ):
+            return
+        state = results
 
 
 @rule("ScanLength", moves=True)

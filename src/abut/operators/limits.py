@@ -18,12 +18,16 @@ LARGEST_WINDOW = 1 << 16  # also of its stride, dilation and padding
 _ALWAYS_GRANTED = 64 << 20  # asking the system takes longer than planning a node
 
 
+class TooLargeError(UnsupportedError):
+    """Work that needs more memory than is available."""
+
+
 def check_memory(nbytes: int, what: str) -> None:
     if nbytes <= _ALWAYS_GRANTED or nbytes <= available_bytes():
         return
     release_all()  # idle arenas and results count as used
     if nbytes > (available := available_bytes()):
-        raise UnsupportedError(f"{what} needs {nbytes:,} bytes; only {available:,} are available")
+        raise TooLargeError(f"{what} needs {nbytes:,} bytes; only {available:,} are available")
 
 
 def check_shape(shape: Sequence[int], itemsize: int) -> None:
