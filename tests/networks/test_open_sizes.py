@@ -234,10 +234,10 @@ def test_a_node_that_needs_numbers_is_named():
 
 def test_what_is_kept_is_bounded():
     model = warmed("padding")
-    for width in range(1, 3 * planner.MOST_READY):
+    for width in range(1, 3 * planner.MOST_KEPT):
         model(normal(1, 8, 2, width))
     (stage,) = runner_of(model).stages
-    assert len(stage.bound) == planner.MOST_READY and len(stage.exact) <= planner.MOST_EXACT
+    assert len(stage.bound) == planner.MOST_KEPT and len(stage.exact) <= planner.MOST_EXACT
 
 
 def test_errors_are_worded_for_the_shapes_at_hand():

@@ -71,7 +71,7 @@ class _Compiled:
     def _run(self, arguments: Sequence[Any]) -> list[Any]:
         capture = self._capture
         weights = [arguments[number] for number in capture.weights]
-        key = (*map(torch.Tensor.data_ptr, weights), *capture.particulars(arguments))
+        key = (*map(torch.Tensor.data_ptr, weights), *capture.specialized_numbers(arguments))
         with self._lock:
             if (loaded := self._models.get(key)) is None or loaded.watch.sees_change():
                 self._models.pop(key, None)

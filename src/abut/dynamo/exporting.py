@@ -55,13 +55,13 @@ class Capture:
     def name_of(number: int) -> str:
         return f"argument {number}"
 
-    def particulars(self, arguments: Sequence[Any]) -> list[Any]:
+    def specialized_numbers(self, arguments: Sequence[Any]) -> list[Any]:
         """The numbers that an export is made for."""
         scalars = (arguments[n].item() for n in self._scalars)
         return [*scalars, *(arguments[n] for n in self._numbers)]
 
     def exported(self, arguments: Sequence[Any]) -> Content:
-        if (key := tuple(self.particulars(arguments))) not in self._exports:
+        if (key := tuple(self.specialized_numbers(arguments))) not in self._exports:
             if len(self._exports) >= torch._dynamo.config.recompile_limit:
                 raise Declined("a number among its arguments keeps changing")
             self._exports[key] = read_model(self._export(arguments))

@@ -41,7 +41,7 @@ def _vet_nodes(program: Any) -> None:
         if is_antialiased and (given.get("scale_factors") or given["align_corners"]):
             raise Declined("PyTorch's exporter misreads scales and corners when antialiasing")
         if node.target is _aten.scaled_dot_product_attention.default and given["attn_mask"]:
-            _clear_blind_rows(node, given["attn_mask"])
+            _zero_masked_rows(node, given["attn_mask"])
         if node.target is _aten.embedding.default:
             _refuse_negative_indices(node, given["indices"])
 
@@ -51,13 +51,13 @@ def _arguments(node: Any) -> dict[str, Any]:
     return given | dict(zip(given, node.args, strict=False)) | dict(node.kwargs)
 
 
-def _clear_blind_rows(node: Any, mask: Any) -> None:
+def _zero_masked_rows(node: Any, mask: Any) -> None:
     """PyTorch gives zeros for a query that sees no key. The exporter gives a mean, or NaN."""
     users, add = list(node.users), partial(_insert, node.next)
     if mask.meta["val"].dtype is not torch.bool:
         mask = add(_aten.ne.Scalar, mask, -math.inf)
-    is_blind = add(_aten.logical_not.default, add(_aten.any.dim, mask, -1, True))
-    cleared = add(_aten.masked_fill.Scalar, node, is_blind, 0.0)
+    is_masked = add(_aten.logical_not.default, add(_aten.any.dim, mask, -1, True))
+    cleared = add(_aten.masked_fill.Scalar, node, is_masked, 0.0)
     cleared = add(_aten.copy.default, node, cleared)  # with its strides, which later views need
     for user in users:
         user.replace_input_with(node, cleared)

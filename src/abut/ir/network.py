@@ -85,6 +85,7 @@ class Node:
     after: NodeChain | None = None
     function: Callable[..., Sequence[Any]] | None = None  # does the work on host arrays
     bodies: Sequence[Network] = ()  # of an If or a Loop
+    rescales_for: str = ""  # the name of a join, if the node brings a part to that join's scale
 
     @property
     def data(self) -> Value:

@@ -49,7 +49,7 @@ class Trace:
         self.unknowns: list[Unknown] = []
         self.guards: dict[tuple[Size, str], None] = {}
         self.shared: dict[Hashable, Any] = {}  # whatever is made once for the same sizes
-        self.living = list(range(len(samples)))
+        self.passing = list(range(len(samples)))
         self._count, self._sizes = len(samples), dict[Hashable, Size]()
         # Numbers that have never changed are fixed, and those that have changed alike are one.
         found: dict[tuple[int, ...], int] = {}
@@ -69,7 +69,7 @@ class Trace:
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], low: float) -> int:
         if (key := (function, arguments, tuple(map(type, arguments)))) not in self.shared:
             rows = zip(*map(self.values_of, arguments), strict=True)
-            found = {n: function(*row) for n, row in enumerate(rows) if n in self.living}
+            found = {n: function(*row) for n, row in enumerate(rows) if n in self.passing}
             values = tuple(found.get(n, found[0]) for n in range(self._count))
             self.shared[key] = self._unknown(Unknown(function, arguments, values, low))
         size: int = self.shared[key]
@@ -81,7 +81,7 @@ class Trace:
     def guard(self, size: Size, relation: str) -> None:
         if (size, relation) not in self.guards:
             self.guards[size, relation] = None
-            self.living = [n for n in self.living if RELATIONS[relation](size.values[n], 0)]
+            self.passing = [n for n in self.passing if RELATIONS[relation](size.values[n], 0)]
 
     def _unknown(self, unknown: Unknown) -> int:
         self.unknowns.append(unknown)
@@ -232,7 +232,7 @@ def always(first: int, second: int) -> bool:
     """Whether two sizes are equal in every sample. Only a yes leaves a guard."""
     if type(gap := first - second) is not Size:
         return not gap
-    return not any(gap.values[n] for n in gap.trace.living) and gap == 0
+    return not any(gap.values[n] for n in gap.trace.passing) and gap == 0
 
 
 def all_always(first: Sequence[int], second: Sequence[int]) -> bool:
@@ -250,7 +250,7 @@ def holds(larger: int, smaller: int) -> bool:
     """Whether one size is at least the other in every sample. Only a yes leaves a guard."""
     if type(gap := larger - smaller) is not Size:
         return gap >= 0
-    return all(gap.values[n] >= 0 for n in gap.trace.living) and gap >= 0
+    return all(gap.values[n] >= 0 for n in gap.trace.passing) and gap >= 0
 
 
 def whole_multiples(total: int, unit: int) -> int:
@@ -265,7 +265,7 @@ def mean(x: int) -> float:
     """Over the samples, for choices on which no result depends. It leaves no guard."""
     if type(x) is not Size:
         return x
-    found: float = sum([x.values[n] for n in x.trace.living]) / len(x.trace.living)
+    found: float = sum([x.values[n] for n in x.trace.passing]) / len(x.trace.passing)
     return found
 
 

@@ -23,7 +23,7 @@ _USUAL_NAMES = [
 _PASTS = {1: 4, 2: 5}  # for an output of Attention, the input that it extends
 
 
-class Slot(NamedTuple):
+class StateInput(NamedTuple):
     """An input that a stream supplies."""
 
     port: Port
@@ -36,7 +36,9 @@ class Slot(NamedTuple):
         return next((n for n, x in sizes if type(x) is not int and n != self.growth_axis), None)
 
 
-def slots(signature: Signature, carry: Any, initial: Collection[str]) -> dict[str, Slot]:
+def state_inputs(
+    signature: Signature, carry: Any, initial: Collection[str]
+) -> dict[str, StateInput]:
     """By input name."""
     ports, outputs = {port.name: port for port in signature.inputs}, signature.outputs
     carry = _usual_pairs(ports, outputs) if carry is None else carry
@@ -50,7 +52,7 @@ def slots(signature: Signature, carry: Any, initial: Collection[str]) -> dict[st
         if odd := [name for name in names if not isinstance(name, str) or name not in known]:
             raise ArgumentError(f"{what} {odd[0]!r}; expected one of {list(known)}")
     makers = {x: node for node in signature.runner.network.all_nodes() for x in node.outputs}
-    found = {name: Slot(ports[name], None, None) for name in initial}
+    found = {name: StateInput(ports[name], None, None) for name in initial}
     for output, name in carry.items():
         port, value = ports[name], outputs[output]
         if name in found and found[name].output is not None:
@@ -60,7 +62,7 @@ def slots(signature: Signature, carry: Any, initial: Collection[str]) -> dict[st
                 f"output {output!r} has dtype {value.dtype}; expected {port.dtype}, as {name!r} has"
             )
         axis = _growth_axis(makers, signature.inputs[port], value)
-        found[name] = Slot(port, output, axis)
+        found[name] = StateInput(port, output, axis)
     if odd := [name for name in found if not signature.inputs[ports[name]].is_numeric]:
         raise DTypeError(f"input {odd[0]!r} is a {ports[odd[0]].kind}; a stream carries numbers")
     return found
@@ -98,9 +100,9 @@ def _growth_axis(makers: Mapping[Value | None, Node], past: Value, present: Valu
     return next((axis for axis in axes if axis is not None), None)
 
 
-def first_value(slot: Slot, shapes: Mapping[Port, tuple[int, ...]]) -> Array:
+def first_value(entry: StateInput, shapes: Mapping[Port, tuple[int, ...]]) -> Array:
     """A cache is empty, and other state is zeros. `shapes` are those of the first run's inputs."""
-    port = slot.port
+    port = entry.port
     named = {
         size: extent
         for given, shape in shapes.items()
@@ -112,9 +114,9 @@ def first_value(slot: Slot, shapes: Mapping[Port, tuple[int, ...]]) -> Array:
     def extent(axis: int, size: int | str | None) -> int:
         if isinstance(size, int):
             return size
-        if axis == slot.batch_axis:
+        if axis == entry.batch_axis:
             return named.get(size or "", leading)
-        if axis == slot.growth_axis or port.name.startswith("past"):
+        if axis == entry.growth_axis or port.name.startswith("past"):
             return 0
         if size not in named:
             raise _needs_initial(port)

@@ -53,23 +53,23 @@ def _loop(node: Node, inputs: Sequence[Any], run_body: RunBody) -> list[Any]:
         if number == capacity:
             capacity = min(2 * capacity, count)
             stacks = [_stack(capacity, stack[0, ...], stack) for stack in stacks]
-        slots = [stack[number, ...] for stack in stacks]
+        rows = [stack[number, ...] for stack in stacks]
         # The kernels that make a part write it straight into its stack.
-        given = {x: slot for x, slot in zip(parts, slots, strict=False) if x.constant is None}
+        given = {x: row for x, row in zip(parts, rows, strict=False) if x.constant is None}
         own = (np.array(number, INT64), np.array(True), *carried, *outer)
         given.update(zip(body.inputs, own, strict=True))
         onward, *results = run_body(body, given)
         carried, made = results[:kept], list(map(on_host, results[kept:]))
         if not number:
             stacks = [_stack(capacity, part) for part in made]
-            slots = [stack[0, ...] for stack in stacks]
-        for slot, part in zip(slots, made, strict=True):
-            if part.shape != slot.shape:
+            rows = [stack[0, ...] for stack in stacks]
+        for row, part in zip(rows, made, strict=True):
+            if part.shape != row.shape:
                 raise ShapeError(
-                    f"round {number} stacks a part of shape {part.shape}; expected {slot.shape}"
+                    f"round {number} stacks a part of shape {part.shape}; expected {row.shape}"
                 )
-            if part is not slot:
-                slot[...] = part
+            if part is not row:
+                row[...] = part
         goes_on, number = _single("the condition", onward), number + 1
     if not number:
         shapes = node.attributes["empty_shapes"]

@@ -32,10 +32,10 @@ from abut.model.profile import Profile, profile
 from abut.model.replay import replay_of
 from abut.model.report import JOINS, Report, fallbacks, report
 from abut.model.resident import device_results, library_for
+from abut.model.results import host_results, host_targets, named_targets, write_in_place
 from abut.model.runner import Log, Runner
 from abut.model.signature import Signature
 from abut.model.stream import Stream
-from abut.model.targets import host_results, host_targets, named_targets, write_in_place
 from abut.passes.attention import fuse_attention
 from abut.passes.fuse import fuse
 from abut.passes.linear import simplify_convolutions, split_batch_norms
@@ -125,7 +125,7 @@ class Model:
         """
         signature = self._signature(inputs)
         if outputs is not None:
-            signature = signature.towards([outputs] if isinstance(outputs, str) else outputs)
+            signature = signature.for_outputs([outputs] if isinstance(outputs, str) else outputs)
         if out is None and (replay := signature.replay) and (results := replay.run(inputs)):
             return results
         values, named = signature.arrays(inputs), signature.outputs
@@ -171,7 +171,7 @@ class Model:
         plans = [first.plan] if (first := runner.first_plan(specs)) else []
         if sum(not isinstance(x, Node) or bool(x.bodies) for x in runner.stages) > len(plans):
             plans = _plans_of_a_run(signature, inputs, specs)
-        slow = (f"new shapes are planned one by one: {why}" for why in runner.obstacles())
+        slow = (f"new shapes are planned one by one: {why}" for why in runner.replanning_reasons())
         return report(runner.network, plans, self.device, [*signature.notes, *dict.fromkeys(slow)])
 
     def profile(self, inputs: Mapping[str, Any], repeats: int = 10) -> Profile:

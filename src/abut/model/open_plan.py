@@ -10,7 +10,7 @@ from abut.ir.binding import binder
 from abut.ir.errors import Error
 from abut.ir.sizes import Size, Trace
 from abut.ir.spec import Shape
-from abut.model.plan import Output, PartitionPlan, Ready, check_run
+from abut.model.plan import BoundPlan, Output, PartitionPlan, check_run
 
 
 class OpenPlan:
@@ -26,12 +26,12 @@ class OpenPlan:
         bounds = itertools.accumulate(map(len, groups), initial=0)
         self._sizes, self._extents, *rest = itertools.starmap(slice, itertools.pairwise(bounds))
         self._shapes, self._arguments = rest[: len(shapes)], rest[len(shapes) :]
-        self._bind = binder(trace, [*itertools.chain(*groups), plan.needed_bytes])
+        self._binder = binder(trace, [*itertools.chain(*groups), plan.needed_bytes])
 
-    def ready(self, numbers: tuple[int, ...]) -> Ready | None:
+    def bind(self, numbers: tuple[int, ...]) -> BoundPlan | None:
         """None for shapes that it does not serve. Any that are wrong are among those."""
         try:
-            if (values := self._bind(numbers)) is None:
+            if (values := self._binder(numbers)) is None:
                 return None
             if values[-1] > self._granted_bytes:  # asking the system takes longer than binding
                 check_run(values[-1])
@@ -50,7 +50,7 @@ class OpenPlan:
                 self.plan.outputs, self._shape_numbers, strict=True
             )
         ]
-        return Ready(self.plan, executable, tables, outputs, values[self._extents])
+        return BoundPlan(self.plan, executable, tables, outputs, values[self._extents])
 
 
 def _key(shape: Shape) -> tuple[int | str, ...]:

@@ -34,8 +34,8 @@ from abut.passes.shuffles import fold_shuffles
 from abut.passes.sparsity import mark_sparse
 from abut.passes.stages import Partition
 
-EDGE = ""  # the label of the copies that hand results over; no node has an empty name
-EDGE_NAME = "(outputs)"  # what reports call them
+OUTPUT_COPY = ""  # the label of the copies that hand results over; no node has an empty name
+OUTPUT_COPY_NAME = "(outputs)"  # what reports call them
 
 
 class Output(NamedTuple):
@@ -48,7 +48,7 @@ class Output(NamedTuple):
     extended: Value | None = None  # an input in whose storage it lies, instead of in its own array
 
 
-class Ready(NamedTuple):
+class BoundPlan(NamedTuple):
     """A plan for one set of shapes.
 
     Its executable takes the partition's inputs, `tables`, `outputs`, then any fault and any alarm.
@@ -93,7 +93,9 @@ class PartitionPlan:
         made = [view.buffer for view in self._hand_over(scope, results)]
 
         def is_chosen(join: Copy) -> bool:
-            return join.label == EDGE or (elide if isinstance(elide, bool) else join.label in elide)
+            return join.label == OUTPUT_COPY or (
+                elide if isinstance(elide, bool) else join.label in elide
+            )
 
         self.operations, alarm = scope.operations, View.dense((1,), INT32)
         if elide is True:
@@ -124,9 +126,11 @@ class PartitionPlan:
         self.executable = self.backend.link(program, layout)
         check_arena(self.executable.arena_bytes, self.backend.target)
 
-    def ready(self) -> Ready:
+    def bind(self) -> BoundPlan:
         """If no size is open."""
-        return Ready(self, self.executable, [], self.outputs, [one.extent for one in self.checked])
+        return BoundPlan(
+            self, self.executable, [], self.outputs, [one.extent for one in self.checked]
+        )
 
     def _hand_over(self, scope: Scope, results: Collection[Value]) -> list[View]:
         self.constants: dict[Value, Array] = {}

@@ -21,14 +21,14 @@ from abut.joins.reserve import resized
 from abut.model.collector import paused_collector
 from abut.model.devices import ModelDevice
 from abut.model.open_plan import OpenPlan
-from abut.model.plan import PartitionPlan, Ready
+from abut.model.plan import BoundPlan, PartitionPlan
 from abut.operators.application import NeedsHost
 from abut.operators.scope import NeedsRoom, Room
-from abut.passes.stages import Partition, hand_on, hand_to_host
+from abut.passes.stages import Partition, hand_to_host, hand_to_next_device
 
-MOST_READY = 64  # sets of shapes, for each partition
+MOST_KEPT = 64  # sets of shapes, for each partition
 MOST_EXACT = 8  # of those with a plan of their own, beside open plans
-MOST_TRACES = 12  # for each form of inputs
+MOST_TRACES = 12  # for each family of inputs
 STREAK = 16  # runs in a row, after which shapes get a plan of their own
 _MOST_SIZES = 16  # in a known input whose values may be left open
 
@@ -39,7 +39,7 @@ InputLayout: TypeAlias = tuple[Shape, Any]
 Pieces: TypeAlias = "list[Planner | Node]"
 
 
-class Setting(NamedTuple):
+class PlanOptions(NamedTuple):
     """What all the partitions of a network are planned with."""
 
     devices: Sequence[ModelDevice]
@@ -48,37 +48,37 @@ class Setting(NamedTuple):
 
 
 @dataclass
-class _Form:
+class _Family:
     """What is known of inputs that differ only in their sizes."""
 
     samples: list[tuple[int, ...]] = field(default_factory=list)  # that no plan served, last first
     plans: list[OpenPlan] = field(default_factory=list)
     pieces: Pieces | None = None
     traces: int = 0
-    obstacle: str = ""  # why the last trace failed
+    replanning_reason: str = ""  # why the last trace failed
 
 
 class Planner:
     """It takes no locks. A race may plan twice or miscount, and nothing worse."""
 
-    def __init__(self, partition: Partition, setting: Setting, may_smear: bool = True) -> None:
-        self.partition, self._setting, self._may_smear = partition, setting, may_smear
-        self.device = setting.devices[partition.choice]
-        self.exact: dict[Hashable, Ready | Pieces] = {}  # the longest unused first
-        self.bound: dict[Hashable, Ready | Pieces] = {}
-        self.forms: dict[Hashable, _Form] = {}
+    def __init__(self, partition: Partition, options: PlanOptions, may_smear: bool = True) -> None:
+        self.partition, self._options, self._may_smear = partition, options, may_smear
+        self.device = options.devices[partition.device_index]
+        self.exact: dict[Hashable, BoundPlan | Pieces] = {}  # the longest unused first
+        self.bound: dict[Hashable, BoundPlan | Pieces] = {}
+        self.families: dict[Hashable, _Family] = {}
         self._last: tuple[object, int] = (None, 0)
-        self.obstacle = ""  # why new shapes need plans of their own, if they do
+        self.replanning_reason = ""  # why new shapes need plans of their own, if they do
         self._direct: Planner | None = None
 
     def direct(self) -> Planner:
         """With plain convolutions, for the inputs that raise an alarm."""
-        self._direct = self._direct or Planner(self.partition, self._setting, may_smear=False)
+        self._direct = self._direct or Planner(self.partition, self._options, may_smear=False)
         return self._direct
 
     def plan(
         self, layouts: tuple[InputLayout, ...], values: Mapping[Value, Any], is_exact: bool = False
-    ) -> Ready | Pieces:
+    ) -> BoundPlan | Pieces:
         if (found := self.exact.pop(layouts, None)) is not None:
             self.exact[layouts], self._last = found, (None, 0)
             return found
@@ -87,38 +87,38 @@ class Planner:
             self._last = found, count = (found, 1 + (self._last[0] is found) * self._last[1])
             if count < STREAK:
                 return found
-        key, numbers = _described(layouts, known)
-        form = self.forms[key] = self.forms.pop(key, _Form())
-        _trim(self.forms, MOST_READY)
+        key, numbers = _key_and_numbers(layouts, known)
+        family = self.families[key] = self.families.pop(key, _Family())
+        _trim(self.families, MOST_KEPT)
         if is_new := found is None and not is_exact:
             self._last = (None, 0)
-            if (found := self._opened(form, numbers, layouts, values)) is not None:
+            if (found := self._from_open_plan(family, numbers, layouts, values)) is not None:
                 self.bound[layouts] = found
-                _trim(self.bound, MOST_READY)
+                _trim(self.bound, MOST_KEPT)
                 return found
         self.exact[layouts] = found = self._exact(*self._views(layouts, values, iter(numbers)))
-        _trim(self.exact, MOST_EXACT if form.plans else MOST_READY)
+        _trim(self.exact, MOST_EXACT if family.plans else MOST_KEPT)
         self.bound.pop(layouts, None)
-        form.pieces = found if isinstance(found, list) else None
-        if is_new and form.samples not in ([], [numbers]):  # valid, and yet no open plan serves
-            form.traces += MOST_TRACES // 3
-            self.obstacle = form.obstacle or "no one plan serves them"
-        form.samples = form.samples or [numbers]
+        family.pieces = found if isinstance(found, list) else None
+        if is_new and family.samples not in ([], [numbers]):  # valid, and yet no open plan serves
+            family.traces += MOST_TRACES // 3
+            self.replanning_reason = family.replanning_reason or "no one plan serves them"
+        family.samples = family.samples or [numbers]
         return found
 
-    def _opened(
+    def _from_open_plan(
         self,
-        form: _Form,
+        family: _Family,
         numbers: tuple[int, ...],
         layouts: Sequence[InputLayout],
         values: Mapping[Value, Any],
-    ) -> Ready | Pieces | None:
-        for plan in form.plans:
-            if (ready := plan.ready(numbers)) is not None:
-                return ready
-        if form.pieces or not form.samples or form.traces >= MOST_TRACES:
-            return form.pieces
-        if len(samples := [numbers, *(one for one in form.samples if one != numbers)]) == 1:
+    ) -> BoundPlan | Pieces | None:
+        for plan in family.plans:
+            if (bound := plan.bind(numbers)) is not None:
+                return bound
+        if family.pieces or not family.samples or family.traces >= MOST_TRACES:
+            return family.pieces
+        if len(samples := [numbers, *(one for one in family.samples if one != numbers)]) == 1:
             return None
         trace = Trace([*samples, *_with_more_room(layouts, numbers)])
         try:
@@ -129,35 +129,37 @@ class Planner:
             raise
         except Exception as error:
             # The exact plan that follows has the last word on whether the shapes are wrong.
-            form.obstacle = (
+            family.replanning_reason = (
                 f"node {error.node.name!r} would run on the host"
                 if isinstance(error, NeedsHost)
                 else str(error) or repr(error)
             )
             return None
-        form.samples, form.traces = samples, form.traces + 1
-        if (ready := plan.ready(numbers)) is not None:
+        family.samples, family.traces = samples, family.traces + 1
+        if (bound := plan.bind(numbers)) is not None:
             # An older plan is needed for a sample that this one does not serve. One for a single
             # row or token stays too, since it is far better at that.
-            single = [old for old in form.plans if old.ones - plan.ones]
-            is_enough = set(range(len(samples))) <= set(trace.living)
-            others = (old for old in form.plans if old not in single and not is_enough)
-            form.plans = [*single, plan, *others]
-        return ready
+            single = [old for old in family.plans if old.ones - plan.ones]
+            is_enough = set(range(len(samples))) <= set(trace.passing)
+            others = (old for old in family.plans if old not in single and not is_enough)
+            family.plans = [*single, plan, *others]
+        return bound
 
-    def _exact(self, views: Mapping[Value, View], rooms: Mapping[Value, Room]) -> Ready | Pieces:
-        partition, others = self.partition, self._setting.devices[self.partition.choice + 1 :]
+    def _exact(
+        self, views: Mapping[Value, View], rooms: Mapping[Value, Room]
+    ) -> BoundPlan | Pieces:
+        partition, others = self.partition, self._options.devices[self.partition.device_index + 1 :]
         try:
-            return self._planned(views, rooms).ready()
+            return self._planned(views, rooms).bind()
         except NeedsHost as need:
-            return planners(hand_to_host(partition, need.node), self._setting)
+            return planners(hand_to_host(partition, need.node), self._options)
         except Refusal as refusal:
             if not others or not (others[0].is_listed or isinstance(refusal, TypeRefusal)):
                 raise
-            return planners(hand_on(partition, refusal.node), self._setting)
+            return planners(hand_to_next_device(partition, refusal.node), self._options)
 
     def _planned(self, views: Mapping[Value, View], rooms: Mapping[Value, Room]) -> PartitionPlan:
-        _, results, elide = self._setting
+        _, results, elide = self._options
         return PartitionPlan(
             self.partition, views, results, self.device, elide, self._may_smear, rooms
         )
@@ -184,11 +186,11 @@ class Planner:
         return views, rooms
 
 
-def planners(stages: Sequence[Partition | Node], setting: Setting) -> Pieces:
-    return [Planner(one, setting) if isinstance(one, Partition) else one for one in stages]
+def planners(stages: Sequence[Partition | Node], options: PlanOptions) -> Pieces:
+    return [Planner(one, options) if isinstance(one, Partition) else one for one in stages]
 
 
-def _described(
+def _key_and_numbers(
     layouts: Sequence[InputLayout], known: Sequence[Array]
 ) -> tuple[Hashable, tuple[int, ...]]:
     """All that an open plan is made for, and then the numbers that it may leave open."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from abut.compute.peaks import Peaks
 from abut.ir.network import Node
-from abut.model.plan import EDGE_NAME
+from abut.model.plan import OUTPUT_COPY_NAME
 from abut.model.runner import Log
 
 
@@ -70,7 +70,8 @@ def profile(logs: Sequence[Log], peaks: Peaks) -> Profile:
             described = [(stage.name, stage.engine.value, 0, 0)]
         else:
             described = [
-                (s.label or EDGE_NAME, s.kernel.name, s.flops, s.traffic) for s in stage.steps
+                (s.label or OUTPUT_COPY_NAME, s.kernel.name, s.flops, s.traffic)
+                for s in stage.steps
             ]
         rows = zip(described, *(timings for _, timings in entries), strict=False)
         for number, ((name, kernel, flops, nbytes), *timings) in enumerate(rows):

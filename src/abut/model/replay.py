@@ -14,7 +14,7 @@ from abut.backends.gpu.memory import Span
 from abut.interop.device import Library
 from abut.ir.network import Value
 from abut.ir.view import dense_strides
-from abut.model.plan import Ready
+from abut.model.plan import BoundPlan
 from abut.model.planner import Planner
 from abut.model.runner import Runner
 
@@ -24,7 +24,7 @@ class Replay:
         self,
         library: Library,
         planner: Planner,
-        ready: Ready,
+        bound: BoundPlan,
         inputs: Mapping[str, Any],
         read: list[str],
         made: Mapping[str, int],
@@ -33,7 +33,7 @@ class Replay:
         self._library, self._arenas, self._executable = (
             library,
             planner.device.arenas,
-            ready.executable,
+            bound.executable,
         )
         self._headers = {name: (type(x), library.header(x)) for name, x in inputs.items()}
         self._read, self._made = [(name, library.adopt(inputs[name]).nbytes) for name in read], made
@@ -44,7 +44,7 @@ class Replay:
                 ),
                 math.prod(shape) * dtype.itemsize,
             )
-            for _, shape, dtype, *_ in ready.outputs
+            for _, shape, dtype, *_ in bound.outputs
         ]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -88,11 +88,11 @@ def replay_of(
         if getattr(array, "library", None) is not library or library.header(given) is None:
             return None
     read = [names[value] for value in planner.partition.inputs]
-    ready = planner.exact.get(tuple((taken[name][1].shape, None) for name in read))
-    if not isinstance(ready, Ready) or planner.partition.known or ready.plan.checked:
+    bound = planner.exact.get(tuple((taken[name][1].shape, None) for name in read))
+    if not isinstance(bound, BoundPlan) or planner.partition.known or bound.plan.checked:
         return None
-    places = {one.value: number for number, one in enumerate(ready.outputs)}
+    places = {one.value: number for number, one in enumerate(bound.outputs)}
     if len(set(outputs.values()) & places.keys()) < len(outputs):
         return None
     made = {name: places[value] for name, value in outputs.items()}
-    return Replay(library, planner, ready, inputs, read, made)
+    return Replay(library, planner, bound, inputs, read, made)

@@ -12,9 +12,8 @@ from abut.ir.network import Engine, Network, Node, Value
 from abut.ir.operations import Attend, BlockProduct, Convolution, Copy, MapReduce
 from abut.ir.spec import TRANSLATION
 from abut.model import wording
-from abut.model.plan import EDGE, EDGE_NAME, PartitionPlan
+from abut.model.plan import OUTPUT_COPY, OUTPUT_COPY_NAME, PartitionPlan
 from abut.passes.arena import live_bytes
-from abut.passes.quantization.moves import PART
 
 JOINS = ("Concat", "Loop", "Split", "Stack")
 
@@ -100,14 +99,14 @@ def report(
     blocks: list[BlockReport] = []
     for plan in plans:
         blocks += _blocks(plan, len(steps))
-        steps += [step.label or EDGE_NAME for step in plan.steps]
+        steps += [step.label or OUTPUT_COPY_NAME for step in plan.steps]
     nodes = network.all_nodes()
     return Report(
         device,
         joins=[join for plan in plans for join in _joins(plan)],
         arena_bytes=max((plan.arena_bytes for plan in plans), default=0),
         live_bytes=max((live_bytes(plan.blocks.values()) for plan in plans), default=0),
-        output_copy_bytes=sum(_copied_bytes(plan)[EDGE] for plan in plans),
+        output_copy_bytes=sum(_copied_bytes(plan)[OUTPUT_COPY] for plan in plans),
         fallbacks=[node.name for node in fallbacks(network)],
         numpy_nodes=[node.name for node in nodes if node.engine is Engine.NUMPY],
         notes=list(notes),
@@ -164,11 +163,13 @@ def _joins(plan: PartitionPlan) -> list[JoinReport]:
     copied, reasons = _copied_bytes(plan), defaultdict[str, dict[str, None]](dict)
     for obstacle in plan.obstacles:
         reasons[obstacle.label][obstacle.reason] = None
+    nodes = Network([], [], plan.partition.nodes).all_nodes()
+    join_of = {node.name: node.rescales_for for node in nodes}
     for work in leaves(plan.operations):
         # A part with other readers gets a step that does nothing but bring it to the join's scale.
         reads = [view.dtype for view in work.sources()[1:]] if isinstance(work, MapReduce) else []
-        if PART in work.label and reads == [TRANSLATION]:
-            copied[label := work.label.rpartition(PART)[0]] += work.target.nbytes
+        if (label := join_of.get(work.label)) and reads == [TRANSLATION]:
+            copied[label] += work.target.nbytes
             reasons[label]["an input is also read in another scale"] = None
     sizes = Counter[Node]()
     for node, views in plan.applied:

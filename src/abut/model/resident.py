@@ -13,8 +13,8 @@ from abut.ir.errors import DeviceError
 from abut.ir.network import Value
 from abut.joins import functions
 from abut.joins.resident import copy
+from abut.model.results import check_target
 from abut.model.runner import Runner
-from abut.model.targets import check_target
 
 
 def as_input(runner: Runner, name: str, array: Any) -> DeviceArray:

@@ -21,13 +21,13 @@ from abut.joins.reserve import Reserve
 from abut.model import control
 from abut.model.control import on_host
 from abut.model.devices import ModelDevice
-from abut.model.plan import PartitionPlan, Ready
-from abut.model.planner import Pieces, Planner, Setting, planners
+from abut.model.plan import BoundPlan, PartitionPlan
+from abut.model.planner import Pieces, Planner, PlanOptions, planners
 from abut.model.rooms import is_at, plain, with_room, writable
 from abut.operators.scope import NeedsRoom
 from abut.passes.stages import Partition, stages
 
-_READY = 0x101  # the flags of a NumPy array that is C-ordered and aligned
+_C_AND_ALIGNED = 0x101  # the flags of a NumPy array that is C-ordered and aligned
 
 # What a run did: each plan with the times of its steps, and each host node with its own.
 Log: TypeAlias = list[tuple[PartitionPlan | Node, list[Timing]]]
@@ -42,7 +42,7 @@ class Runner:
         """Each node runs on the first of `devices` that can run it."""
         self.network, self.devices, self._elide = network, devices, elide
         found, self._results = stages(network), set(network.outputs)
-        self.stages = planners(found, Setting(devices, self._results, elide))
+        self.stages = planners(found, PlanOptions(devices, self._results, elide))
         self._bodies: dict[Network, Runner] = {}
         # After each stage, the values that nothing later reads.
         self._spent: list[list[Value]] = [[] for _ in found]
@@ -50,27 +50,31 @@ class Runner:
         for value in last_use.keys() - self._results:
             self._spent[last_use[value]].append(value)
 
-    def towards(self, outputs: Sequence[Value]) -> Runner:
+    def for_outputs(self, outputs: Sequence[Value]) -> Runner:
         """For only some of the outputs. It has plans of its own, but shares the packed weights."""
         (network := Network(self.network.inputs, list(outputs), self.network.nodes)).prune()
         return Runner(network, self.devices, self._elide)
 
-    def obstacles(self) -> list[str]:
+    def replanning_reasons(self) -> list[str]:
         """Why some new shapes have needed plans of their own."""
         found, waiting = list[str](), [*self.stages]
         while waiting:
             if isinstance(stage := waiting.pop(), Planner):
-                found += filter(None, [stage.obstacle])
-                waiting += (x for form in list(stage.forms.values()) for x in form.pieces or ())
-        return found + [one for body in list(self._bodies.values()) for one in body.obstacles()]
+                found += filter(None, [stage.replanning_reason])
+                waiting += (
+                    x for family in list(stage.families.values()) for x in family.pieces or ()
+                )
+        return found + [
+            one for body in list(self._bodies.values()) for one in body.replanning_reasons()
+        ]
 
-    def first_plan(self, values: dict[Value, Any], is_exact: bool = True) -> Ready | None:
+    def first_plan(self, values: dict[Value, Any], is_exact: bool = True) -> BoundPlan | None:
         """The first stage's, if that is one piece and needs no more than arrays or their Specs."""
         first = self.stages[0] if self.stages else None
         if not isinstance(first, Planner) or first.partition.known:
             return None
-        ready, _ = self._plan(first, values, None, is_exact)
-        return None if isinstance(ready, list) else ready
+        bound, _ = self._plan(first, values, None, is_exact)
+        return None if isinstance(bound, list) else bound
 
     def run(
         self, values: dict[Value, Any], log: Log | None = None, library: Library | None = None
@@ -89,16 +93,16 @@ class Runner:
                     self._run_node(stage, values, log, library)
                     continue
                 try:
-                    ready, inputs = self._plan(stage, values, library, log is not None)
+                    bound, inputs = self._plan(stage, values, library, log is not None)
                 except NeedsRoom as need:
                     given = {value: values[value] for value in stage.partition.inputs}
                     values |= with_room(given, need.extra)
                     waiting.append(stage)
                     continue
-                if isinstance(ready, list):
-                    waiting += reversed(ready)
-                elif self._run_plan(ready, stage.device, inputs, values, log, library):
-                    fresh += ready.plan.made
+                if isinstance(bound, list):
+                    waiting += reversed(bound)
+                elif self._run_plan(bound, stage.device, inputs, values, log, library):
+                    fresh += bound.plan.made
                 else:
                     waiting.append(stage.direct())
             for value in spent:
@@ -107,12 +111,12 @@ class Runner:
 
     def _plan(
         self, planner: Planner, values: dict[Value, Any], library: Library | None, is_exact: bool
-    ) -> tuple[Ready | Pieces, list[Any]]:
+    ) -> tuple[BoundPlan | Pieces, list[Any]]:
         """The plan, and the memory of each input."""
         inputs, layouts, backend = [], list[Any](), planner.device.backend
         for value in planner.partition.inputs:
             array = values[value]
-            if type(array) is np.ndarray and array.flags.num & _READY == _READY:
+            if type(array) is np.ndarray and array.flags.num & _C_AND_ALIGNED == _C_AND_ALIGNED:
                 layouts.append((array.shape, None))
             elif type(array) is Reserve and is_at(array.storage, backend):
                 storage, axis, length, shown = array
@@ -134,7 +138,7 @@ class Runner:
 
     def _run_plan(
         self,
-        ready: Ready,
+        bound: BoundPlan,
         device: ModelDevice,
         arrays: list[Any],
         values: dict[Value, Any],
@@ -142,7 +146,7 @@ class Runner:
         library: Library | None,
     ) -> bool:
         """Tells whether it has made the outputs, or else has raised its alarm."""
-        plan, executable, tables, outputs, _ = ready
+        plan, executable, tables, outputs, _ = bound
         library = library if library and library.backend is plan.backend else None
         made: dict[Value, Any] = {}
         arrays += tables
@@ -173,7 +177,7 @@ class Runner:
         if plan.has_alarm and alarm[0]:
             return False
         if plan.checked and fault[0]:
-            raise ready.error(fault)
+            raise bound.error(fault)
         for value in plan.filled:  # another partition that extends it must first move it
             storage, axis, length, _ = values[value]
             values[value] = Reserve(storage, axis, length, length + 1)

@@ -20,7 +20,7 @@ from abut.model.replay import Replay
 from abut.model.runner import Runner
 from abut.operators.limits import check_shape
 
-_MOST_NARROWER = 16
+_MOST_OUTPUT_SETS = 16
 
 
 class Signature:
@@ -29,27 +29,27 @@ class Signature:
         names = [port.name for port in imported.outputs]
         self.outputs = dict(zip(names, runner.network.outputs, strict=True))
         self.replay: Replay | None = None  # of the last run on device arrays
-        self._narrower: dict[frozenset[str], Signature] = {}
+        self._by_outputs: dict[frozenset[str], Signature] = {}
         self._take(dict(zip(imported.inputs, runner.network.inputs, strict=True)))
 
-    def only(self, names: Collection[str]) -> Signature:
+    def for_inputs(self, names: Collection[str]) -> Signature:
         """For some of the inputs."""
         (twin := copy.copy(self))._take({x: y for x, y in self.inputs.items() if x.name in names})
         return twin
 
-    def towards(self, names: Collection[str]) -> Signature:
+    def for_outputs(self, names: Collection[str]) -> Signature:
         """For some of the outputs, which are all that it computes."""
         if (key := frozenset(names)) == self.outputs.keys():
             return self
-        if (twin := self._narrower.get(key)) is None:
+        if (twin := self._by_outputs.get(key)) is None:
             if odd := [name for name in names if name not in self.outputs]:
                 raise ArgumentError(f"outputs has {odd}; expected some of {list(self.outputs)}")
-            if len(self._narrower) >= _MOST_NARROWER:
-                self._narrower.clear()
+            if len(self._by_outputs) >= _MOST_OUTPUT_SETS:
+                self._by_outputs.clear()
             twin = copy.copy(self)
             twin.outputs = {name: x for name, x in self.outputs.items() if name in key}
-            twin.runner = self.runner.towards(list(twin.outputs.values()))
-            twin.replay, twin._narrower, self._narrower[key] = None, {}, twin
+            twin.runner = self.runner.for_outputs(list(twin.outputs.values()))
+            twin.replay, twin._by_outputs, self._by_outputs[key] = None, {}, twin
         return twin
 
     def _take(self, inputs: dict[Port, Value]) -> None:

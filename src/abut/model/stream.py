@@ -14,15 +14,15 @@ from abut.interop.device import Library, own_library
 from abut.ir.errors import ArgumentError, DTypeError, ShapeError
 from abut.ir.network import Value
 from abut.joins.reserve import Reserve, copied, empty, resized, write
-from abut.model.carrying import first_value, slots
+from abut.model.carrying import first_value, state_inputs
 from abut.model.control import on_host
 from abut.model.plan import PartitionPlan
 from abut.model.report import Report, report
 from abut.model.resident import device_results, library_for
+from abut.model.results import host_results, host_targets, named_targets
 from abut.model.rooms import with_room
 from abut.model.runner import Log
 from abut.model.signature import Signature
-from abut.model.targets import host_results, host_targets, named_targets
 from abut.operators.limits import TooLargeError
 
 
@@ -44,15 +44,19 @@ class Stream:
                 f"initial is a {type(initial).__name__}; expected a dictionary by name"
             )
         self._signature, self._lock = signature, threading.Lock()
-        self._slots = slots(whole := signature(), carry, initial)
-        carried = {slot.output for slot in self._slots.values()}
+        self._state_inputs = state_inputs(whole := signature(), carry, initial)
+        carried = {entry.output for entry in self._state_inputs.values()}
         self._outputs = {name: x for name, x in whole.outputs.items() if name not in carried}
-        self._values = {name: whole.inputs[slot.port] for name, slot in self._slots.items()}
-        self._others = whole.only(whole.names - self._slots.keys())
+        self._values = {
+            name: whole.inputs[entry.port] for name, entry in self._state_inputs.items()
+        }
+        self._others = whole.for_inputs(whole.names - self._state_inputs.keys())
         backend: Any = whole.runner.devices[0].backend
-        self._home = self._library = None if backend.target.is_cpu else own_library(backend)
-        given = whole.only(initial).arrays(initial)
-        self._initial = {name: self._taken_in(given[self._values[name]]) for name in initial}
+        self._own_library = self._library = None if backend.target.is_cpu else own_library(backend)
+        given = whole.for_inputs(initial).arrays(initial)
+        self._initial = {
+            name: self._copied_to_device(given[self._values[name]]) for name in initial
+        }
         self.reset()
 
     def run(self, inputs: Mapping[str, Any], out: Any = None) -> dict[str, Any]:
@@ -82,16 +86,16 @@ class Stream:
             arrays = dict(self._state.arrays)
             shown = {name: x.all_shown() for name, x in arrays.items() if type(x) is Reserve}
             self._state = self._state._replace(arrays=arrays | shown)
-        for name in self._slots.keys() - arrays.keys():
+        for name in self._state_inputs.keys() - arrays.keys():
             with contextlib.suppress(ArgumentError):  # its shape waits for the first run
-                arrays[name] = first_value(self._slots[name], {})
-        return {name: _read_only(arrays[name]) for name in self._slots if name in arrays}
+                arrays[name] = first_value(self._state_inputs[name], {})
+        return {name: _read_only(arrays[name]) for name in self._state_inputs if name in arrays}
 
     def reset(self) -> None:
         """Goes back to before the first run."""
         with self._lock:
             self._state = _State(
-                {name: self._held(name, x, True) for name, x in self._initial.items()}
+                {name: self._as_state(name, x, True) for name, x in self._initial.items()}
             )
 
     def truncate(self, length: int) -> None:
@@ -99,8 +103,10 @@ class Stream:
         length = operator.index(length)
         with self._lock:
             arrays, overwritten = self._state
-            if overwritten or all(slot.growth_axis is None for slot in self._slots.values()):
-                name = min(overwritten or self._slots, default=None)
+            if overwritten or all(
+                entry.growth_axis is None for entry in self._state_inputs.values()
+            ):
+                name = min(overwritten or self._state_inputs, default=None)
                 raise ArgumentError(
                     f"{name!r} is replaced by each run, so it cannot be rolled back"
                 )
@@ -117,7 +123,7 @@ class Stream:
         if chosen.ndim != 1 or not chosen.size or chosen.dtype.kind not in "iu":
             raise ArgumentError(f"rows is {rows!r}; expected a list of whole numbers")
         with self._lock:
-            axes = {name: self._slots[name].batch_axis for name in self._state.arrays}
+            axes = {name: self._state_inputs[name].batch_axis for name in self._state.arrays}
             arrays = dict(self._state.arrays)
             if all(axis is None for axis in axes.values()):
                 raise ShapeError("the state has no batch; expected a run, and an open batch size")
@@ -130,7 +136,7 @@ class Stream:
         raise DTypeError("a stream cannot be pickled; pass its state to model.stream(initial=...)")
 
     def __repr__(self) -> str:
-        return f"<abut.Stream that holds {list(self._slots)}>"
+        return f"<abut.Stream that holds {list(self._state_inputs)}>"
 
     def _advance(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any], log: Log | None
@@ -141,8 +147,8 @@ class Stream:
         values = self._others.arrays(inputs)
         library = library_for(values, out)
         targets = host_targets(out) if out and not library else {}
-        self._work_in(library or self._home)
-        before = self._completed(values)
+        self._switch_library(library or self._own_library)
+        before = self._state_for(values)
         values.update({self._values[name]: x for name, x in before.items()})
         unshared = set(signature.runner.run(values, log, self._library))
         state, outputs = self._next_state(signature, before, values, unshared), self._outputs
@@ -152,21 +158,21 @@ class Stream:
             return device_results(library, outputs, values, unshared, out), state
         return host_results(inputs, outputs, values, unshared, out, targets), state
 
-    def _work_in(self, library: Library | None) -> None:
+    def _switch_library(self, library: Library | None) -> None:
         """The state may still be in the making, in the queue of other inputs' library."""
         if (last := self._library) is not library and last is not None:
             last.backend.synchronize(last.stream())
         self._library = library
 
-    def _completed(self, values: Mapping[Value, Any]) -> dict[str, Any]:
+    def _state_for(self, values: Mapping[Value, Any]) -> dict[str, Any]:
         """The state for a run on these inputs, which settle the shape of what has no value yet."""
         arrays, ports = self._state.arrays, self._others.inputs.items()
         shapes = {port: values[value].shape for port, value in ports if value.is_numeric}
-        if len(arrays) < len(self._slots):
-            missing = (name for name in self._slots if name not in arrays)
-            firsts = {name: first_value(self._slots[name], shapes) for name in missing}
+        if len(arrays) < len(self._state_inputs):
+            missing = (name for name in self._state_inputs if name not in arrays)
+            firsts = {name: first_value(self._state_inputs[name], shapes) for name in missing}
             arrays = arrays | {
-                name: self._held(name, self._taken_in(x)) for name, x in firsts.items()
+                name: self._as_state(name, self._copied_to_device(x)) for name, x in firsts.items()
             }
         # Inputs mostly have the new positions on their second axis. If not, the plan asks for room.
         if (count := min((shape[1] for shape in shapes.values() if shape[1:]), default=1)) > 1:
@@ -182,7 +188,7 @@ class Stream:
     ) -> _State:
         """It takes what it keeps out of `unshared`."""
         arrays, overwritten, storages = dict(before), self._state.overwritten, set[int]()
-        for name, (port, output, axis) in self._slots.items():
+        for name, (port, output, axis) in self._state_inputs.items():
             if output is None:
                 continue
             value, old = signature.outputs[output], before[name]
@@ -198,19 +204,19 @@ class Stream:
                 wanted = f"{port.shape}, as {name!r} has"
                 raise ShapeError(f"output {output!r} has shape {new.shape}; expected {wanted}")
             is_own = value in unshared and type(new) is not Reserve
-            arrays[name] = self._held(name, new if is_own else copied(_view(new)))
+            arrays[name] = self._as_state(name, new if is_own else copied(_view(new)))
             unshared.discard(value)
             if axis is None and 0 not in old.shape and name not in overwritten:
                 overwritten |= {name}
         return _State(arrays, overwritten)
 
-    def _taken_in(self, array: Any) -> Any:
-        if self._home is None:
+    def _copied_to_device(self, array: Any) -> Any:
+        if self._own_library is None:
             return np.array(array, order="C")
-        return self._home.upload([np.asarray(on_host(array), order="C")])[0]
+        return self._own_library.upload([np.asarray(on_host(array), order="C")])[0]
 
-    def _held(self, name: str, array: Any, is_shown: bool = False) -> Any:
-        if (axis := self._slots[name].growth_axis) is None:
+    def _as_state(self, name: str, array: Any, is_shown: bool = False) -> Any:
+        if (axis := self._state_inputs[name].growth_axis) is None:
             return array
         length = array.shape[axis]
         return Reserve(array, axis, length, length * is_shown)

@@ -47,7 +47,7 @@ def _is_planned(view: View) -> bool:
 
 def apply_rule(scope: Scope, node: Node, views: Mapping[Value, View]) -> list[View]:
     """Gives a view for each value that the node writes."""
-    scope.node, scope.effort = node, scope.effort + 1
+    scope.node, scope.rules_applied = node, scope.rules_applied + 1
     if node.function is not None:
         if not all(_is_planned(views[value]) for value in node.reads()):
             raise NeedsHost

@@ -31,7 +31,7 @@ from abut.operators.registry import rule
 from abut.operators.scope import Scope, scalar
 
 _MOST_UNROLLED = 1024  # rounds of a loop whose shapes change, or on a device that cannot loop
-_MOST_EFFORT = 50_000  # rules applied for one plan, beyond which nothing more is unrolled
+_MOST_RULES = 50_000  # rules applied for one plan, beyond which nothing more is unrolled
 _MOST_SPARE_BYTES = 64 << 20  # of a stack that a loop may leave unfilled
 _MOST_FORECAST = 64  # rounds; growing by half in each is then far beyond any memory
 
@@ -177,7 +177,11 @@ def _unrolled(scope: Scope, loop: _Loop) -> list[View]:
     if loop.is_counted and loop.most > _MOST_UNROLLED:
         raise NeedsHost
     while len(parts) < loop.most:
-        if not state[0].is_constant or len(parts) >= _MOST_UNROLLED or scope.effort > _MOST_EFFORT:
+        if (
+            not state[0].is_constant
+            or len(parts) >= _MOST_UNROLLED
+            or scope.rules_applied > _MOST_RULES
+        ):
             raise NeedsHost
         if not state[0].values():
             break

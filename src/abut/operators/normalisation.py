@@ -25,7 +25,7 @@ def _of(function: str) -> Chain:
 
 
 # What is done to each element, how elements combine, and what is done to the total.
-_REDUCTIONS = {
+REDUCTIONS = {
     "ReduceSum": (NO_CHAIN, "add", NO_CHAIN),
     "ReduceMean": (NO_CHAIN, "add", NO_CHAIN),
     "ReduceProd": (NO_CHAIN, "multiply", NO_CHAIN),
@@ -55,7 +55,7 @@ def _averaging(x: View, axes: Sequence[int], chain: Chain = NO_CHAIN) -> Chain:
 def reduced(
     scope: Scope, op: str, x: View, axes: Sequence[int], keep: bool, before: Chain, after: Chain
 ) -> View:
-    each, reduction, total = _REDUCTIONS[op]
+    each, reduction, total = REDUCTIONS[op]
     dtype = before.dtype(x.dtype)
     if dtype.kind in "iu" and op in _WIDE and (op, dtype.name) != ("ReduceMean", "uint64"):
         before = before.then(Chain.of(lambda value: value.cast(_WIDE[op])))
@@ -77,7 +77,7 @@ def reduced(
     return scope.apply(rest, result.transpose(kept))
 
 
-@rule(*_REDUCTIONS, known=(1,))
+@rule(*REDUCTIONS, known=(1,), reduces=True)
 def reduce(
     scope: Scope,
     x: View,
@@ -95,7 +95,7 @@ def reduce(
     return reduced(scope, op, x, chosen, bool(keepdims), before, after)
 
 
-@rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+@rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", reduces=True)
 def global_pool(
     scope: Scope,
     x: View,
@@ -323,7 +323,7 @@ def norm_parts(power: float) -> tuple[Chain, Chain]:
     if power < 1:
         raise ModelError(f"p is {power}; expected 1 or more")
     if power in (1, 2):
-        each, _, total = _REDUCTIONS[f"ReduceL{power:.0f}"]
+        each, _, total = REDUCTIONS[f"ReduceL{power:.0f}"]
         return each, total
     each = Chain.of(lambda x: apply("power", abs(x), power))
     return each, Chain.of(lambda total: apply("power", total, 1 / power))

@@ -85,7 +85,7 @@ def center(scope: Scope, x: View, zero: View, *, axis: int) -> View:
     return scope.map(lambda x, zero: x.cast(INT32) - zero.cast(INT32), x, zero)
 
 
-@rule("IntegerConv", folds=False)
+@rule("IntegerConv", folds=False, stages_any_type=True)
 def integer_convolution(
     scope: Scope,
     x: View,
@@ -106,7 +106,7 @@ def integer_convolution(
     return convolution(scope, x, weights, bias, before=before, **options)
 
 
-@rule("IntegerMatMul", folds=False)
+@rule("IntegerMatMul", folds=False, stages_any_type=True)
 def integer_product(
     scope: Scope,
     x: View,

@@ -39,20 +39,20 @@ def _ranking(rows: Array, wants_largest: bool) -> Array:
 
 
 def _few_best(rows: Array, count: int, wants_largest: bool) -> Array:
-    """Ranks only what reaches a bar that `count` elements of its row are known to reach."""
+    """Ranks only what reaches a threshold that `count` elements of its row are known to reach."""
     height, length = rows.shape
-    # The best of each column of a table is quick to find, and the bar is one of those.
+    # The best of each column of a table is quick to find, and the threshold is one of those.
     width = math.isqrt(length * count)
     table = rows[:, : length - length % width].reshape(height, -1, width)
     place = width - count if wants_largest else count - 1
-    bar = np.partition(table.max(1) if wants_largest else table.min(1), place)[:, place, None]
+    threshold = np.partition(table.max(1) if wants_largest else table.min(1), place)[:, place, None]
     # Only what is surely worse drops out, which NaN never is.
-    is_out = rows < bar if wants_largest else rows > bar
+    is_out = rows < threshold if wants_largest else rows > threshold
     left = np.flatnonzero(np.logical_not(is_out, out=is_out))
     row, column = np.divmod(left, length)
     starts = row.searchsorted(np.arange(height))
     slot = np.arange(len(left)) - starts[row]
-    # Rows with fewer left are filled up with their bar, which comes last and so never wins.
-    finalists = bar.repeat(slot.max() + 1, 1)
+    # Rows with fewer left are filled up with their threshold, which comes last and so never wins.
+    finalists = threshold.repeat(slot.max() + 1, 1)
     finalists[row, slot] = rows.ravel()[left]
     return np.asarray(column[starts[:, None] + _ranking(finalists, wants_largest)[:, :count]])

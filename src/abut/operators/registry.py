@@ -30,6 +30,8 @@ class Operator(NamedTuple):
     known: tuple[int, ...]  # inputs whose values a plan is made for
     folds: bool  # constant inputs give constant outputs
     moves: bool  # it only moves elements, and so serves every type
+    reduces: bool  # its result is a reduction over whole axes, and so is probably small
+    stages_any_type: bool  # its `before` may read any numeric type, and scalars from data
     limits: str  # for the manual
 
 
@@ -42,13 +44,25 @@ def _registrar(kind: Kind) -> Callable[..., Callable[[_Function], _Function]]:
         known: tuple[int, ...] = (),
         folds: bool = True,
         moves: bool = False,
+        reduces: bool = False,
+        stages_any_type: bool = False,
         keywords: Collection[str] = (),  # that the function takes as `**options`
         limits: str = "",
     ) -> Callable[[_Function], _Function]:
         def register(function: _Function) -> _Function:
             parameters = inspect.signature(function).parameters.values()
             names = {*keywords, *(one.name for one in parameters if one.kind is one.KEYWORD_ONLY)}
-            operator = Operator(function, kind, frozenset(names), known, folds, moves, limits)
+            operator = Operator(
+                function,
+                kind,
+                frozenset(names),
+                known,
+                folds,
+                moves,
+                reduces,
+                stages_any_type,
+                limits,
+            )
             OPERATORS.update(dict.fromkeys(ops, operator))
             return function
 

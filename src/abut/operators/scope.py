@@ -69,7 +69,7 @@ class Scope:
     operations: Block[Operation] = field(default_factory=list)
     node: Node = field(default_factory=lambda: Node("", "", [], []))  # whose rule is at work
     applied: list[tuple[Node, list[View]]] = field(default_factory=list)  # with its outputs
-    effort: int = 0  # the rules applied, even those whose work was dropped
+    rules_applied: int = 0  # the rules applied, even those whose work was dropped
     fault: View = field(default_factory=lambda: View.dense((3,), INT32))
     checked: list[Checked] = field(default_factory=list)  # by `Check.number`, from 1
 

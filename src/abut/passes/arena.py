@@ -38,7 +38,7 @@ _PRIORITIES: tuple[Callable[[Allocation], int], ...] = (
 )
 
 
-class _Lives(dict[Buffer, list[int]]):
+class _Lifetimes(dict[Buffer, list[int]]):
     """For each buffer, its first step and its last."""
 
     time = 0
@@ -79,10 +79,10 @@ def plan_arena(
     program: control.Block[Step], outside: Collection[Buffer]
 ) -> dict[Buffer, Allocation]:
     """The buffers in `outside` have memory of their own."""
-    (lives := _Lives()).follow(program)
+    (lifetimes := _Lifetimes()).follow(program)
     wanted = {
         buffer: Allocation(0, round_up(typical(buffer.nbytes) or 1, ALIGNMENT), *life)
-        for buffer, life in lives.items()
+        for buffer, life in lifetimes.items()
         if buffer not in outside
     }
     least, attempts = live_bytes(wanted.values()), []

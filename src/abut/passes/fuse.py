@@ -62,9 +62,8 @@ def _pooled_values(nodes: Sequence[Node]) -> set[Value]:
     """The values that come only from reductions, and so are probably small."""
     pooled: set[Value] = set()
     for node in nodes:
-        if node.op.startswith(("Reduce", "Global")) or all(
-            x in pooled or x.is_static for x in node.reads()
-        ):
+        reduces = node.op in OPERATORS and OPERATORS[node.op].reduces
+        if reduces or all(x in pooled or x.is_static for x in node.reads()):
             pooled.update(node.writes())
     return pooled
 
@@ -99,7 +98,7 @@ def _is_float_chain(node: Node) -> bool:
 def _takes_prologue(reader: Node, chain: Node) -> bool:
     """An integer product stages any type, and takes a scale that comes from data."""
     operands = [x for x in chain.reads()[1:] if x.constant is None]
-    if reader.op.startswith("Integer"):
+    if OPERATORS[reader.op].stages_any_type:
         return chain.data.is_kind("iuf") and all(x.rank == 0 for x in operands)
     return _is_float_chain(chain) and not operands
 

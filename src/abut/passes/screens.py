@@ -30,11 +30,11 @@ def with_screens(
     if not (suspects := [work for work in leaves(program) if _may_smear(work)]):
         return program
     quiet = MapReduce(source=View.over(np.zeros(1, INT32)), target=alarm, label=SCREEN)
-    return [quiet, *_Follower(set(given), alarm, suspects[-1]).follow(program, set())]
+    return [quiet, *_ScreenInserter(set(given), alarm, suspects[-1]).follow(program, set())]
 
 
 @dataclass
-class _Follower:
+class _ScreenInserter:
     raw: set[Buffer]  # whose values have passed through no convolution
     alarm: View
     last: Operation

@@ -21,7 +21,7 @@ class Partition:
     inputs: list[Value]
     known: list[Value]  # inputs whose values decide shapes
     outputs: list[Value]
-    choice: int = 0  # which of the model's devices runs it
+    device_index: int = 0  # which of the model's devices runs it
     cuts: int = 0  # that have been made before it
 
 
@@ -52,7 +52,7 @@ def stages(network: Network) -> list[Partition | Node]:
     return result
 
 
-def hand_on(partition: Partition, name: str | None) -> list[Partition | Node]:
+def hand_to_next_device(partition: Partition, name: str | None) -> list[Partition | Node]:
     """The partition in pieces, with the named node for the next device; or else all of it."""
     names, leaving = [node.name for node in partition.nodes], set(partition.outputs)
     start, stop = 0, len(names)
@@ -63,7 +63,7 @@ def hand_on(partition: Partition, name: str | None) -> list[Partition | Node]:
         partition,
         start,
         stop,
-        _partition(partition.nodes[start:stop], leaving, partition.choice + 1),
+        _partition(partition.nodes[start:stop], leaving, partition.device_index + 1),
     )
 
 
@@ -79,13 +79,13 @@ def _around(
     """The partition, with `middle` in place of its nodes from `start` up to `stop`."""
     outputs = set(partition.outputs)
     read_later = {x for node in partition.nodes[start:] for x in node.reads()}
-    before = _partition(partition.nodes[:start], outputs | read_later, partition.choice)
-    after = _partition(partition.nodes[stop:], outputs, partition.choice)
+    before = _partition(partition.nodes[:start], outputs | read_later, partition.device_index)
+    after = _partition(partition.nodes[stop:], outputs, partition.device_index)
     after.cuts = partition.cuts + isinstance(middle, Partition)
     return [piece for piece in (before, middle, after) if isinstance(piece, Node) or piece.nodes]
 
 
-def _partition(nodes: list[Node], leaving: set[Value], choice: int = 0) -> Partition:
+def _partition(nodes: list[Node], leaving: set[Value], device_index: int = 0) -> Partition:
     written = dict.fromkeys(x for node in nodes for x in node.writes())
     reads = dict.fromkeys(x for node in nodes for x in node.reads())
     entering, deciding = (
@@ -94,7 +94,7 @@ def _partition(nodes: list[Node], leaving: set[Value], choice: int = 0) -> Parti
     )
     known = [x for x in entering if x in deciding]
     inputs = [x for x in entering if x not in deciding]
-    return Partition(nodes, inputs, known, [x for x in written if x in leaving], choice)
+    return Partition(nodes, inputs, known, [x for x in written if x in leaving], device_index)
 
 
 def _deciding(nodes: Sequence[Node]) -> set[Value]:

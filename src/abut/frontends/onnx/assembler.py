@@ -35,7 +35,7 @@ def is_computable(value: Value) -> bool:
 
 
 @dataclass
-class Totals:
+class ImportState:
     """Of all the networks of a model."""
 
     keep: Keep
@@ -51,9 +51,9 @@ class Assembler:
     Each result of that has a float32 twin, which later arithmetic reads instead.
     """
 
-    def __init__(self, outer: Assembler | Totals) -> None:
-        self.totals: Totals = outer if isinstance(outer, Totals) else outer.totals
-        self.depth: int = 0 if isinstance(outer, Totals) else outer.depth + 1
+    def __init__(self, outer: Assembler | ImportState) -> None:
+        self.state: ImportState = outer if isinstance(outer, ImportState) else outer.state
+        self.depth: int = 0 if isinstance(outer, ImportState) else outer.depth + 1
         if self.depth > MOST_NESTING:
             raise UnsupportedError(f"subgraphs nest deeper than the limit of {MOST_NESTING}")
         self.nodes: list[Node] = []
@@ -72,7 +72,7 @@ class Assembler:
         """`value`, or an input in its place if it belongs to a network around this one."""
         if value in self._own or value.constant is not None:
             return value
-        if (maker := self.totals.waiting.get(value)) is not None:  # so that it stays a constant
+        if (maker := self.state.waiting.get(value)) is not None:  # so that it stays a constant
             self._append(replace(maker, outputs=[twin := replace(value)]), True)
             return twin
         if value not in self.captures:
@@ -112,7 +112,7 @@ class Assembler:
         node.inputs = [value and self.own(value) for value in node.inputs]
         self._check_types(node, operator)
         if node.op in _PRODUCTS and not node.data.is_kind("iu"):
-            self.totals.product_types.add(node.data.dtype)
+            self.state.product_types.add(node.data.dtype)
         halves = self._widen(node, operator)
         asked = {"op": node.op, "dtype": (node.writes() or [node.data])[0].dtype}
         given = asked | {"outputs": len(node.outputs)}
@@ -177,11 +177,11 @@ class Assembler:
 
     def _append(self, node: Node, folds: bool) -> None:
         """Appends a node to run, unless it can be folded now."""
-        reads, writes, names = node.reads(), node.writes(), self.totals.names
+        reads, writes, names = node.reads(), node.writes(), self.state.names
         self._own.update(writes)
         is_constant = folds and all(value.constant is not None for value in reads)
         if is_constant and _is_weight(node):
-            node.result.shape, self.totals.waiting[node.result] = node.data.constant.shape, node
+            node.result.shape, self.state.waiting[node.result] = node.data.constant.shape, node
         elif is_constant:
             try:
                 self._define(writes, folded_node(node))
@@ -204,9 +204,9 @@ class Assembler:
 
     def _define(self, values: Sequence[Value], constants: Sequence[Any]) -> None:
         for value, constant in zip(values, constants, strict=True):
-            self.totals.folded_bytes += constant.nbytes
-            check_memory(self.totals.folded_bytes, "folding the model's constants")
-            value.constant, value.is_static = self.totals.keep(constant), True
+            self.state.folded_bytes += constant.nbytes
+            check_memory(self.state.folded_bytes, "folding the model's constants")
+            value.constant, value.is_static = self.state.keep(constant), True
             value.dtype, value.rank = constant.dtype, constant.ndim
 
 

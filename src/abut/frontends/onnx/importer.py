@@ -22,7 +22,7 @@ from abut.frontends.onnx import (  # noqa: F401 (some only fill the table of rew
     subgraphs,
     versions,
 )
-from abut.frontends.onnx.assembler import Assembler, Totals, is_computable, is_half
+from abut.frontends.onnx.assembler import Assembler, ImportState, is_computable, is_half
 from abut.frontends.onnx.ordering import named_in_order
 from abut.frontends.onnx.quantized import as_bytes
 from abut.frontends.onnx.reading import Content, weights_of
@@ -50,7 +50,7 @@ class Imported(NamedTuple):
     precision: DType  # the 16-bit type of all its products of floats, or else float32
 
 
-class _Place(NamedTuple):
+class _Site(NamedTuple):
     """Where a node stands: the network that it goes into, and what names and opsets mean there."""
 
     assembler: Assembler
@@ -67,7 +67,7 @@ def import_model(content: Content, fed: Collection[str] = (), keep: Keep = np.as
         raise UnsupportedError(f"the model has opset {opset}; expected one that ONNX has")
     importer = _Importer({(f.domain, f.name, f.overload): f for f in model.functions})
     functions.check_size(model.graph, importer.functions)
-    graph, assembler = model.graph, Assembler(Totals(keep))
+    graph, assembler = model.graph, Assembler(ImportState(keep))
     weights = content.weights | weights_of(graph)
     names: dict[str, Value | None] = {name: Value.of(name, x) for name, x in weights.items()}
     inputs, defaults = list[Port](), list[Port]()
@@ -80,7 +80,7 @@ def import_model(content: Content, fed: Collection[str] = (), keep: Keep = np.as
         elif port.dtype is not None:
             defaults.append(port)
     declared = {info.name: schemas.port_of(info.name, info.type) for info in graph.output}
-    found = importer.read(_Place(assembler, ChainMap(names), opsets), graph.node, list(declared))
+    found = importer.read(_Site(assembler, ChainMap(names), opsets), graph.node, list(declared))
     results = [
         _as_declared(assembler, port, x) for port, x in zip(declared.values(), found, strict=True)
     ]
@@ -88,7 +88,7 @@ def import_model(content: Content, fed: Collection[str] = (), keep: Keep = np.as
         importer.completed(port, value)
         for port, value in zip(declared.values(), results, strict=True)
     ]
-    types = assembler.totals.product_types
+    types = assembler.state.product_types
     precision = next((half for half in HALVES if types == {half}), FLOAT32)
     return Imported(assembler.network(results), inputs, outputs, defaults, [], precision)
 
@@ -136,56 +136,56 @@ class _Importer:
         return replace(found, shape=port.shape) if found.kind else port
 
     def read(
-        self, place: _Place, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
+        self, site: _Site, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
     ) -> list[Value | None]:
         """Adds the nodes that the outputs need, and gives those."""
-        if place.depth > 2 * MOST_NESTING:  # ONNX's own functions add a few levels
+        if site.depth > 2 * MOST_NESTING:  # ONNX's own functions add a few levels
             raise UnsupportedError(f"functions nest deeper than the limit of {MOST_NESTING}")
-        ordered = named_in_order(nodes, outputs, place.names)
+        ordered = named_in_order(nodes, outputs, site.names)
         used = {*outputs, *(name for _, proto in ordered for name in schemas.input_names(proto))}
         for name, proto in ordered:
-            inputs = [place.names.get(one) if one else None for one in proto.input]
-            with blamed_on(Node(_full_name(proto), place.prefix + name, [], [])):
-                results = self._translate(place, proto, place.prefix + name, inputs, used)
+            inputs = [site.names.get(one) if one else None for one in proto.input]
+            with blamed_on(Node(_full_name(proto), site.prefix + name, [], [])):
+                results = self._translate(site, proto, site.prefix + name, inputs, used)
             for output, value in zip(proto.output, results, strict=False):
                 if output and value is not None:
-                    place.names[output] = value
-        return [place.names.get(name) for name in outputs]
+                    site.names[output] = value
+        return [site.names.get(name) for name in outputs]
 
     def _translate(
         self,
-        place: _Place,
+        site: _Site,
         proto: onnx.NodeProto,
         name: str,
         inputs: list[Value | None],
         used: Collection[str],
     ) -> Sequence[Value | None]:
         if (function := self.functions.get(functions.key_of(proto))) is not None:
-            return self._call(place, function, proto, name, inputs)
+            return self._call(site, function, proto, name, inputs)
         domain, op = proto.domain.removesuffix("ai.onnx"), proto.op_type
-        if domain not in place.opsets:
+        if domain not in site.opsets:
             raise ModelError(f"the model imports no opset of the domain {domain!r}")
         attributes = {one.name: schemas.attribute_value(one) for one in proto.attribute}
         if (domain, op) == ("", "Constant"):
             return [Value.of(output, schemas.constant_of(attributes)) for output in proto.output]
-        opset, rewrite = place.opsets[domain], rewriting.REWRITES.get((domain, op))
+        opset, rewrite = site.opsets[domain], rewriting.REWRITES.get((domain, op))
         if op == "DequantizeLinear" and all(x is None or x.constant is not None for x in inputs):
-            inputs = [x and as_bytes(x, place.assembler.totals.keep) for x in inputs]
+            inputs = [x and as_bytes(x, site.assembler.state.keep) for x in inputs]
         outputs = [Value(one, None) if one in used and one else None for one in proto.output]
         node = Node(op, name, list(inputs), outputs, attributes)
         if not domain and versions.is_outdated(op, opset):
             modern = functools.partial(versions.modern, opset)
-            return self._rewrite(place, node, modern, versions.OLDEST_OPSET)
+            return self._rewrite(site, node, modern, versions.OLDEST_OPSET)
         if rewrite is not None and not onnx.defs.has(op, opset, domain):
-            return self._rewrite(place, node, rewrite)
+            return self._rewrite(site, node, rewrite)
 
         schema, proto = schemas.schema_of(op, opset, domain), _as_called(proto, domain, inputs)
         node.attributes = {key: x for key, x in attributes.items() if key in schema.attributes}
         if not domain and op in ("If", "Loop", "Scan"):
-            schemas.check_form(proto, place.opsets, schema)
-            return self._control(place, node, opset)
+            schemas.check_form(proto, site.opsets, schema)
+            return self._control(site, node, opset)
         types = {one: self.type_of(x) for one, x in zip(proto.input, inputs, strict=True) if x}
-        inferred = schemas.output_types(proto, place.opsets, types, _shape_data(proto, node))
+        inferred = schemas.output_types(proto, site.opsets, types, _shape_data(proto, node))
         node.outputs = [
             value and self.typed(value.name, inferred.get(value.name, onnx.TypeProto()))
             for value in outputs
@@ -195,17 +195,17 @@ class _Importer:
         if op == "Transpose" and node.result.rank is None and "perm" in attributes:
             node.result.rank = len(attributes["perm"])  # which the rule checks
             self._types.pop(node.result)
-        if not domain and (result := self._shortcuts.result(place.assembler, node)) is not None:
+        if not domain and (result := self._shortcuts.result(site.assembler, node)) is not None:
             return [result]
         is_narrow = op in _CONVERSIONS and not all(map(is_computable, node.reads() + node.writes()))
         if (not domain or op == "ZipMap") and has_operator(op) and not is_narrow:
-            return self._add(place.assembler, node, opset)
+            return self._add(site.assembler, node, opset)
         if rewrite is not None:
-            return self._rewrite(place, node, rewrite)
+            return self._rewrite(site, node, rewrite)
         described = [types.get(one, onnx.TypeProto()) for one in proto.input]
         if (function := functions.definition(schema, opset, proto, described)) is not None:
-            return self._call(place, function, proto, name, inputs)
-        return self._refer(place, node, proto, types)
+            return self._call(site, function, proto, name, inputs)
+        return self._add_fallback(site, node, proto, types)
 
     def _forget_ranks(self, node: Node) -> None:
         """For a node of whose results nothing makes sure that they have the inferred ranks."""
@@ -222,28 +222,28 @@ class _Importer:
         assembler.add(node)
         return results
 
-    def _refer(
-        self, place: _Place, node: Node, proto: onnx.NodeProto, types: dict[str, onnx.TypeProto]
+    def _add_fallback(
+        self, site: _Site, node: Node, proto: onnx.NodeProto, types: dict[str, onnx.TypeProto]
     ) -> Sequence[Value | None]:
         reference = imported("abut.frontends.onnx.reference").Reference  # few models need it
         self._forget_ranks(node)
         proto.output[:] = [value.name if value else "" for value in node.outputs]
         node.op = _full_name(proto)
-        place.assembler.add_host(node, reference(proto, place.opsets, types), Engine.REFERENCE)
+        site.assembler.add_host(node, reference(proto, site.opsets, types), Engine.REFERENCE)
         return node.outputs
 
     def _call(
         self,
-        place: _Place,
+        site: _Site,
         function: onnx.FunctionProto,
         proto: onnx.NodeProto,
         name: str,
         inputs: Sequence[Value | None],
     ) -> list[Value | None]:
         names = dict(zip(function.input, [*inputs, *[None] * len(function.input)], strict=False))
-        opsets = place.opsets | _opsets(function.opset_import)
-        inner = _Place(
-            place.assembler, place.names.new_child(names), opsets, f"{name}/", place.depth + 1
+        opsets = site.opsets | _opsets(function.opset_import)
+        inner = _Site(
+            site.assembler, site.names.new_child(names), opsets, f"{name}/", site.depth + 1
         )
         wanted = [
             own if one else "" for own, one in zip(function.output, proto.output, strict=False)
@@ -251,18 +251,18 @@ class _Importer:
         return self.read(inner, functions.called(function, proto), wanted)
 
     def _rewrite(
-        self, place: _Place, node: Node, function: rewriting.Rewrite, opset: int = rewriting.OPSET
+        self, site: _Site, node: Node, function: rewriting.Rewrite, opset: int = rewriting.OPSET
     ) -> list[Value | None]:
-        inner = place._replace(opsets={"": opset})
+        inner = site._replace(opsets={"": opset})
 
         def translate(proto: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value | None]:
             if any(attribute.HasField("g") for attribute in proto.attribute):
                 raise ModelError("an attribute is a graph; expected numbers or text")
             return self._translate(inner, proto, node.name, inputs, proto.output)
 
-        return rewriting.apply_rewrite(function, rewriting.Writer(place.assembler, node, translate))
+        return rewriting.apply_rewrite(function, rewriting.Writer(site.assembler, node, translate))
 
-    def _control(self, place: _Place, node: Node, opset: int) -> list[Value]:
+    def _control(self, site: _Site, node: Node, opset: int) -> list[Value]:
         def read(inner: Assembler, graph: onnx.GraphProto, inputs: Sequence[Value]) -> list[Value]:
             names: dict[str, Value | None] = {
                 name: Value.of(name, array) for name, array in weights_of(graph).items()
@@ -271,7 +271,7 @@ class _Importer:
                 names[info.name] = value
                 if value.dtype is None and info.type.WhichOneof("value"):
                     self._types[value] = info.type
-            own = place._replace(assembler=inner, names=place.names.new_child(names))
+            own = site._replace(assembler=inner, names=site.names.new_child(names))
             results = self.read(own, graph.node, [info.name for info in graph.output])
             if None in results:
                 raise ModelError(f"an output of its graph {graph.name!r} has no name")
@@ -279,9 +279,9 @@ class _Importer:
 
         graphs = subgraphs.Subgraphs(read, self._types)
         if node.op == "Scan":
-            return subgraphs.scan(graphs, place.assembler, node, opset)
+            return subgraphs.scan(graphs, site.assembler, node, opset)
         build = subgraphs.branch if node.op == "If" else subgraphs.loop
-        return build(graphs, place.assembler, node)
+        return build(graphs, site.assembler, node)
 
 
 def _full_name(proto: onnx.NodeProto) -> str:
@@ -292,7 +292,7 @@ def _as_called(
     proto: onnx.NodeProto, domain: str, inputs: Sequence[Value | None]
 ) -> onnx.NodeProto:
     """A copy with a name of its own for each input. A function's caller may have left some out."""
-    names = ["" if value is None else f"input {place}" for place, value in enumerate(inputs)]
+    names = ["" if value is None else f"input {number}" for number, value in enumerate(inputs)]
     return onnx.NodeProto(
         op_type=proto.op_type,
         domain=domain,

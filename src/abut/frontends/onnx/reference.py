@@ -181,7 +181,7 @@ def _cast(node: Reference, x: Array) -> Sequence[Array]:
     return node.run(x)
 
 
-def _spread(node: Reference, x: Array, scale: Array, *zero: Array) -> Array:
+def _scale_per_element(node: Reference, x: Array, scale: Array, *zero: Array) -> Array:
     """The scale of each element. The reference would broadcast any shape that happened to fit."""
     axis, block = node.given["axis"], node.given.get("block_size", 0)
     expect(all((z.shape or (1,)) == (scale.shape or (1,)) for z in zero), "a zero for each scale")
@@ -199,7 +199,7 @@ def _spread(node: Reference, x: Array, scale: Array, *zero: Array) -> Array:
 
 
 def _dequantize(node: Reference, *inputs: Array) -> Sequence[Array]:
-    _spread(node, *inputs)
+    _scale_per_element(node, *inputs)
     return node.run(*inputs)
 
 
@@ -207,7 +207,7 @@ def _quantize(node: Reference, x: Array, scale: Array, *zero: Array) -> Sequence
     # Since opset 23, which brought the attribute, the scale's type is the default precision.
     precision = scale.dtype if node.given.get("precision") == 0 else np.float32
     x, scale = x.astype(precision), scale.astype(precision)
-    steps = (x / _spread(node, x, scale, *zero)).astype(np.float32)
+    steps = (x / _scale_per_element(node, x, scale, *zero)).astype(np.float32)
     (result,) = node.run(x, scale, *zero)
     # The reference goes through int32 before it saturates.
     refuse("int" in result.dtype.name and not (abs(steps) < 2**30).all(), "NaN or huge quotients")

@@ -14,6 +14,7 @@ from abut.ir.formula import Formula
 from abut.ir.network import Node, Value
 from abut.ir.spec import FLOAT32, FLOAT64
 from abut.operators import OPERATORS, in_numpy
+from abut.operators.normalisation import REDUCTIONS
 
 # What older opsets give as attributes, in the order in which newer ones take it as inputs.
 _FORMER_ATTRIBUTES = {
@@ -25,7 +26,7 @@ _FORMER_ATTRIBUTES = {
     "TopK": ("k",),
     "Unsqueeze": ("axes",),
     "Upsample": ("scales",),
-    **{op: ("axes",) for op in OPERATORS if op.startswith("Reduce")},
+    **dict.fromkeys(REDUCTIONS, ("axes",)),
 }
 # The outputs' types say all that these do, or they ask for no more precision than abut has.
 _SETTLED = {

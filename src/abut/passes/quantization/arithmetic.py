@@ -95,6 +95,7 @@ def _tabulate(network: Network) -> None:
             nodes[-1] = elementwise(
                 "Requantize", node.name, function, node.result, table.source, entries
             )
+            nodes[-1].rescales_for = node.rescales_for
     install(network, nodes)
 
 

@@ -11,7 +11,6 @@ from abut.ir.spec import FLOAT32
 from abut.operators.quantization import WIDENINGS
 from abut.passes.quantization.nodes import Bytes, bytes_of, dequantizing, install, makers_of
 
-PART = " part "  # in the name of what brings a part to its join's scale
 # Each element of their results is one of their first input's.
 _PICKERS = (
     *("DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GlobalMaxPool", "MaxPool"),
@@ -96,8 +95,11 @@ def join_bytes(network: Network) -> None:
                     node.inputs[place] = part.stored
                     continue
                 node.inputs[place] = own = Value(x.name, written.stored.dtype, x.rank)
-                inputs, name = [x, *last.inputs[1:]], f"{node.name}{PART}{place}"
-                nodes.insert(-1, replace(last, name=name, inputs=inputs, outputs=[own]))
+                inputs, name = [x, *last.inputs[1:]], f"{node.name} part {place}"
+                nodes.insert(
+                    -1,
+                    replace(last, name=name, inputs=inputs, outputs=[own], rescales_for=node.name),
+                )
             node.outputs = last.outputs
             dropped.add(last)
     install(network, nodes)

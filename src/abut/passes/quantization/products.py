@@ -90,7 +90,7 @@ def _has_plain_terms(gemm: Node) -> bool:
     return bool(gemm.attributes.get("alpha", 1) == gemm.attributes.get("beta", 1) == 1)
 
 
-def _by_output(product: Node, weights: _Weights, vector: Any) -> Array:
+def _by_output(weights: _Weights, vector: Any) -> Array:
     """Shaped to broadcast against the product's result."""
     rank = weights.stored.constant.ndim
     return np.broadcast_to(vector, weights.outputs).reshape(-1, *[1] * (rank - 2))
@@ -111,11 +111,11 @@ def _integer_product(
         op, options = "IntegerConv", node.attributes | {"is_transposed": node.op != "Conv"}
     nodes = [Node(op, node.name, inputs, [sums], options)]
     if result.dtype == FLOAT32:
-        scales = _by_output(node, weights, np.float32(scale) * weights.scales.astype(FLOAT32))
+        scales = _by_output(weights, np.float32(scale) * weights.scales.astype(FLOAT32))
         real = Value(result.name, FLOAT32, result.rank)
         nodes.append(dequantizing(f"{node.name} real", real, sums, scales, 0))
     if bias is not None:
-        addends = Value.of(bias.name, _by_output(node, weights, bias.constant.ravel()).copy())
+        addends = Value.of(bias.name, _by_output(weights, bias.constant.ravel()).copy())
         nodes.append(
             elementwise(
                 "Add", f"{node.name} bias", Symbol.__add__, result, nodes[-1].result, addends
@@ -135,5 +135,5 @@ def _scaling(product: Node, reader: Node, weights: _Weights) -> Node | None:
         return None
     if reader.result.dtype != FLOAT32 or reader.attributes.get("block_size"):
         return None
-    scales = _by_output(product, weights, scales)
+    scales = _by_output(weights, scales)
     return dequantizing(reader.name, reader.result, product.result, scales, 0)

@@ -58,11 +58,11 @@ def write_in_place(
     # With one stage that checks no index, no error can come after the first write.
     if (
         len(runner.stages) == 1
-        and (ready := runner.first_plan(values, False))
-        and not ready.plan.checked
+        and (bound := runner.first_plan(values, False))
+        and not bound.plan.checked
     ):
-        specs = {one.value: Spec(one.shape, one.dtype) for one in ready.outputs}
-        found = values | ready.plan.constants | specs
+        specs = {one.value: Spec(one.shape, one.dtype) for one in bound.outputs}
+        found = values | bound.plan.constants | specs
         for name, target in targets.items():
             check_target(name, target, found.get(outputs[name], outputs[name].constant))
         for name, target in targets.items():
