@@ -56,7 +56,7 @@ class Capture:
         return f"argument {number}"
 
     def specialized_numbers(self, arguments: Sequence[Any]) -> list[Any]:
-        """The numbers that an export is made for."""
+        """The numbers that an export holds as constants. Other values need another export."""
         scalars = (arguments[n].item() for n in self._scalars)
         return [*scalars, *(arguments[n] for n in self._numbers)]
 

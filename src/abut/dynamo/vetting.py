@@ -64,7 +64,10 @@ def _zero_masked_rows(node: Any, mask: Any) -> None:
 
 
 def _refuse_negative_indices(node: Any, indices: Any) -> None:
-    """ONNX would count them from the end. Past the end, they are an error there too."""
+    """Makes each negative index too large, so that it is an error as it is in PyTorch.
+
+    ONNX would count it from the end.
+    """
     add, beyond = partial(_insert, node), torch.iinfo(torch.int32).max
     moved = add(_aten.masked_fill.Scalar, indices, add(_aten.lt.Scalar, indices, 0), beyond)
     node.replace_input_with(indices, moved)

@@ -20,9 +20,9 @@ _ODD = 0x9E37_79B1
 
 
 class Watch:
-    """On the CPU by a checksum, and on a GPU by a copy.
+    """Notices changed weights: on the CPU by a checksum, and on a GPU by a copy.
 
-    It reads their memory, so it may be asked only while tensors like them lie at their addresses.
+    It reads their memory by address, so ask it only while such tensors still lie there.
     """
 
     def __init__(self, tensors: Sequence[Any]) -> None:
@@ -68,7 +68,7 @@ def _bytes_of(tensor: Any) -> Any:
 
 @kernel
 def checksum(k: Builder) -> None:
-    """Of each (address, bytes) in the table. A change of one word always shows."""
+    """A checksum of each (address, bytes) in the table. A change of one word always shows."""
     table, sums, width = k.reads("table", INDEX), k.writes("sums", U32), 4 * _LANES
     for (number,) in k.tasks(1):
         start, nbytes = Cpu(k).pointer(table.at(number)[0], U8), table.at(number)[1]

@@ -21,7 +21,7 @@ _SPELLINGS: dict[Any, str] = {
 
 
 def binder(trace: Trace, wanted: Sequence[int]) -> Binder:
-    """The source holds only generated names and whole numbers."""
+    """Generates the function. Its source holds no text from the model, so `exec` is safe."""
     writer = _Writer(trace)
     own = {id(x): f"numbers[{n}]" for n, x in reversed(list(enumerate(trace.numbers)))}
     expected = [own[id(x)] if type(x) is Size else str(x) for x in trace.numbers]
@@ -29,7 +29,7 @@ def binder(trace: Trace, wanted: Sequence[int]) -> Binder:
     for unknown in trace.unknowns:
         if unknown.function is None and unknown.low > -math.inf:
             writer.lines.append(f"if numbers[{unknown.arguments[0]}] < {unknown.low}: return")
-    # In the order of their making, so that none is worked out before those that protect it.
+    # Guards keep their order, so that a divisor is checked before anything divides by it.
     for size, relation in trace.guards:
         writer.lines.append(f"if not {writer.name(size)} {relation} 0: return")
     writer.lines.append(f"return [{', '.join(map(writer.name, wanted))}]")
@@ -58,7 +58,10 @@ class _Writer:
         return self._names[x]
 
     def _missing(self, size: Size) -> list[int]:
-        """The unknowns that it rests on, earliest first. They can nest too deep for recursion."""
+        """The unknowns that `size` needs and that have no name yet, earliest first.
+
+        It uses no recursion, since they can nest very deeply.
+        """
         found, waiting = set[int](), [size]
         while waiting:
             for number in {n for monomial in waiting.pop().terms for n in monomial} - found:

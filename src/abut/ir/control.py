@@ -1,6 +1,6 @@
-"""Control flow. A program is a list of work, in which these two hold further lists.
+"""Control flow. A program is a list of work, in which `Repeat` and `Branch` hold further lists.
 
-The same two serve for operations and for the steps that those are lowered to.
+Both serve for operations, and for the steps that those are lowered to.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ class Repeat(Generic[_Work]):
     count: int
     counter: View  # an int64: the number of the round, and in the end how many there were
     condition: View | None
-    # In each round, such a buffer lies at that round's position along the view's first axis.
+    # In round n, each of these buffers lies at position n of its view's first axis.
     cursors: dict[Buffer, View]
     fault: View | None = None  # the run's error word, which ends the loop too
     label: str = ""
@@ -79,7 +79,7 @@ def leaves(block: Sequence[_Work | Repeat[_Work] | Branch[_Work]]) -> list[_Work
 
 
 def without(block: Block[_Work], label: str) -> Block[_Work]:
-    """The program less the work that has a label."""
+    """The program without the work that has this label."""
     return [
         item.with_bodies([without(body, label) for body in item.bodies])
         if isinstance(item, Repeat | Branch)

@@ -23,7 +23,7 @@ class Derived(Buffer):
 
 
 def tabulated(function: Callable[..., Array], shape: Shape, dtype: DType, *arguments: Any) -> View:
-    """The array that a pure function gives, now or for each shape."""
+    """The array that a pure function gives: now or, if an argument is open, for each shape."""
     if not is_open(arguments):
         return View.of_constant(function(*arguments))
     shared, key = trace_of(arguments).shared, (function, shape, dtype, arguments)

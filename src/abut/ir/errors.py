@@ -30,7 +30,7 @@ class DeviceError(Error, RuntimeError):
 
 
 class TensorShapeError(ShapeError, RuntimeError):
-    """For joins of tensors, where PyTorch raises a `RuntimeError`. So are the next two."""
+    """Joins of tensors raise this and the next two, since PyTorch raises a `RuntimeError`."""
 
 
 class TensorArgumentError(ArgumentError, RuntimeError):
@@ -42,7 +42,7 @@ class TensorDTypeError(DTypeError, RuntimeError):
 
 
 def as_torchs(error: Error) -> Error:
-    """The same error, for the `except` that catches PyTorch's too."""
+    """The same error as a `RuntimeError` too, so that code written for PyTorch catches it."""
     for kind in (TensorShapeError, TensorArgumentError, TensorDTypeError):
         if isinstance(error, kind.__bases__[0]) and not isinstance(error, IndexError):
             return kind(*error.args).with_traceback(error.__traceback__)

@@ -17,6 +17,6 @@ if hasattr(os, "register_at_fork"):
 
 
 def imported(module: str) -> Any:
-    """For a module that is too slow to import before it is needed."""
+    """Imports a slow module when it is first needed. A fork waits until that is done."""
     with fork_lock:
         return importlib.import_module(module)

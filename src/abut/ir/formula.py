@@ -23,9 +23,9 @@ _COMPARISONS = frozenset({"less", "less_equal", "equal"})
 
 class Term(NamedTuple):
     function: str  # "literal", a conversion, or a name in compute/map/functions.py
-    slots: tuple[int, ...] = ()  # a literal has one, from which it takes only the type
+    slots: tuple[int, ...] = ()  # its operands; a literal has one, which gives only its type
     literal: float = 0.0
-    dtype: str = ""  # that a conversion gives
+    dtype: str = ""  # the type that a conversion gives
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,7 +37,7 @@ class Value:
     rank: int | None = None
     constant: Any = None
     is_static: bool = False  # known once the shapes are
-    shape: Shape | None = None  # of a constant that is not worked out yet
+    shape: Shape | None = None  # set only for a constant whose folding has been put off
     _view: View | None = field(default=None, init=False, repr=False)
 
     @staticmethod
@@ -58,7 +58,8 @@ class Value:
     def view(self) -> View:
         """A constant's view. There is only one, so that plans share what is packed from it."""
         if self._view is None:
-            # Kernels read a bias in place, and a vector that straddles two lines is slow.
+            # Small constants are copied to aligned memory, since kernels read a bias in place, and
+            # a vector that straddles two cache lines is slow.
             is_small = self.constant.nbytes <= 1 << 16
             values = View.of_constant(self.constant).values() if is_small else self.constant
             self._view = View.over(values, is_lasting=True)
@@ -66,7 +67,7 @@ class Value:
 
 
 class NodeChain(NamedTuple):
-    """Arithmetic fused onto a node. The formula takes the passing value, then the operands."""
+    """Arithmetic fused onto a node. The formula takes the node's value, then the operands."""
 
     formula: Formula
     operands: tuple[Value, ...]
@@ -89,7 +90,7 @@ class Node:
 
     @property
     def data(self) -> Value:
-        """The first input, which most operators demand."""
+        """The first input, which must be present."""
         assert self.inputs[0] is not None
         return self.inputs[0]
 

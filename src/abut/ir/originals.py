@@ -1,4 +1,4 @@
-"""The libraries' own joins, for which a program may since have put abut's in their modules."""
+"""NumPy's and PyTorch's own joins, which stay reachable if a program replaces them with abut's."""
 
 from __future__ import annotations
 
@@ -12,5 +12,5 @@ __all__ = ["ascontiguousarray", "concatenate", "of_torch", "repeat", "stack", "t
 
 
 def of_torch() -> Any:
-    """PyTorch may be imported, and changed, before abut first looks. Its module copies these."""
+    """PyTorch's native functions. Those in `torch` may be replaced before abut first looks."""
     return loaded_torch()._C._VariableFunctions

@@ -42,13 +42,14 @@ class Unknown(NamedTuple):
 class Trace:
     """The sizes and guards of one plan. Each size has a value for each sample of input shapes.
 
-    The first sample is the one at hand. Another counts for as long as it passes the guards.
+    The first sample is the one being planned. `passing` lists the samples that pass every guard so
+    far, and only those are consulted.
     """
 
     def __init__(self, samples: Sequence[Sequence[int]]) -> None:
         self.unknowns: list[Unknown] = []
         self.guards: dict[tuple[Size, str], None] = {}
-        self.shared: dict[Hashable, Any] = {}  # whatever is made once for the same sizes
+        self.shared: dict[Hashable, Any] = {}  # a cache of what is derived from sizes
         self.passing = list(range(len(samples)))
         self._count, self._sizes = len(samples), dict[Hashable, Size]()
         # Numbers that have never changed are fixed, and those that have changed alike are one.
@@ -124,7 +125,7 @@ def _floor_divide(trace: Trace, dividend: int, divisor: int) -> int:
 
 
 class Size(_Integer):
-    """Equal polynomials are one object, and one that is a constant is a plain int instead."""
+    """An open size. Equal polynomials are one object, and a constant one is a plain int."""
 
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to this class
 
@@ -242,7 +243,7 @@ def all_always(first: Sequence[int], second: Sequence[int]) -> bool:
 
 
 def is_multiple(x: int, unit: int) -> bool:
-    """For any sizes, by algebra alone. Samples would too often agree by chance."""
+    """Whether algebra proves it for all sizes. Samples would too often agree by chance."""
     return type(rest := x % unit) is not Size and not rest
 
 
@@ -254,7 +255,7 @@ def holds(larger: int, smaller: int) -> bool:
 
 
 def whole_multiples(total: int, unit: int) -> int:
-    """Like `//`, but by a unit that is open it counts only those that algebra finds."""
+    """Like `//`. If `unit` is open, it counts only the multiples that algebra finds."""
     if type(unit) is not Size:
         return total // unit
     found = unit.trace.size(polynomials.divided(_terms(total), unit.terms)[0])
@@ -262,7 +263,7 @@ def whole_multiples(total: int, unit: int) -> int:
 
 
 def mean(x: int) -> float:
-    """Over the samples, for choices on which no result depends. It leaves no guard."""
+    """The mean over the samples. It leaves no guard, so no result may depend on it."""
     if type(x) is not Size:
         return x
     found: float = sum([x.values[n] for n in x.trace.passing]) / len(x.trace.passing)
@@ -274,13 +275,13 @@ def typical(x: int) -> int:
 
 
 def at_hand(x: int) -> int:
-    """For the shapes that are being planned. It leaves no guard."""
+    """The value for the shapes that are being planned. It leaves no guard."""
     found: int = x.values[0] if type(x) is Size else x
     return found
 
 
 def greatest(first: int, second: int) -> int:
-    """Unlike `max`, it leaves no guard."""
+    """`max`, without leaving a guard."""
     if not is_open((first, second)):
         return max(first, second)
     if _low(first - second) >= 0 or _low(second - first) >= 0:
@@ -289,7 +290,7 @@ def greatest(first: int, second: int) -> int:
 
 
 def least(first: int, second: int) -> int:
-    """Unlike `min`, it leaves no guard."""
+    """`min`, without leaving a guard."""
     if not is_open((first, second)):
         return min(first, second)
     if _low(first - second) >= 0 or _low(second - first) >= 0:
@@ -298,7 +299,10 @@ def least(first: int, second: int) -> int:
 
 
 def derived(function: Callable[..., Any], *arguments: Any, low: float = -math.inf) -> Any:
-    """A function's result, now or for each shape. It must be pure, and give `low` or more."""
+    """Calls `function` now or, if an argument is open, for each set of shapes.
+
+    The function must be pure, and give `low` or more.
+    """
     if not is_open(arguments):
         return function(*arguments)
     return trace_of(arguments).call(function, arguments, low)

@@ -41,11 +41,11 @@ class Step:
     flops: int = 0
     scratch: int = 0  # bytes that each CPU thread needs for itself
     label: str = ""  # the node that the step works for
-    method: Method | None = None  # of the product that it works for
+    method: Method | None = None  # set if the step computes a product
 
     @property
     def cost(self) -> int:
-        """Roughly, in operations of a GPU."""
+        """A rough cost, counted in arithmetic operations of a GPU."""
         return self.flops + 16 * self.traffic
 
     def views(self) -> list[View]:

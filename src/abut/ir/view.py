@@ -161,12 +161,12 @@ class View(NamedTuple):
         return self.cut(axis, Interval(self.shape[axis] - 1, self.shape[axis], -1))
 
     def at(self, axis: int, position: int) -> View:
-        """One position along an axis, less that axis."""
+        """One position along an axis. The result lacks that axis."""
         kept = [other for other in range(len(self.shape)) if other != axis]
         return self.cut(axis, Interval(position, 1)).transpose(kept)
 
     def with_unit_axes(self, axes: Iterable[int]) -> View:
-        """The `axes` are the result's, and none is negative."""
+        """Inserts axes of extent 1. `axes` are positions in the result, and not negative."""
         shape, strides = list(self.shape), list(self.strides)
         for axis in sorted(axes):
             shape.insert(axis, 1)
@@ -174,7 +174,7 @@ class View(NamedTuple):
         return self.restride(shape, strides)
 
     def as_words(self, axis: int) -> View:
-        """Elements as unsigned integers, of which a wide one has several, along a new `axis`."""
+        """The elements as unsigned integers. A new `axis` counts the words of each element."""
         size = min(self.dtype.itemsize, 8)
         shape, strides = list(self.shape), list(self.strides)
         shape.insert(axis, self.dtype.itemsize // size)
@@ -236,7 +236,10 @@ def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | 
 
 
 def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
-    """(extent, each view's stride) per axis, less unit axes, with evenly spaced ones made one."""
+    """Drops the axes of extent 1, and merges neighbours that are evenly spaced in all views.
+
+    Gives the extent of each axis that is left, and its stride in each view.
+    """
     merged: list[tuple[int, Shape]] = []
     for extent, steps in zip(shape, zip(*strides, strict=True), strict=True):
         if always(extent, 1):

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from abut.backends.idle import IdleBlocks
 from abut.backends.interface import Backend, Memory
 
-# Larger arenas go back once they lie idle. A GPU has more to lose, since it binds each anew.
+# Larger arenas are freed once they lie idle. A GPU keeps more, since a new arena must be bound to
+# the kernels again.
 _KEPT_ON_CPU, _KEPT_ON_GPU = 64 << 20, 512 << 20
-_MOST_EXCESS = 4  # of a large arena over what a run needs
+_MOST_EXCESS = 4  # a large arena is reused only if it is at most this many times what a run needs
 _MOST_IDLE = 1024
 
 
@@ -19,12 +20,12 @@ class Arena(NamedTuple):
 
 
 class Arenas:
-    """It takes no locks: each change is one operation on a list."""
+    """A pool of arenas. It takes no locks, since each change is one operation on a list."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self.small = backend, list[Arena]()
         self._most_kept = _KEPT_ON_CPU if backend.target.is_cpu else _KEPT_ON_GPU
-        # Any of them may serve any run, so they share one shelf and each counts as 1.
+        # Any large arena may serve any run, so all are kept under one size, which is 1.
         self._large: IdleBlocks[Arena] = IdleBlocks(_MOST_IDLE)
 
     def __del__(self) -> None:

@@ -27,8 +27,8 @@ class StateInput(NamedTuple):
     """An input that a stream supplies."""
 
     port: Port
-    output: str | None  # without one, it keeps its initial value
-    growth_axis: int | None  # along which the output is the input and then more
+    output: str | None  # that feeds it; without one, it keeps its initial value
+    growth_axis: int | None  # the axis along which each run appends to it, if there is one
 
     @property
     def batch_axis(self) -> int | None:
@@ -39,7 +39,7 @@ class StateInput(NamedTuple):
 def state_inputs(
     signature: Signature, carry: Any, initial: Collection[str]
 ) -> dict[str, StateInput]:
-    """By input name."""
+    """The inputs that a stream supplies, by name."""
     ports, outputs = {port.name: port for port in signature.inputs}, signature.outputs
     carry = _usual_pairs(ports, outputs) if carry is None else carry
     if not isinstance(carry, Mapping):
@@ -85,6 +85,7 @@ def _usual_pairs(inputs: Collection[str], outputs: Collection[str]) -> dict[str,
 
 
 def _growth_axis(makers: Mapping[Value | None, Node], past: Value, present: Value) -> int | None:
+    """The axis along which the graph makes `present` by appending to `past`, if it does."""
     if (node := makers.get(present)) is None:
         return None
     position = node.outputs.index(present)
@@ -116,6 +117,7 @@ def first_value(entry: StateInput, shapes: Mapping[Port, tuple[int, ...]]) -> Ar
             return size
         if axis == entry.batch_axis:
             return named.get(size or "", leading)
+        # Exporters call a cache "past", even one for which no axis of growth was found.
         if axis == entry.growth_axis or port.name.startswith("past"):
             return 0
         if size not in named:

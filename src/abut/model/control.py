@@ -14,7 +14,7 @@ from abut.ir.spec import INT64, Array, Spec
 from abut.operators.control import check_growth
 from abut.operators.limits import check_shape
 
-_FIRST_CAPACITY = 16  # rounds, of a stack whose length nothing foretells
+_FIRST_CAPACITY = 16  # rounds that a stack first has room for, if the loop may end early
 _LARGE_STATE = 16 << 20  # bytes that a loop carries, from which its growth is checked
 
 # Takes a body and its inputs, among which may be arrays for its outputs, and gives its outputs.

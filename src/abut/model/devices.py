@@ -18,7 +18,8 @@ from abut.model.arenas import Arenas
 class ModelDevice:
     backend: Backend
     precision: DType = FLOAT32
-    is_listed: bool = True  # or else it is the CPU, for the types that the listed ones lack
+    # It is False for the CPU when that only stands in for types that the listed devices lack.
+    is_listed: bool = True
     packed: PackedWeights = field(default_factory=PackedWeights)
 
     def __post_init__(self) -> None:
@@ -28,7 +29,7 @@ class ModelDevice:
 def open_devices(
     wanted: str | Sequence[str], threads: int | None, precision: DType
 ) -> list[ModelDevice]:
-    """In order of preference."""
+    """The devices in order of preference. The CPU is always among them."""
     names = [one.name for one in registry.choose(wanted)]
     return [
         ModelDevice(

@@ -184,7 +184,7 @@ class Model:
 
     @property
     def content(self) -> Content:
-        """The ONNX model, with its weights apart. It is for abut's own fronts."""
+        """The ONNX model and its weights. Only abut's own fronts use this."""
         return self._parts().content
 
     def close(self) -> None:
@@ -212,7 +212,11 @@ class Model:
         return parts
 
     def _signature(self, inputs: Mapping[str, Any]) -> Signature:
-        """An initializer is folded as a constant, so to replace one takes a network of its own."""
+        """The signature that serves these inputs.
+
+        Initializers are folded as constants, so each set that a caller replaces needs a network of
+        its own.
+        """
         content, usual, others = self._parts()
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise DTypeError(
@@ -233,6 +237,7 @@ class Model:
 
 
 def _optimised(content: Content, fed: Collection[str]) -> Imported:
+    """Imports the model, and runs the passes that need no shapes."""
     with Store() as store:
         imported = import_model(content, fed, store.keep)
         for network in list(imported.network.networks()):
@@ -249,6 +254,7 @@ def _optimised(content: Content, fed: Collection[str]) -> Imported:
 def _plans_of_a_run(
     signature: Signature, inputs: Mapping[str, Any], specs: Mapping[Value, Spec]
 ) -> list[PartitionPlan]:
+    """Runs the model once to find its plans, for when those depend on data."""
     given = {port.name for port in signature.inputs if port.dtype is None}
     arrays = {name: x for name, x in inputs.items() if hasattr(x, "ndim") or name in given}
     zeros = {

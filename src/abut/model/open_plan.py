@@ -29,7 +29,7 @@ class OpenPlan:
         self._binder = binder(trace, [*itertools.chain(*groups), plan.needed_bytes])
 
     def bind(self, numbers: tuple[int, ...]) -> BoundPlan | None:
-        """None for shapes that it does not serve. Any that are wrong are among those."""
+        """None if it does not serve these sizes. It never serves invalid ones."""
         try:
             if (values := self._binder(numbers)) is None:
                 return None
@@ -54,5 +54,5 @@ class OpenPlan:
 
 
 def _key(shape: Shape) -> tuple[int | str, ...]:
-    """To compare sizes themselves would leave guards."""
+    """A key for a shape. It uses each size's identity, since `==` on sizes would leave guards."""
     return tuple(hex(id(extent)) if type(extent) is Size else extent for extent in shape)

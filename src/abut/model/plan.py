@@ -34,7 +34,7 @@ from abut.passes.shuffles import fold_shuffles
 from abut.passes.sparsity import mark_sparse
 from abut.passes.stages import Partition
 
-OUTPUT_COPY = ""  # the label of the copies that hand results over; no node has an empty name
+OUTPUT_COPY = ""  # the label of the copies into outputs; no node has an empty name
 OUTPUT_COPY_NAME = "(outputs)"  # what reports call them
 
 
@@ -45,30 +45,31 @@ class Output(NamedTuple):
     shape: Shape
     dtype: DType
     axes: tuple[int, ...] | None
-    extended: Value | None = None  # an input in whose storage it lies, instead of in its own array
+    extended: Value | None = None  # the input whose spare room holds it, if one does
 
 
 class BoundPlan(NamedTuple):
-    """A plan for one set of shapes.
+    """A plan together with one set of shapes, which can run.
 
-    Its executable takes the partition's inputs, `tables`, `outputs`, then any fault and any alarm.
+    Its executable takes the partition's inputs, `tables` and `outputs`. Then come the fault words,
+    if the plan checks indices, and the alarm, if it has one.
     """
 
     plan: PartitionPlan
     executable: Executable
     tables: list[Array]
     outputs: list[Output]
-    extents: list[int]  # against which `plan.checked` are checked
+    extents: list[int]  # the bound of each index in `plan.checked`
 
     def error(self, fault: Array) -> Error:
-        """For the bad index that a kernel has reported."""
+        """The error for the bad index that a kernel has reported."""
         number, low, high = fault.tolist()
         node, error, _ = self.plan.checked[number - 1]
         return named(error(high << 32 | low & 0xFFFF_FFFF, self.extents[number - 1]), node)
 
 
 class PartitionPlan:
-    """Any of its sizes may be open."""
+    """A partition's operations, steps and arena. If sizes are open, `OpenPlan` binds them."""
 
     @paused_collector()
     def __init__(
@@ -127,12 +128,13 @@ class PartitionPlan:
         check_arena(self.executable.arena_bytes, self.backend.target)
 
     def bind(self) -> BoundPlan:
-        """If no size is open."""
+        """Only for a plan that has no open size."""
         return BoundPlan(
             self, self.executable, [], self.outputs, [one.extent for one in self.checked]
         )
 
     def _hand_over(self, scope: Scope, results: Collection[Value]) -> list[View]:
+        """Records the copies into the outputs, and gives the views that a run must supply."""
         self.constants: dict[Value, Array] = {}
         self.outputs: list[Output] = []
         made = []

@@ -26,16 +26,17 @@ from abut.operators.application import NeedsHost
 from abut.operators.scope import NeedsRoom, Room
 from abut.passes.stages import Partition, hand_to_host, hand_to_next_device
 
-MOST_KEPT = 64  # sets of shapes, for each partition
-MOST_EXACT = 8  # of those with a plan of their own, beside open plans
-MOST_TRACES = 12  # for each family of inputs
-STREAK = 16  # runs in a row, after which shapes get a plan of their own
-_MOST_SIZES = 16  # in a known input whose values may be left open
+MOST_KEPT = 64  # sets of shapes that each partition keeps a plan for
+MOST_EXACT = 8  # of them keep an exact plan, once there are open plans
+MOST_TRACES = 12  # open plans that are made for one family of inputs
+STREAK = 16  # runs in a row on the same shapes, after which they get an exact plan
+_MOST_SIZES = 16  # elements; a known input with more is not taken to hold sizes
 
-# An input's shape, and then the order of its axes if that is not C's; or a known input's bytes.
-# A `Reserve` has its capacity at the end of its shape, and then its axis.
+# An input's shape, and a second item that depends on the kind of input. For an array it is the
+# order of its axes, or None for C order. For a known input it is the bytes of its values. For a
+# `Reserve` it is the axis that grows, and the capacity is added to the end of the shape.
 InputLayout: TypeAlias = tuple[Shape, Any]
-# Where one device cannot run a partition whole, its plan is its pieces.
+# If one device cannot run a whole partition, these pieces run in its place.
 Pieces: TypeAlias = "list[Planner | Node]"
 
 
@@ -49,22 +50,26 @@ class PlanOptions(NamedTuple):
 
 @dataclass
 class _Family:
-    """What is known of inputs that differ only in their sizes."""
+    """The plans and past sizes of inputs that differ only in their sizes."""
 
-    samples: list[tuple[int, ...]] = field(default_factory=list)  # that no plan served, last first
+    # The sizes that no plan served, newest first.
+    samples: list[tuple[int, ...]] = field(default_factory=list)
     plans: list[OpenPlan] = field(default_factory=list)
     pieces: Pieces | None = None
     traces: int = 0
-    replanning_reason: str = ""  # why the last trace failed
+    replanning_reason: str = ""  # why the last open plan could not be made
 
 
 class Planner:
-    """It takes no locks. A race may plan twice or miscount, and nothing worse."""
+    """Keeps the plans of one partition.
+
+    It takes no locks, since a race can only make it plan twice or miscount.
+    """
 
     def __init__(self, partition: Partition, options: PlanOptions, may_smear: bool = True) -> None:
         self.partition, self._options, self._may_smear = partition, options, may_smear
         self.device = options.devices[partition.device_index]
-        self.exact: dict[Hashable, BoundPlan | Pieces] = {}  # the longest unused first
+        self.exact: dict[Hashable, BoundPlan | Pieces] = {}  # least recently used first
         self.bound: dict[Hashable, BoundPlan | Pieces] = {}
         self.families: dict[Hashable, _Family] = {}
         self._last: tuple[object, int] = (None, 0)
@@ -72,13 +77,14 @@ class Planner:
         self._direct: Planner | None = None
 
     def direct(self) -> Planner:
-        """With plain convolutions, for the inputs that raise an alarm."""
+        """The planner that uses only direct convolution, for inputs that have missing data."""
         self._direct = self._direct or Planner(self.partition, self._options, may_smear=False)
         return self._direct
 
     def plan(
         self, layouts: tuple[InputLayout, ...], values: Mapping[Value, Any], is_exact: bool = False
     ) -> BoundPlan | Pieces:
+        """Finds or makes the plan for these inputs. `is_exact` rules out an open plan."""
         if (found := self.exact.pop(layouts, None)) is not None:
             self.exact[layouts], self._last = found, (None, 0)
             return found
@@ -100,7 +106,8 @@ class Planner:
         _trim(self.exact, MOST_EXACT if family.plans else MOST_KEPT)
         self.bound.pop(layouts, None)
         family.pieces = found if isinstance(found, list) else None
-        if is_new and family.samples not in ([], [numbers]):  # valid, and yet no open plan serves
+        # The shapes are valid, but no open plan serves them. A few such failures end the tries.
+        if is_new and family.samples not in ([], [numbers]):
             family.traces += MOST_TRACES // 3
             self.replanning_reason = family.replanning_reason or "no one plan serves them"
         family.samples = family.samples or [numbers]
@@ -113,6 +120,10 @@ class Planner:
         layouts: Sequence[InputLayout],
         values: Mapping[Value, Any],
     ) -> BoundPlan | Pieces | None:
+        """Binds an open plan to `numbers`, and makes a new one if none serves them.
+
+        None means that the caller must make an exact plan.
+        """
         for plan in family.plans:
             if (bound := plan.bind(numbers)) is not None:
                 return bound
@@ -128,7 +139,7 @@ class Planner:
         except NeedsRoom:
             raise
         except Exception as error:
-            # The exact plan that follows has the last word on whether the shapes are wrong.
+            # The caller now makes an exact plan, which raises the error if the shapes are wrong.
             family.replanning_reason = (
                 f"node {error.node.name!r} would run on the host"
                 if isinstance(error, NeedsHost)
@@ -148,6 +159,7 @@ class Planner:
     def _exact(
         self, views: Mapping[Value, View], rooms: Mapping[Value, Room]
     ) -> BoundPlan | Pieces:
+        """Plans for fixed sizes, or cuts the partition around a node that its device refuses."""
         partition, others = self.partition, self._options.devices[self.partition.device_index + 1 :]
         try:
             return self._planned(views, rooms).bind()
@@ -167,6 +179,7 @@ class Planner:
     def _views(
         self, layouts: Sequence[InputLayout], values: Mapping[Value, Any], numbers: Iterator[int]
     ) -> tuple[dict[Value, View], dict[Value, Room]]:
+        """A view of each input, with its sizes taken in turn from `numbers`."""
         views, rooms = {}, {}
         for value, (shape, order) in zip(self.partition.inputs, layouts, strict=False):
             shape, dtype = tuple(itertools.islice(numbers, len(shape))), values[value].dtype
@@ -193,7 +206,7 @@ def planners(stages: Sequence[Partition | Node], options: PlanOptions) -> Pieces
 def _key_and_numbers(
     layouts: Sequence[InputLayout], known: Sequence[Array]
 ) -> tuple[Hashable, tuple[int, ...]]:
-    """All that an open plan is made for, and then the numbers that it may leave open."""
+    """Splits the inputs into the key of their family and the sizes that may be left open."""
     shapes, orders = zip(*layouts, strict=True) if layouts else ((), ())
     count = len(layouts) - len(known)
     numbers = [*itertools.chain.from_iterable(shapes[:count])]
@@ -203,7 +216,7 @@ def _key_and_numbers(
             numbers += array.ravel().tolist()
         else:
             key.append(content)
-    # Hardly any plan that is made for an empty tensor serves a full one.
+    # A plan for an empty tensor seldom serves a full one, so the key says which sizes are 0.
     return (*key, bytes(map(bool, numbers)) if 0 in numbers else None), tuple(numbers)
 
 

@@ -1,6 +1,6 @@
-"""Runs a model again on device arrays that are like the last ones, with no check done twice.
+"""Repeats the last run on device arrays of the same shapes, and skips the checks.
 
-A small network takes less time on a GPU than the general way takes in Python.
+A small network takes less time on a GPU than those checks take in Python.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Replay:
         read: list[str],
         made: Mapping[str, int],
     ) -> None:
-        """The plan takes the inputs that are `read`. `made` has each output's place."""
+        """`read` names the plan's inputs. `made` has each output's position in the plan."""
         self._library, self._arenas, self._executable = (
             library,
             planner.device.arenas,
@@ -48,7 +48,7 @@ class Replay:
         ]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
-        """None unless the inputs are alike."""
+        """None if the inputs differ from the last ones in more than their values."""
         library, executable = self._library, self._executable
         if inputs.keys() != self._headers.keys():
             return None
@@ -73,9 +73,9 @@ def replay_of(
     taken: Mapping[str, tuple[Value, Any]],
     outputs: Mapping[str, Value],
 ) -> Replay | None:
-    """If the run that has just ended was one plan, which read every input where it lay.
+    """A replay of the run that has just ended, if that was one plan that copied no input.
 
-    `taken` has each input's value, and the array that stood for it.
+    `taken` has, for each input, its value and the array that the run read for it.
     """
     planner = runner.stages[0] if len(runner.stages) == 1 else None
     if not isinstance(planner, Planner) or planner.device.backend is not library.backend:

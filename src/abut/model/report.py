@@ -1,4 +1,4 @@
-"""What `explain` and `profile` tell, read off the plans that really run."""
+"""What `explain` reports, read from the plans that really run."""
 
 from __future__ import annotations
 
@@ -152,7 +152,7 @@ def _copied_bytes(plan: PartitionPlan) -> Counter[str]:
     rounds = {work.label: work.count for work in walk(plan.operations) if isinstance(work, Repeat)}
     for work in leaves(plan.operations):
         if isinstance(work, Copy) and work.placeable:
-            # A loop's stack has a part for every round. A join in its body is told for one.
+            # A loop's stack counts every round. A join in its body counts one round.
             copied[work.label] += rounds.get(work.label, 1) * sum(
                 x.target.nbytes for x in work.moves
             )

@@ -18,7 +18,7 @@ from abut.model.runner import Runner
 
 
 def as_input(runner: Runner, name: str, array: Any) -> DeviceArray:
-    """An array on the model's device, copied unless it can be read as it lies, word by word."""
+    """An array on the model's device. It is copied unless it is C-ordered and word-aligned."""
     library = library_of(array)
     backends = [device.backend for device in runner.devices]
     if library is None or library.backend not in backends:
@@ -30,7 +30,7 @@ def as_input(runner: Runner, name: str, array: Any) -> DeviceArray:
 
 
 def library_for(values: Mapping[Value, Any], out: Mapping[str, Any]) -> Library | None:
-    """That of the inputs that are on the device, if any is. Others may be on the host."""
+    """The library of the inputs that are on a device, or None if all are on the host."""
     given = {f"input {x.name!r}": one for x, one in values.items() if type(one) is DeviceArray}
     if not given:
         return None
@@ -46,7 +46,7 @@ def device_results(
     unshared: set[Value],
     out: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """Each as an array of the library's, which nothing else holds."""
+    """Gives each output as an array of `library` that nothing else holds."""
     results = {}
     for name, value in outputs.items():
         result = values.get(value, value.constant)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def named_targets(outputs: Collection[str], out: Any) -> Mapping[str, Any]:
-    """`out` by name, once each entry is known to be a writable array for one of the outputs."""
+    """`out` as a dictionary. Checks that each entry is a writable array for an output."""
     if not isinstance(out, (dict, Mapping)):  # a dict is told apart several times as fast
         if len(names := list(outputs)) != 1:
             raise DTypeError(f"out is a {type(out).__name__}; expected a dictionary by {names}")
@@ -79,7 +79,7 @@ def host_results(
     out: Mapping[str, Any],
     targets: Mapping[str, Array],
 ) -> dict[str, Any]:
-    """Each as an array that nothing else holds, or as a tensor if the first input is one."""
+    """Gives each output as an array of its own, or as a tensor if the first input is one."""
     results = {}
     for name, value in outputs.items():
         results[name] = (

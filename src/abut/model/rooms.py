@@ -1,4 +1,4 @@
-"""The inputs that a stream keeps with spare room, as a run meets them among its plain arrays."""
+"""Helps a run with the inputs that a stream keeps as a `Reserve`, which has spare room."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _Key = TypeVar("_Key")
 
 
 def plain(array: Any) -> Any:
-    """A `Reserve` as an array, for those that know no spare room. On a GPU that must be dense."""
+    """A `Reserve` as an ordinary array. On a GPU that must be dense, so it may be a copy."""
     if type(array) is not Reserve:
         return array
     view = array.view()
@@ -29,9 +29,9 @@ def is_at(storage: Any, backend: Backend) -> bool:
 
 
 def with_room(arrays: Mapping[_Key, Any], extra: int) -> dict[_Key, Reserve]:
-    """Each `Reserve` that lacks room for `extra` positions, grown. All layers grow alike.
+    """Grows each `Reserve` that lacks room for `extra` positions, and gives only those.
 
-    An empty one gets as much again, since more is sure to follow its first part.
+    An empty one gets twice the room, since more tokens are sure to follow a prompt.
     """
     full = {
         key: x for key, x in arrays.items() if type(x) is Reserve and x.length + extra > x.capacity
@@ -42,6 +42,6 @@ def with_room(arrays: Mapping[_Key, Any], extra: int) -> dict[_Key, Reserve]:
 
 
 def writable(reserve: Reserve) -> Reserve:
-    """A copy with room to write in, for a `Reserve` that is full or whose spare room is shown."""
+    """Copies a `Reserve` that is full, or whose spare room someone else may still read."""
     check_memory(2 * math.prod(reserve.shape) * reserve.dtype.itemsize, "the stream")
     return reserve.with_room(1)

@@ -34,7 +34,10 @@ Log: TypeAlias = list[tuple[PartitionPlan | Node, list[Timing]]]
 
 
 class Runner:
-    """It takes no locks: each change to what is shared is one operation on a dictionary."""
+    """Runs one network.
+
+    It takes no locks, since each change to shared state is one operation on a dictionary.
+    """
 
     def __init__(
         self, network: Network, devices: Sequence[ModelDevice], elide: bool | Collection[str]
@@ -51,7 +54,7 @@ class Runner:
             self._spent[last_use[value]].append(value)
 
     def for_outputs(self, outputs: Sequence[Value]) -> Runner:
-        """For only some of the outputs. It has plans of its own, but shares the packed weights."""
+        """A runner for some of the outputs. It has its own plans, but shares packed weights."""
         (network := Network(self.network.inputs, list(outputs), self.network.nodes)).prune()
         return Runner(network, self.devices, self._elide)
 
@@ -69,7 +72,11 @@ class Runner:
         ]
 
     def first_plan(self, values: dict[Value, Any], is_exact: bool = True) -> BoundPlan | None:
-        """The first stage's, if that is one piece and needs no more than arrays or their Specs."""
+        """The plan of the first stage, made without running anything.
+
+        `values` may hold arrays or their `Spec`s. It is None if the stage runs on the host, is cut
+        into pieces, or needs the values of an input.
+        """
         first = self.stages[0] if self.stages else None
         if not isinstance(first, Planner) or first.partition.known:
             return None
@@ -145,7 +152,7 @@ class Runner:
         log: Log | None,
         library: Library | None,
     ) -> bool:
-        """Tells whether it has made the outputs, or else has raised its alarm."""
+        """False means that the plan found missing data, and has made no outputs."""
         plan, executable, tables, outputs, _ = bound
         library = library if library and library.backend is plan.backend else None
         made: dict[Value, Any] = {}
@@ -178,7 +185,8 @@ class Runner:
             return False
         if plan.checked and fault[0]:
             raise bound.error(fault)
-        for value in plan.filled:  # another partition that extends it must first move it
+        # A join has used its spare room, so any later one must copy it first.
+        for value in plan.filled:
             storage, axis, length, _ = values[value]
             values[value] = Reserve(storage, axis, length, length + 1)
         values.update(made)
@@ -216,7 +224,7 @@ def _reads(stage: Partition | Node) -> list[Value]:
 
 
 def _as_typed(value: Value, result: Any) -> Any:
-    """Kernels rely on the type that the importer found."""
+    """Casts a host node's result to the type that the importer found, which kernels rely on."""
     if value.dtype is None or type(result) is DeviceArray:
         return result
     if not isinstance(result, np.ndarray):
@@ -225,7 +233,7 @@ def _as_typed(value: Value, result: Any) -> Any:
 
 
 def _dense(array: Any) -> tuple[Any, tuple[tuple[int, ...], tuple[int, ...] | None]]:
-    """Memory that holds an array without gaps, its shape, and the order of its axes if not C's.
+    """The array's memory without gaps, and its `InputLayout`. It copies only if it must.
 
     A `DeviceArray` that gets here is dense already.
     """

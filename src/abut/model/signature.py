@@ -33,12 +33,12 @@ class Signature:
         self._take(dict(zip(imported.inputs, runner.network.inputs, strict=True)))
 
     def for_inputs(self, names: Collection[str]) -> Signature:
-        """For some of the inputs."""
+        """A signature that takes only some of the inputs."""
         (twin := copy.copy(self))._take({x: y for x, y in self.inputs.items() if x.name in names})
         return twin
 
     def for_outputs(self, names: Collection[str]) -> Signature:
-        """For some of the outputs, which are all that it computes."""
+        """A signature that computes only some of the outputs."""
         if (key := frozenset(names)) == self.outputs.keys():
             return self
         if (twin := self._by_outputs.get(key)) is None:
@@ -63,7 +63,7 @@ class Signature:
         }
 
     def specs(self, inputs: Mapping[str, Any]) -> dict[Value, Spec]:
-        """From a shape or an array for each input whose shape the model leaves open."""
+        """Each input's shape and type. `inputs` has a shape or an array for each open one."""
         fixed = {x.name: x.fixed_shape for x in self.inputs if x.fixed_shape is not None}
         unshaped = {x.name: () for x in self.inputs if x.dtype is None and x.name in inputs}
         given = {name: _shape_of(name, x) for name, x in inputs.items() if name not in unshaped}
@@ -77,7 +77,7 @@ class Signature:
         return specs
 
     def arrays(self, inputs: Mapping[str, Any]) -> dict[Value, Any]:
-        """Before anything is written."""
+        """Checks and converts the caller's inputs, before anything is written."""
         if inputs.keys() != self.names:
             inputs = self._complete(inputs)
         arrays = {}

@@ -27,14 +27,15 @@ from abut.operators.limits import TooLargeError
 
 
 class _State(NamedTuple):
-    """A run makes a new one, and writes only where the old one has spare room."""
+    """What a stream carries. A run makes a new one, so a failed run leaves the old one valid."""
 
     arrays: dict[str, Any]  # by input name: a `Reserve` if it grows, and else a plain array
-    overwritten: frozenset[str] = frozenset()  # whose earlier values are gone
+    # The inputs that a run has replaced, which `truncate` cannot undo.
+    overwritten: frozenset[str] = frozenset()
 
 
 class Stream:
-    """As `Model.stream` returns it. It takes one call at a time, from any thread."""
+    """A model with state, as `Model.stream` returns it. Calls from any thread take turns."""
 
     def __init__(
         self, signature: Callable[[], Signature], carry: Any, initial: Mapping[str, Any] | None
@@ -141,6 +142,7 @@ class Stream:
     def _advance(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any], log: Log | None
     ) -> tuple[dict[str, Any], _State]:
+        """Runs the model once. It gives the results and the next state, but stores neither."""
         signature = self._signature()
         if not isinstance(inputs, Mapping):
             raise DTypeError(f"inputs is a {type(inputs).__name__}; expected a dictionary by name")
@@ -159,13 +161,13 @@ class Stream:
         return host_results(inputs, outputs, values, unshared, out, targets), state
 
     def _switch_library(self, library: Library | None) -> None:
-        """The state may still be in the making, in the queue of other inputs' library."""
+        """Waits for the last library's queue, which may still be writing the state."""
         if (last := self._library) is not library and last is not None:
             last.backend.synchronize(last.stream())
         self._library = library
 
     def _state_for(self, values: Mapping[Value, Any]) -> dict[str, Any]:
-        """The state for a run on these inputs, which settle the shape of what has no value yet."""
+        """The state to run on. The first run's inputs settle the shapes that it starts with."""
         arrays, ports = self._state.arrays, self._others.inputs.items()
         shapes = {port: values[value].shape for port, value in ports if value.is_numeric}
         if len(arrays) < len(self._state_inputs):
@@ -174,7 +176,8 @@ class Stream:
             arrays = arrays | {
                 name: self._as_state(name, self._copied_to_device(x)) for name, x in firsts.items()
             }
-        # Inputs mostly have the new positions on their second axis. If not, the plan asks for room.
+        # Axis 1 of the inputs usually counts the new tokens. If this guess is too low, the plan
+        # raises `NeedsRoom`.
         if (count := min((shape[1] for shape in shapes.values() if shape[1:]), default=1)) > 1:
             arrays = arrays | with_room(arrays, count)
         return arrays
@@ -186,7 +189,7 @@ class Stream:
         values: Mapping[Value, Any],
         unshared: set[Value],
     ) -> _State:
-        """It takes what it keeps out of `unshared`."""
+        """Takes the carried outputs. It removes those that it keeps from `unshared`."""
         arrays, overwritten, storages = dict(before), self._state.overwritten, set[int]()
         for name, (port, output, axis) in self._state_inputs.items():
             if output is None:
@@ -216,6 +219,7 @@ class Stream:
         return self._own_library.upload([np.asarray(on_host(array), order="C")])[0]
 
     def _as_state(self, name: str, array: Any, is_shown: bool = False) -> Any:
+        """Wraps an array that grows in a `Reserve`. No run overwrites one that `is_shown`."""
         if (axis := self._state_inputs[name].growth_axis) is None:
             return array
         length = array.shape[axis]

@@ -10,7 +10,7 @@ from rich.filesize import decimal as size
 
 
 def findings(report: dict[str, Any]) -> Iterator[str]:
-    """From a report as plain data."""
+    """The lines of a summary, from the result of `Report.to_dict`."""
     if joins := report["joins"]:
         free = sum(not join["copied_bytes"] for join in joins)
         total, copied = (sum(join[key] for join in joins) for key in ("bytes", "copied_bytes"))

@@ -17,9 +17,9 @@ SHAPE_READERS = ("ScanLength", "Shape", "Size")  # they read no element
 
 
 class NeedsHost(Exception):
-    """An If or a Loop cannot be part of a compiled program, as shows only once shapes are known."""
+    """A node cannot be part of a compiled program, which shows only once shapes are known."""
 
-    node: Node  # the outermost, filled in on the way up
+    node: Node  # the outermost node around the cause; `apply_rules` sets it
 
 
 def apply_rules(scope: Scope, nodes: Sequence[Node], views: dict[Value, View]) -> None:
@@ -41,7 +41,7 @@ def apply_rules(scope: Scope, nodes: Sequence[Node], views: dict[Value, View]) -
 
 
 def _is_planned(view: View) -> bool:
-    """Whether a plan can know its values, if only one for fixed sizes."""
+    """Whether its values are known while planning, at least once the sizes are fixed."""
     return view.buffer.constant is not None or isinstance(view.buffer, Derived)
 
 

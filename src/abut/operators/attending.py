@@ -16,15 +16,18 @@ from abut.operators.registry import rule
 from abut.operators.scope import Scope
 from abut.operators.views import reshaped, transpose
 
-_FEW_QUERIES = 4  # for each key. Their scores are small, and would leave a tile mostly empty.
+# With so few queries for each key, the scores are small and would leave the attention kernel's tile
+# mostly empty. Plain products do better.
+_FEW_QUERIES = 4
 
 
 def attended(
     scope: Scope, queries: View, keys: View, values: View, scoring: Chain, empty_rows: EmptyRows
 ) -> View:
-    """Each is (image, head, position, depth). Neighbouring heads of queries share one of keys.
+    """Attention on views of shape (image, head, position, depth).
 
-    The operands of `scoring` fit (image, head, query, key).
+    Neighbouring heads of the queries may share one head of the keys and values. The operands of
+    `scoring` broadcast to (image, head, query, key).
     """
     (images, heads, length, depth), (_, groups, count, _) = queries.shape, keys.shape
     shape, each = (images, heads, length, count), heads // groups

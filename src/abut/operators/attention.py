@@ -129,7 +129,7 @@ def _masking(scope: Scope, mask: View | None, shape: tuple[int, ...], like: View
 def _bounds(
     scope: Scope, shape: tuple[int, ...], first: View, lengths: View | None, behind: int, ahead: int
 ) -> Chain:
-    """Shuts out the keys that lie too far from a query, of which the first lies at `first`."""
+    """Masks the keys that lie too far from each query. Query 0 is at position `first`."""
     if behind < 0 and ahead < 0 and lengths is None:
         return NO_CHAIN
 
@@ -155,7 +155,7 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> View:
-    """One place for a longer sequence is that of its start, as in ONNX Runtime."""
+    """If `places` has one element, it is the first token's position, as in ONNX Runtime."""
     expect_rank("the input", x, 3, 4)
     expect_rank("the cosines", cosines, 3 if places is None else 2)
     expect_shape("the sines", sines, cosines.shape)

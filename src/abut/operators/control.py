@@ -32,8 +32,8 @@ from abut.operators.scope import Scope, scalar
 
 _MOST_UNROLLED = 1024  # rounds of a loop whose shapes change, or on a device that cannot loop
 _MOST_RULES = 50_000  # rules applied for one plan, beyond which nothing more is unrolled
-_MOST_SPARE_BYTES = 64 << 20  # of a stack that a loop may leave unfilled
-_MOST_FORECAST = 64  # rounds; growing by half in each is then far beyond any memory
+_MOST_SPARE_BYTES = 64 << 20  # reserved for the stacks of a loop that may end early
+_MOST_FORECAST = 64  # rounds; anything that grows by half in each outgrows any memory
 
 
 def _results(scope: Scope, body: Network, inputs: Sequence[View]) -> list[View]:
@@ -44,7 +44,7 @@ def _results(scope: Scope, body: Network, inputs: Sequence[View]) -> list[View]:
 
 @contextmanager
 def _may_not_run() -> Iterator[None]:
-    """A mistake in a body is one only if the body runs, which the host finds out."""
+    """Hands an error in a body to the host, since it counts only if the body really runs."""
     try:
         yield
     except Error:
@@ -73,6 +73,8 @@ def branch(scope: Scope, condition: View, *outer: View, bodies: Sequence[Network
 
 
 class _Cursors(dict[Buffer, View]):
+    """For each part that a loop reads or writes in turn, the tensor that it moves along."""
+
     def current(self, whole: View) -> View:
         """The part of `whole` that is at the round's position on the first axis."""
         part = whole.at(0, 0)
@@ -83,7 +85,10 @@ class _Cursors(dict[Buffer, View]):
 
 
 def rounds(scope: Scope, count: int) -> Iterator[Callable[[View], View]]:
-    """Records a block that runs `count` times. It gets a function for its part of a tensor."""
+    """Repeats the body of a `for` over it `count` times, as a `Repeat` or else unrolled.
+
+    It yields a function that gives the current round's part of a tensor.
+    """
     if scope.has_control_flow and (is_open([count]) or count > 1):
         with scope.block() as block:
             yield (cursors := _Cursors()).current

@@ -49,7 +49,7 @@ def _record(
     after: Chain,
     zeros: Zeros | None,
 ) -> None:
-    """Along two axes, or along three, where there must be nothing to do `before`."""
+    """Records a convolution along two or three axes. With three, `before` must be empty."""
     if len(windows) == 3:
         for work in planar_convolutions(scope, target, source, weights, windows, after):
             record_product(scope, work)

@@ -110,5 +110,5 @@ def running_total(
 
 
 def index_type(extent: int) -> DType:
-    """One that counts to `extent`, and that every device has if that can be."""
+    """int32 if that can count to `extent`, since every device has it; otherwise int64."""
     return INT32 if extent < 2**31 else INT64

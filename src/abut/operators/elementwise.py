@@ -19,7 +19,7 @@ from abut.operators.scope import Scope
 
 
 def _primitive(function: str) -> Callable[..., Symbol]:
-    """Of one input, or of any number, from the left."""
+    """An operator that combines any number of inputs with `function`, from the left."""
     return lambda *inputs: functools.reduce(functools.partial(apply, function), inputs)
 
 

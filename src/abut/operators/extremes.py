@@ -17,7 +17,8 @@ from abut.operators.folding import type_range
 from abut.operators.registry import rule
 from abut.operators.scope import Scope, positions
 
-_SHORT = 8  # an innermost axis that would leave vectors so empty is moved outermost first
+# An innermost axis this short would leave vectors mostly empty, so it is moved outermost.
+_SHORT = 8
 
 
 def position_of(

@@ -20,12 +20,12 @@ _seeds = np.random.SeedSequence()
 
 
 def generator(seed: float | None) -> np.random.Generator:
-    """For one node. Without a seed of its own, it gets the next of the process's."""
+    """The random generator of one node. Without a seed, it takes the process's next one."""
     return np.random.default_rng(_seeds.spawn(1)[0] if seed is None else abs(hash(seed)))
 
 
 def set_seed(seed: int | None) -> None:
-    """For the models that are loaded from now on."""
+    """Seeds the models that are loaded from now on."""
     global _seeds
     _seeds = np.random.SeedSequence(None if seed is None else seed % (1 << 64))
 
@@ -93,7 +93,7 @@ def dropout(
     *,
     random: np.random.Generator,
 ) -> tuple[Array, Array]:
-    """Where it is sure to change nothing, it never gets here."""
+    """Only a Dropout that may be training gets here. The importer removes the others."""
     share = (0.5 if ratio is None else ratio.item()) if is_training else 0.0
     if not 0 <= share < 1:
         raise ModelError(f"ratio is {share}; expected at least 0 and less than 1")

@@ -17,7 +17,7 @@ from abut.operators.limits import check_shape
 from abut.operators.registry import rule
 from abut.operators.scope import Scope, positions, scalar
 
-_MOST_RUNS = 16  # of constant indices that are taken as views and joined
+_MOST_RUNS = 16  # constant indices in at most this many runs become a join of views
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -44,7 +44,7 @@ def gathered(
     rank = len(source.shape) - len(indices)
     result, epilogue, rest = scope.output(source.shape[:rank], order, source.dtype, NO_CHAIN, after)
     lookup, target = scope.lookup(indices, source.shape[rank:], result.shape, error), result
-    if epilogue == NO_CHAIN:  # so that every type is served, and by few kernels
+    if epilogue == NO_CHAIN:  # moving words serves every type with a few kernels
         source, target = source.as_words(rank), target.as_words(rank)
         lookup = lookup.map(lambda view: view.with_unit_axes([rank]).broadcast(target.shape))
     work = MapReduce(target=target, source=source, lookup=lookup, before=epilogue)

@@ -14,7 +14,7 @@ MOST_NODES = 1_000_000
 MOST_AXES = 16
 MOST_NESTING = 24  # of subgraphs and functions within each other
 MOST_PIECES = 100_000  # operations or moves that one node is made of
-LARGEST_WINDOW = 1 << 16  # also of its stride, dilation and padding
+LARGEST_WINDOW = 1 << 16  # the limit of a window's size, stride, dilation and padding
 _ALWAYS_GRANTED = 64 << 20  # asking the system takes longer than planning a node
 
 

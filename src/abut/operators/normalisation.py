@@ -120,7 +120,7 @@ def softmax(
     op: str = "Softmax",
     axis: int = -1,
     takes_later_axes: bool = False,
-    allows_empty_rows: bool = False,  # one of nothing but minus infinity then gives zeros
+    allows_empty_rows: bool = False,  # a row that is all minus infinity then gives zeros
     after: Chain = NO_CHAIN,
 ) -> View:
     axis = normalize_axis(axis, len(x.shape))
@@ -145,7 +145,7 @@ def softmax(
 
 
 def _inverse_deviation(epsilon: float) -> Chain:
-    """From a variance."""
+    """From a variance to one over the standard deviation."""
     return Chain.of(lambda variance: 1 / apply("sqrt", variance + epsilon))
 
 
@@ -210,7 +210,7 @@ def batch_norm(
     training_mode: int = 0,
     after: Chain = NO_CHAIN,
 ) -> list[View]:
-    """With constant parameters it seldom gets here: it is then a product and a sum."""
+    """Constant parameters seldom get here, since a pass turns them into a Mul and an Add."""
     image = x.with_unit_axes([1]) if len(x.shape) == 1 else x
     names = ("the scale", "the bias", "the mean", "the variance")
     aligned = list(map(_per_channel(image), names, parameters)) if spatial else list(parameters)

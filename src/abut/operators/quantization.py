@@ -24,7 +24,8 @@ from abut.operators.scope import Scope, scalar
 
 BLOCK_SIZES = (16, 32, 64, 128, 256)  # of a product's weights
 WIDENINGS = ("Center", "Dequantize", "DequantizeLinear")
-LEAST_STEPS = -(2.0**22)  # saturate in every type, and can still be rounded
+# It is low enough to saturate in every type, and high enough for "nearest" to round.
+LEAST_STEPS = -(2.0**22)
 
 
 def stored(steps: Symbol, low: Operand, zero: Symbol | None, dtype: DType) -> Symbol:
@@ -57,7 +58,7 @@ def linear(
     axis: int = 1,
     block_size: int = 0,
 ) -> View:
-    """With one scale it never gets here, but is a formula that can fuse."""
+    """For several scales. The importer turns a node with a single scale into a formula."""
 
     def aligned(what: str, view: View) -> View:
         if block_size <= 0 or view.size == 1:
@@ -118,7 +119,7 @@ def integer_product(
     after: Chain = NO_CHAIN,
     transposes: bool,
 ) -> View:
-    """Likewise, by one matrix."""
+    """As MatMul, of bytes less their zero points. The weights are one constant matrix."""
     matrix = matrix.transpose((1, 0)) if transposes else matrix
     if not x.shape or x.shape[-1] != matrix.shape[0]:
         raise ShapeError(f"the shapes {x.shape} and {matrix.shape} cannot be multiplied")

@@ -32,7 +32,7 @@ def top_k(
 
 
 def _ranking(rows: Array, wants_largest: bool) -> Array:
-    """Of equals the earliest comes first. NaN counts as the largest, as in PyTorch."""
+    """Positions from the best down. Ties go to the earliest, and NaN is largest, as in PyTorch."""
     if not wants_largest:
         return rows.argsort(stable=True)
     return np.asarray(rows.shape[-1] - 1 - rows[..., ::-1].argsort(stable=True)[..., ::-1])

@@ -31,7 +31,7 @@ class _Cell(NamedTuple):
     """What is the same in every round."""
 
     weights: View  # (direction, unit, gate and unit)
-    bias: View | None  # of a GRU: what its reset gate scales too
+    bias: View | None  # of a GRU: the part of the bias that its reset gate scales
     peepholes: View | None
     activations: Sequence[Formula]
     clip: float | None

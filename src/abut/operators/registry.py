@@ -27,7 +27,7 @@ class Operator(NamedTuple):
     function: Callable[..., Any]
     kind: Kind
     keywords: frozenset[str]
-    known: tuple[int, ...]  # inputs whose values a plan is made for
+    known: tuple[int, ...]  # positions of the inputs whose values must be known to make a plan
     folds: bool  # constant inputs give constant outputs
     moves: bool  # it only moves elements, and so serves every type
     reduces: bool  # its result is a reduction over whole axes, and so is probably small

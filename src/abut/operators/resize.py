@@ -94,7 +94,7 @@ def _axes(
     policy: str,
     region: View | None,
 ) -> list[ResizedAxis]:
-    """Scales are float32, as in ONNX Runtime."""
+    """The old extent, new extent and scale of each axis. Scales are float32, as in ONNX Runtime."""
     expect_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     given = [view for view in (scales, sizes) if view is not None and view.size]
     if len(given) != 1 or given[0].size != len(axes):
@@ -170,9 +170,9 @@ def _resampled(
 
 
 def _images(scope: Scope, x: View, shape: Shape) -> tuple[View, View, View]:
-    """The result, and then both sides with their channels last.
+    """Makes the result. Gives it, and then the input and the result with their channels last.
 
-    A few channels that lie in planes stay so, as images of one channel each.
+    An input with a few planar channels stays planar: each plane counts as an image of one channel.
     """
     planes = x.reshape((x.shape[0] * x.shape[1], *x.shape[2:], 1))
     if planes is not None and mean(x.shape[1]) <= _FEW_CHANNELS and x.is_contiguous_along(3):

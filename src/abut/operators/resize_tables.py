@@ -24,7 +24,11 @@ class ResizedAxis(NamedTuple):
     region: tuple[float, float] = (0.0, 1.0)
 
     def shrunk(self, x: Array) -> Array:
-        """Divides by the scale: in float32 as other runtimes do, or else so that ties are exact."""
+        """Divides by the scale.
+
+        float32 rounds as other runtimes do. Other types use the exact ratio, so that ties stay
+        ties.
+        """
         return x * self.old / self.new if x.dtype != FLOAT32 and self.is_exact else x / self.scale
 
 
@@ -78,7 +82,7 @@ class Interpolation(NamedTuple):
     excludes_outside: bool
 
     def repeats(self, axis: ResizedAxis) -> int:
-        """How often each cell comes in a row, if that is all that happens; or else 0."""
+        """How many times each cell is repeated, if resizing does no more than that; otherwise 0."""
         count = round(mean(axis.new) / mean(axis.old))
         if not always(axis.new, count * axis.old) or (count > 1 and self.mode != "nearest"):
             return 0

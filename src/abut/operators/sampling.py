@@ -37,7 +37,7 @@ class _Axis(NamedTuple):
     is_nearest: bool
 
     def sizes(self, like: View) -> list[View]:
-        """What the functions below take after a coordinate or a position."""
+        """The operands `half`, `period` and `last`, which the methods below take."""
         length = self.extent - 1 + int(2 * self.margin)
         numbers = (derived(operator.truediv, length, 2), greatest(2 * length, 1), self.extent - 1)
         return [scalar(x, like.dtype) for x in numbers]
@@ -48,7 +48,7 @@ class _Axis(NamedTuple):
         return apply("round", found) if self.is_nearest else found
 
     def padded(self, position: Symbol, half: Symbol, period: Symbol, last: Symbol) -> Symbol:
-        """Any padding but zeros brings a position into the image."""
+        """Brings a position into the image, unless the padding is zeros."""
         if self.padding == "reflection":
             position += self.margin
             position = abs(position - period * apply("round", position / period)) - self.margin

@@ -32,7 +32,7 @@ from abut.operators.shape_folding import folded
 
 
 class Checked(NamedTuple):
-    """An index that a kernel checks: whose it is, and the error for a bad one."""
+    """An index that a kernel checks: its node, and how to make the error for a bad one."""
 
     node: Node
     error: Callable[[int, int], Error]  # from the index and the extent
@@ -40,7 +40,7 @@ class Checked(NamedTuple):
 
 
 class NewTensor(NamedTuple):
-    """A new tensor, the arithmetic that its kernel does on the way out, and what is left to do."""
+    """A new tensor, the epilogue of its kernel, and any arithmetic that needs a later step."""
 
     target: View
     epilogue: Chain
@@ -56,20 +56,24 @@ class Room(NamedTuple):
 
 
 class NeedsRoom(Exception):
+    """A join does not fit in its input's spare room. The runner grows that, and plans again."""
+
     def __init__(self, extra: int) -> None:
         self.extra = extra  # positions beyond its length
 
 
 @dataclass
 class Scope:
+    """Records the operations of one plan."""
+
     given: set[Buffer] = field(default_factory=set)  # the caller's inputs
-    has_control_flow: bool = True  # or else the device needs a program that is a straight line
-    deepest_head: int = 0  # that the device has fused attention for
-    rooms: dict[View, Room] = field(default_factory=dict)  # that no join has taken yet
+    has_control_flow: bool = True  # whether the device can branch and loop
+    deepest_head: int = 0  # the largest head that the device's attention kernel takes
+    rooms: dict[View, Room] = field(default_factory=dict)  # spare room that no join has used
     operations: Block[Operation] = field(default_factory=list)
-    node: Node = field(default_factory=lambda: Node("", "", [], []))  # whose rule is at work
+    node: Node = field(default_factory=lambda: Node("", "", [], []))  # whose rule is running
     applied: list[tuple[Node, list[View]]] = field(default_factory=list)  # with its outputs
-    rules_applied: int = 0  # the rules applied, even those whose work was dropped
+    rules_applied: int = 0  # counts even the rules whose work was dropped
     fault: View = field(default_factory=lambda: View.dense((3,), INT32))
     checked: list[Checked] = field(default_factory=list)  # by `Check.number`, from 1
 
@@ -80,9 +84,10 @@ class Scope:
     def output(
         self, shape: Shape, order: Sequence[int] | None, dtype: DType, first: Chain, after: Chain
     ) -> NewTensor:
-        """For sums of `dtype` that pass through `first` and `after`.
+        """A new tensor for sums of `dtype`, which pass through `first` and then `after`.
 
-        Arithmetic was fused before shapes were known. If it broadcasts to more, it has to wait.
+        `after` was fused before shapes were known. If it broadcasts to a larger shape, it cannot be
+        an epilogue, and is handed back as `rest`.
         """
         chain, rest = (
             (first.then(after), NO_CHAIN) if fit(after.operands, shape) else (first, after)
@@ -113,7 +118,7 @@ class Scope:
 
     @contextmanager
     def block(self) -> Iterator[Block[Operation]]:
-        """Collects what is recorded meanwhile apart."""
+        """Records into a new list for a while, as the body of a branch or a loop needs."""
         outer, self.operations = self.operations, []
         try:
             yield self.operations
@@ -128,7 +133,7 @@ class Scope:
         return self.make(target, Copy(target=target, moves=moves, placeable=placeable, axis=axis))
 
     def overwrite(self, target: View, source: View, placeable: bool = False) -> View:
-        """Copies when the program runs, even a constant."""
+        """Records a copy. Unlike `fill`, it is never folded, even if the source is a constant."""
         self.record(Copy(target=target, moves=[Move(source, target)], placeable=placeable))
         return target
 
@@ -203,7 +208,10 @@ class Scope:
         shape: Shape,
         error: Callable[..., Error] = bad_index,
     ) -> Lookup:
-        """For a kernel that walks `shape`. Constant indices are checked now, and others there."""
+        """Indices for a kernel that walks `shape`.
+
+        Constant indices are checked now. The kernel checks the others.
+        """
         indices = [self.map(_widened, x) if x.dtype not in (INT32, INT64) else x for x in indices]
         pairs, check = list(zip(indices, extents, strict=True)), None
         for view, extent in pairs:

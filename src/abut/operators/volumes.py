@@ -77,7 +77,8 @@ def _under_taps(scope: Scope, source: View, depth: Window, count: int) -> View:
 def _batches(views: Sequence[View]) -> list[Interval]:
     """All the images at once if their slices are evenly spaced in each view; else one by one."""
     count = views[0].shape[0]
-    # An open count cannot be taken one by one. Only the target, which is first, cannot be copied.
+    # An open count cannot be unrolled. The other views can be copied, so then only the target,
+    # which is first, must merge.
     if all(
         view.reshape(_merged_shape(view, 0)) for view in (views[:1] if is_open([count]) else views)
     ):

@@ -27,7 +27,7 @@ class Geometry(NamedTuple):
     ceil_mode: int = 0
 
     def sizes(self) -> list[int]:
-        """Of a pool."""
+        """The size of a pool's window along each axis."""
         return per_axis("kernel_shape", self.kernel_shape, max(len(self.kernel_shape), 1), 1)
 
     def declared(self, sizes: Sequence[int]) -> list[Window]:

@@ -61,7 +61,7 @@ class _Distribution(importlib.metadata.Distribution):
 
 
 class _Listing:
-    """Clients ask whether the package is installed, and some would else install it."""
+    """Lists onnxruntime as installed, since some clients would otherwise try to install it."""
 
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> None:
         return None

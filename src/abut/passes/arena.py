@@ -18,7 +18,7 @@ from abut.ir.step import Step
 from abut.ir.view import ALIGNMENT, Buffer, View
 
 _GOOD_ENOUGH = 1.05
-_MOST_FITTED = 1000  # fitting takes quadratic time, so in a huge network the rest go without
+_MOST_FITTED = 1000  # blocks; fitting takes quadratic time, so `_recycle` places the rest
 
 
 class Allocation(NamedTuple):
@@ -48,7 +48,7 @@ class _Lifetimes(dict[Buffer, list[int]]):
         life[:] = min(life[0], first), max(life[1], last)
 
     def follow(self, block: control.Block[Step]) -> set[Buffer]:
-        """Gives the buffers that the block uses."""
+        """Notes the lifetimes in a block, and gives the buffers that it uses."""
         used: set[Buffer] = set()
         for item in block:
             first, views = (
@@ -97,7 +97,10 @@ def plan_arena(
 
 
 def _opened(blocks: dict[Buffer, Allocation]) -> dict[Buffer, Allocation]:
-    """For any sizes: each block rests on those that lie under it at the typical ones."""
+    """Makes the offsets valid for any sizes.
+
+    Each block starts where the blocks end that lie under it at the typical sizes.
+    """
     under: dict[Buffer, list[Buffer]] = {buffer: [] for buffer in blocks}
     alive: list[Buffer] = []  # from the lowest up
     for buffer in sorted(blocks, key=lambda one: blocks[one].first):
@@ -140,7 +143,7 @@ def _fit(wanted: Sequence[Allocation]) -> list[Allocation]:
 
 
 def _recycle(wanted: Sequence[Allocation], end: int) -> list[Allocation]:
-    """From `end` up, in order of time: each takes over a dead block of its size class, if any."""
+    """Places blocks from `end` up, in order of time. Each reuses a dead one of its size class."""
     blocks, used = list(wanted), defaultdict[int, list[tuple[int, int]]](list)
     for number, block in sorted(enumerate(wanted), key=lambda pair: pair[1].first):
         size = 1 << (block.nbytes - 1).bit_length()

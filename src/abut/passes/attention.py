@@ -14,7 +14,7 @@ _PRODUCT = Formula.of(Symbol.__mul__, 2)
 
 
 class _Operand(NamedTuple):
-    """Queries, keys or values, before the nodes that attention does better without."""
+    """Queries, keys or values, taken from before the nodes that attention absorbs."""
 
     value: Value
     shape: Value | None = None  # of a Reshape after an Expand, which repeats shared heads
@@ -51,7 +51,10 @@ def _is_along_keys(softmax: Node) -> bool:
 
 
 def _empty_rows(after: NodeChain | None) -> EmptyRows | None:
-    """None for arithmetic on the weights that is not the usual guard against NaN."""
+    """What a query that sees no key gives.
+
+    None if the softmax has an epilogue other than the usual guard against NaN.
+    """
     if after is None:
         return EmptyRows.NAN
     if len(after.operands) != 1 or (zero := after.operands[0].constant) is None:
@@ -62,7 +65,7 @@ def _empty_rows(after: NodeChain | None) -> EmptyRows | None:
 
 
 def _rewrite(last: Node, first: Node, empty_rows: EmptyRows, makers: dict[Value, Node]) -> None:
-    """`last` becomes the whole, and keeps its own epilogue."""
+    """Turns the second product into the Attend node. It keeps its own epilogue."""
     (queries, keys), values = first.reads()[:2], _shared(_Operand(last.reads()[1]), makers)
     q, k = _unscaled(_Operand(queries), makers), _keys(keys, makers)
     formula, operands = first.after or _NO_ARITHMETIC
@@ -86,7 +89,7 @@ def _keys(value: Value, makers: dict[Value, Node]) -> _Operand:
 
 
 def _unscaled(operand: _Operand, makers: dict[Value, Node]) -> _Operand:
-    """To scale the keys would be a pass over the whole cache, so the scores are scaled instead."""
+    """Absorbs a constant factor. Scaling the keys themselves would take a pass over the cache."""
     node = makers.get(operand.value)
     if node is None or node.formula != _PRODUCT or not node.reads()[1].is_static:
         return operand
@@ -94,6 +97,7 @@ def _unscaled(operand: _Operand, makers: dict[Value, Node]) -> _Operand:
 
 
 def _shared(operand: _Operand, makers: dict[Value, Node]) -> _Operand:
+    """Absorbs the Expand and the Reshape that repeat the heads of grouped-query attention."""
     node = makers.get(operand.value)
     if node is None or node.op != "Reshape":
         return operand

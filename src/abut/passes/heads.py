@@ -1,7 +1,8 @@
 """Lets a matrix product write its columns straight into a join that takes them head by head.
 
-Placement moves whole buffers, whose rows must stay in one piece. But heads can be the groups of a
-product, which may lie anywhere; and a product for queries, keys and values can be three.
+Placement cannot do this, since it moves whole buffers and keeps each row in one piece. Here each
+head becomes a group of the product, and groups may lie anywhere. One product for queries, keys and
+values is split into three.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _LEAST_COLUMNS = 16  # of a head. Fewer would leave the product's vectors mostly
 def write_heads_in_place(
     program: Block[Operation], is_chosen: Callable[[Copy], bool], outside: Collection[Buffer]
 ) -> None:
-    """After placement, for the moves that it has left."""
+    """Replaces the moves that placement has left, where a product can do without them."""
     uses: dict[Buffer, list[tuple[object, View]]] = defaultdict(list)
     for work in walk(program):
         for view in work.views():
@@ -82,7 +83,7 @@ def _is_plain_product(work: Convolution) -> bool:
 
 
 def _columns(view: View, matrix: View) -> range | None:
-    """Those that a view of the matrix reads, unless it runs on from one row into the next."""
+    """The columns of `matrix` that a view reads. None if it runs on into the next row."""
     size = matrix.dtype.itemsize
     row = matrix.shape[4] * size
     steps = [(n, step) for n, step in zip(view.shape, view.strides, strict=True) if mean(n) > 1]

@@ -1,7 +1,7 @@
-"""Screens what comes from outside, before the first convolution reads it.
+"""Checks a model's inputs for missing data, before the first convolution reads them.
 
 Winograd convolution mixes all the pixels of a patch, and merged groups multiply each other's
-channels by zero. Both are exact enough only for finite values of a common order.
+channels by zero. So both would smear a NaN, or a marker such as -9999, over its neighbours.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _FEW = 16  # an operand with this many times fewer values than another is a fact
 def with_screens(
     program: Block[Operation], given: Iterable[Buffer], alarm: View
 ) -> Block[Operation]:
-    """Sets `alarm` to 1 or 0, if the program has a convolution that may smear."""
+    """Adds the steps that set `alarm` to 1 or 0, if some convolution may smear."""
     if not (suspects := [work for work in leaves(program) if _may_smear(work)]):
         return program
     quiet = MapReduce(source=View.over(np.zeros(1, INT32)), target=alarm, label=SCREEN)
@@ -76,7 +76,7 @@ def _may_smear(work: Operation) -> bool:
 
 
 def _passed_on(work: Operation) -> list[View]:
-    """The views whose single values can stand out in the target. Indices and factors cannot."""
+    """The inputs from which one odd value can reach the target. Indices and factors are not."""
     if not isinstance(work, Compute):
         return work.sources()
     inputs = [] if _is_float_product(work) else [work.source, *work.before.operands]

@@ -1,7 +1,7 @@
 """Folds channel shuffles into the weights of the convolutions that read them.
 
-A convolution does not care in which order its channels come, so it reads them where they were
-made, run by run, and its weights are put in that order. Shuffles that nothing reads then go.
+A convolution can take its channels in any order, if its weights are in that order too. So it reads
+the channels from before the shuffle, and the shuffle is dropped if nothing else reads it.
 """
 
 from __future__ import annotations
@@ -45,6 +45,10 @@ def fold_shuffles(
 
 
 def _is_shuffle(work: Operation) -> bool:
+    """Whether a copy looks like a channel shuffle, which is a transposing copy on five axes.
+
+    Those are an image's four, with the channels split in two. A wrong guess changes no result.
+    """
     if not isinstance(work, Copy) or work.placeable or len(work.moves) != 1:
         return False
     source, target = (view.transpose(work.moves[0].target.order()) for view in work.moves[0][:2])
@@ -68,7 +72,10 @@ def _divides(unit: int, total: int) -> bool:
 
 
 def _channels(view: View, order: Sequence[int], pixels: int) -> Array | None:
-    """If the axes, in `order`, walk the buffer's rows and then within one: the columns visited."""
+    """The channels that a view visits in each pixel of its buffer.
+
+    None unless its axes, in `order`, walk the pixels first and then the channels of one.
+    """
     ordered, pitch = view.transpose(order), view.buffer.nbytes // pixels
     runs = merge_axes(ordered.shape, [ordered.strides])
     if view.dtype != FLOAT32 or not _divides(4 * pixels, view.buffer.nbytes) or not runs:
@@ -145,6 +152,7 @@ class _Folder:
             self.shuffled.add(target)
 
     def absorbed(self, work: Convolution) -> Iterator[Operation]:
+        """The convolution, rewritten if possible to read the channels from before the shuffle."""
         origins = self.origins[work.source.buffer]
         columns = _channels(work.source, range(5), origins.pixels)
         is_by_pixel = (

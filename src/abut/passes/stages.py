@@ -10,7 +10,7 @@ from abut.ir.network import Engine, Network, Node, Value
 from abut.operators import OPERATORS
 from abut.operators.application import SHAPE_READERS
 
-_MOST_CUTS = 16  # around single nodes for another device. Each costs a plan of all that follows
+_MOST_CUTS = 16  # cuts around single nodes, since each one plans all later nodes again
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class Partition:
     known: list[Value]  # inputs whose values decide shapes
     outputs: list[Value]
     device_index: int = 0  # which of the model's devices runs it
-    cuts: int = 0  # that have been made before it
+    cuts: int = 0  # how many cuts have been made before it
 
 
 def stages(network: Network) -> list[Partition | Node]:
@@ -53,7 +53,7 @@ def stages(network: Network) -> list[Partition | Node]:
 
 
 def hand_to_next_device(partition: Partition, name: str | None) -> list[Partition | Node]:
-    """The partition in pieces, with the named node for the next device; or else all of it."""
+    """Cuts out the named node for the next device, or else hands it the whole partition."""
     names, leaving = [node.name for node in partition.nodes], set(partition.outputs)
     start, stop = 0, len(names)
     if name in names and partition.cuts < _MOST_CUTS:
@@ -68,7 +68,10 @@ def hand_to_next_device(partition: Partition, name: str | None) -> list[Partitio
 
 
 def hand_to_host(partition: Partition, node: Node) -> list[Partition | Node]:
-    """The partition in pieces around an If or a Loop. Plans for other shapes may still hold it."""
+    """Cuts the partition around a node that the host must run.
+
+    The node is copied, since plans for other shapes may still compile it.
+    """
     position = partition.nodes.index(node)
     return _around(partition, position, position + 1, replace(node, engine=Engine.CONTROL))
 
@@ -109,6 +112,7 @@ def _deciding(nodes: Sequence[Node]) -> set[Value]:
 
 
 def known_inputs(node: Node) -> list[Value]:
+    """The inputs whose values, and not only shapes, are needed to plan the node."""
     if node.engine.is_host or node.formula is not None:
         return []
     if node.function is not None:

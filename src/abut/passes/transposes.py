@@ -63,5 +63,6 @@ def _shared_axes(node: Node, sources: dict[Value, tuple[Value, list[int]]]) -> l
 
 
 def _undone(value: Value, axes: list[int]) -> Value:
+    """A constant, transposed so that a transpose by `axes` would give it back."""
     raised = value.constant.reshape((1,) * (len(axes) - value.constant.ndim) + value.constant.shape)
     return Value.of(value.name, raised.transpose(np.argsort(axes)))

@@ -32,7 +32,7 @@ from abut.lang import (
 )
 
 WARPS, QUERIES = 4, 16  # in a group, and in each warp
-DEPTH_UNIT = 32  # that the four threads of a quad read at once
+DEPTH_UNIT = 32  # elements of a head that the four threads of a quad read at once
 _KEYS, _QUADS, _MEMBERS = 32, 8, 4
 
 
@@ -58,7 +58,7 @@ def attend_fragments(k: Builder, form: Form) -> None:
     for (*place, tile), thread in k.groups(4, WARPS * _QUADS * _MEMBERS):
         warp, quad, member = digits(thread, [_QUADS, _MEMBERS])
         top, starts = (tile * WARPS + warp) * QUERIES + quad, range(0, form.depth, DEPTH_UNIT)
-        # Past the last query, a thread does that one again.
+        # A thread that lies past the last query repeats that query.
         rows = [minimum(top + n * _QUADS, queries.extent(3) - 1) for n in range(2)]
         lefts = []
         for start in starts:

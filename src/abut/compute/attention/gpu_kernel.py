@@ -46,7 +46,7 @@ class Form(NamedTuple):
 
 
 def pitch(depth: int) -> int:
-    """The odd vector keeps rows out of each other's banks."""
+    """The length of a row in shared memory. One more vector avoids bank conflicts between rows."""
     return round_up(depth, KEYS) + LANES
 
 
@@ -142,7 +142,7 @@ def _stage(
 def _products(
     k: Builder, form: Form, queries: Sequence[Pointer], keys: Pointer, member: Expr
 ) -> list[list[Expr]]:
-    """For each of a team's queries, with each of a member's keys."""
+    """The dot product of each of a team's queries with each of one member's keys."""
     lines = [keys + (member + lane * MEMBERS) * pitch(form.depth) for lane in range(LANES)]
     sums = [[k.variable(0.0, F32) for _ in lines] for _ in queries]
     for first in k.range(0, form.depth, 2 * LANES):
@@ -163,7 +163,7 @@ def _across_team(
     values: Sequence[Expr],
     combine: Callable[[Expr, Expr], Expr],
 ) -> list[Expr]:
-    """Combines the members' values, for each query. They meet in the first query's weights."""
+    """Combines the members' values for each query. The first query's weights are the scratch."""
     cells[0].store(member * LANES, joined([*values, *[values[0]] * (LANES - len(values))]))
     k.barrier()
     whole = functools.reduce(combine, (cells[0].load(n * LANES, LANES) for n in range(MEMBERS)))

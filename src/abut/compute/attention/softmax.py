@@ -14,7 +14,7 @@ from abut.lang import Expr, select
 
 
 def level(top: Expr) -> Expr:
-    """What weights are relative to. Until a query has seen a key, they are all zero anyway."""
+    """What to take off each score: the largest so far, or 0 while that is minus infinity."""
     return select(top > -math.inf, top, 0.0)
 
 

@@ -31,7 +31,7 @@ from abut.lang import (
 )
 
 _UNROLLED_TERMS = 32
-_AHEAD = 1024  # words. Each weight is read once, and from memory
+_AHEAD = 1024  # words to prefetch ahead, since each weight is read once and is in no cache
 
 
 class Blocks(NamedTuple):
@@ -39,7 +39,7 @@ class Blocks(NamedTuple):
     size: int
     operand: Type | None  # of a dot instruction, if activations may be rounded to bytes
     scale: Type
-    zero: Type | None  # or else each is the middle of the range
+    zero: Type | None  # of the zero points; without them, each is the middle of the range
 
     @property
     def words(self) -> int:
@@ -51,7 +51,7 @@ class Blocks(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """Words for a block of activations. After bytes come their scale, and their sum."""
+        """The words for a block of activations. Bytes are followed by a scale and a sum."""
         return self.size // 4 + 2 if self.operand else self.size
 
     @property
@@ -98,7 +98,7 @@ def _stage(blocks: Blocks, values: Pointer, place: Pointer, lanes: int) -> None:
         for start, vector in vectors.items():
             place.store(start, vector)
         return
-    # As integers, sizes keep their order and NaN is the largest, so that it reaches the result.
+    # Magnitudes are compared as integers. NaN is then the largest, and so reaches the result.
     first, *others = (vector.bitcast(I32) & 0x7FFF_FFFF for vector in vectors.values())
     for other in others:
         first = maximum(first, other)

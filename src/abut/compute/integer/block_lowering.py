@@ -90,7 +90,7 @@ def _lower_for_gpu(context: Context, work: BlockProduct) -> None:
         return context.pack(view, "rows", lambda x: np.pad(x.reshape(-1, outputs), ends))
 
     tables = {"scales": padded(work.scales)} | ({"zeros": padded(work.zeros)} if work.zeros else {})
-    # These weights only tell the product's shape.
+    # This view stands in for the weights, of which only the shape is read.
     outline = work.scales.at(0, count - 1).broadcast((1, 1, 1, count * size, outputs))
     source, fields = context.contiguous(work.source), BitFields(work.bits, size, _zero_type(work))
     product = Convolution(source=source, target=work.target, weights=outline, after=work.after)

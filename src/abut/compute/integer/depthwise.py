@@ -104,7 +104,10 @@ def filter_bytes(k: Builder, form: Filter, after: ChainForm) -> None:
 
 
 def _in_words(rows: list[Expr]) -> Expr:
-    """Up to four vectors of bytes. Weights of zero meet those that are repeated."""
+    """Interleaves up to four vectors of bytes into words.
+
+    With fewer than four, some are repeated. That is harmless, since their weights are zero.
+    """
 
     def woven(one: Expr, other: Expr, type: Type) -> Expr:
         lanes = one.type.lanes
@@ -121,10 +124,10 @@ def has_kernel(context: Context, work: IntegerConvolution, instruction: Dot) -> 
 
 
 def lower_by_rows(context: Context, work: IntegerConvolution, instruction: Dot) -> None:
-    """There is nothing to do `before`."""
+    """Uses the dot instruction. `work.before` must be empty."""
     source, target = context.contiguous(by_group(work.source)), by_group(work.target)
     (channels, height, width, _, _), lanes = work.weights.shape, context.device.lanes
-    # A narrower strip costs about a vector more for each.
+    # Each strip costs nearly one vector more than it holds, which favours wide strips.
     choices = (count for count in (4, 2, 1) if count * lanes <= channels)
     vectors = min(choices, key=lambda n: ceil_divide(channels, n * lanes) * (n + 0.75))
     fitting, count = instruction.fitting(source.dtype).formula, vectors * lanes
@@ -157,7 +160,7 @@ def lower_by_rows(context: Context, work: IntegerConvolution, instruction: Dot) 
 
 
 def lower_in_floats(context: Context, work: IntegerConvolution) -> None:
-    """For any device and any zero points. There is nothing to do `before`."""
+    """Serves any device and any zero points. `work.before` must be empty."""
     zeros = np.broadcast_to(work.weight_zeros.values(), (work.weights.shape[0], 1))[:, 0]
 
     def centered(weights: Array) -> Array:

@@ -15,7 +15,8 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # A polynomial for exp on |x| <= ln(2) / 2, exact at 0, with a relative error of 1.2e-7.
 _EXP_FIT = (1.0, 1.0, 0.49999143, 0.16666886, 0.041898578, 0.008333838)
-# pi / 2 in parts. All but the last give exact products with the right angles in a small angle.
+# pi / 2 in parts (Cody-Waite reduction). All but the last are so short that their products with the
+# count of right angles are exact, unless the angle is large.
 _EXACT_PARTS = (201 / 2**7, 2029 / 2**22, 1297 / 2**34)
 _RIGHT_ANGLE = (*_EXACT_PARTS, math.pi / 2 - sum(_EXACT_PARTS))
 _LARGE_ANGLE_BITS = (127 + 13) << 23  # of 8,192
@@ -45,7 +46,7 @@ def exp(x: Expr) -> Expr:
 
 
 def _short_exp(exponent: Expr) -> tuple[Expr, Expr]:
-    """Two factors of a power of 2. An exponent of 128 makes infinity, and one of -127 zero."""
+    """2 ** exponent, as two factors. An exponent of 128 gives infinity, and -127 gives zero."""
     n = exponent.apply("round")
     mantissa = _polynomial(exponent - n, [c * math.log(2) ** i for i, c in enumerate(_EXP_FIT)])
     # Adding 2**23 leaves an integer in the low bits, even of a NaN, which a cast would not.
@@ -53,7 +54,7 @@ def _short_exp(exponent: Expr) -> tuple[Expr, Expr]:
 
 
 def sigmoid(x: Expr) -> Expr:
-    """In as few operations as may be, since some networks take one of every value."""
+    """Uses as few operations as possible, since some networks apply it to every value."""
     exponent = minimum(maximum(x * -math.log2(math.e), -126.0), 128.0)
     return 1.0 / fma(*_short_exp(exponent), 1.0)
 
@@ -78,7 +79,7 @@ def erf(x: Expr) -> Expr:
 
 
 def _log_of_ratio(x: Expr) -> Expr:
-    """Of (1 + x) / (1 - x), for a small x."""
+    """log((1 + x) / (1 - x)), for a small x."""
     return x * _polynomial(x * x, [2 / odd for odd in (1, 3, 5, 7, 9)])
 
 
@@ -174,7 +175,10 @@ def _quarter_turns(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _fraction_of_a_turn(bits: Expr) -> Expr:
-    """In 32 bits, from those of a large angle. Its exponent picks the digits that matter."""
+    """A large angle modulo one turn, in 32-bit fixed point, from the bits of its float.
+
+    Its exponent picks the digits of 1 / (2 pi) that matter (Payne-Hanek reduction).
+    """
     mantissa, place = (bits & 0x7F_FFFF) | 0x80_0000, (bits >> 23) - (150 - 32)
     words = [bits.recorder.constant(word, bits.type) for word in _TURNS_PER_RADIAN]
     chosen = words[:3]

@@ -58,7 +58,7 @@ def _divide(left: Expr, right: Expr) -> Expr:
 
 
 def _remainder(left: Expr, right: Expr) -> Expr:
-    """With the sign of `left`."""
+    """The remainder that has the sign of `left`."""
     if left.type.kind == "float":
         return library("fmod", left, right)
     divisor = _safe_divisor(right)
@@ -74,7 +74,7 @@ def _absolute(x: Expr) -> Expr:
 def _extreme(
     choose: Callable[[Operand, Operand], Expr], logical: Callable[[Expr, Expr], Expr]
 ) -> Callable[[Expr, Expr], Expr]:
-    """It keeps a NaN on either side."""
+    """A minimum or maximum that gives NaN if either side is NaN."""
 
     def extreme(first: Expr, second: Expr) -> Expr:
         if first.type.kind == "bool":

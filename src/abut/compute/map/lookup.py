@@ -34,7 +34,7 @@ class Indexer:
         ]
 
     def offset(self, strip: Strip, position: Sequence[Expr]) -> Expr:
-        """In elements. It is a scalar if all lanes have the same."""
+        """The offset in elements. It is a scalar if all lanes have the same one."""
         k, total = self.k, self.k.constant(0, INDEX)
         for number, access in enumerate(self._indexing.accesses):
             indices, axis = k.reads(f"index{number}", access.type), self._lane_axis + 1 + number

@@ -41,7 +41,10 @@ def lower_map_reduce(context: Context, work: MapReduce, may_split: bool = True) 
 
 
 def _with_dense_operands(context: Context, work: MapReduce) -> MapReduce:
-    """A table that lies the other way, as a rotary embedding's does, is turned once."""
+    """Copies an operand that is read repeatedly into the target's memory order.
+
+    A rotary embedding's table is such an operand.
+    """
     target = work.target
     if not work.before.operands or not all_always(work.source.shape, target.shape):
         return work
@@ -99,7 +102,7 @@ def _reduce_twice(
 
 
 def _byte_vectors(work: MapReduce, last: Axis, device: Target) -> int:
-    """Dense bytes that only pass through tables fill a CPU's vector with four times the lanes."""
+    """How many vectors' worth of lanes to take. A table lookup of dense bytes fits four."""
     is_table = work.before.operands and all(x.dtype == TRANSLATION for x in work.before.operands)
     is_dense = work.target.dtype.itemsize == 1 and all_always(last.strides[:2], (1, 1))
     if not (is_table and is_dense and device.is_cpu) or work.after.operands:

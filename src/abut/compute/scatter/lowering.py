@@ -12,11 +12,11 @@ from abut.ir.step import Step
 def lower_scatter(context: Context, work: Scatter) -> None:
     rank, itemsize = len(work.source.shape), work.source.dtype.itemsize
     views = [work.target.transpose(range(rank)), work.source, *work.lookup.indices]
-    # Along an axis on which only the indices move the target, two elements may meet.
+    # Along an axis where only the indices move the target, two updates may hit one element.
     meeting = [axis for axis in range(rank) if views[0].strides[axis] == 0]
     parallel = loop_axes(views, [axis for axis in views[0].order() if axis not in meeting])
     serial = loop_axes(views, meeting)
-    # A GPU thread alone is slow, and without a reduction any one of those that meet may stay.
+    # One GPU thread is slow, and without a reduction any of the colliding updates may win.
     if not context.device.is_cpu and work.reduction is None and itemsize >= 4:
         parallel, serial = serial + parallel, []
     last, lanes = Axis(1, (itemsize, itemsize, *[0] * len(work.lookup.indices))), 1

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from abut.compute.strips import Access, ChainForm, KernelChain, row_at, strips
 from abut.lang import I32, INDEX, Builder, Cpu, Expr, kernel, maximum, minimum, select
 
-# Sizes are compared as their bits, which puts NaN above infinity and makes a ratio a difference.
+# Magnitudes are compared as bits, so NaN is above infinity and a ratio becomes a difference.
 _OCTAVE, _INFINITY = 1 << 23, 0x7F80_0000
 # Winograd's error is about 4e-7 of a patch's largest value, which up to here stays near 1e-4.
 _HARMLESS = int.from_bytes(struct.pack(">f", 256.0))

@@ -21,7 +21,7 @@ def lower_screen(context: Context, work: Screen) -> None:
         "before", Chain(work.before.formula, tuple(operands)), len(outer) + 1, source.dtype
     )
     span = device.lanes * (_CPU_VECTORS if device.is_cpu else _GPU_VECTORS)
-    # The parts are about equal, since a few values alone would say nothing.
+    # Tasks are about equal in size, since a small last one could not tell a marker from data.
     parts, bands = ceil_divide(across.extent, span), ceil_divide(down.extent * across.extent, span)
     span = device.lanes * ceil_divide(across.extent, parts * device.lanes)
     rows = ceil_divide(down.extent, bands)

@@ -290,7 +290,7 @@ class Draft:
                         f"node {node.name!r} has shapes that only a run can tell; a Graph cannot"
                     ) from None
                 continue
-            # Its shapes may depend on data. Those that zeros give stand in.
+            # Its shapes may depend on data, so it is run on zeros to get an example.
             self._has_fixed_shapes = False
             arrays = (
                 np.zeros(views[x].shape, x.dtype) if x in views else x.constant

@@ -13,7 +13,7 @@ from abut.ir.errors import ArgumentError, DTypeError
 from abut.ir.spec import FLOAT32, Array, Quant, Spec
 from abut.joins.request import stored_fill
 
-# Their results are some of their inputs' stored values, which so keep their meaning.
+# These only pick stored values from their inputs, so the quantization stays the same.
 _KEEP_QUANT = {
     *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
     *("Identity", "Max", "MaxPool", "Min", "Pad", "ReduceMax", "ReduceMin", "Reshape", "Slice"),
@@ -54,7 +54,10 @@ def typed_numbers(
 def result_quant(
     schema: OpSchema, specs: Sequence[Spec | None], attributes: Mapping[str, Any]
 ) -> Quant | None:
-    """That of the first output, or of every part of a Split. Refuses what would misread a value."""
+    """The quantization of the first output, or of every part of a Split.
+
+    Refuses an operator that would take stored integers for real values.
+    """
     quantized = [position for position, spec in enumerate(specs) if spec and spec.quant]
     if not quantized or schema.name in _TAKE_STORED:
         return None

@@ -22,7 +22,8 @@ from abut.operators.quantization import WIDENINGS
 from abut.operators.registry import Kind, Operator
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
-# These only move or compare elements too, but on a device they need types that it computes with.
+# These take strings on the host, since they only move or compare elements. On a device they need
+# types that it computes with, so they are not marked `moves`.
 _TAKE_STRINGS = ("Equal", "OneHot", "ScatterElements", "ScatterND", "Where")
 
 
@@ -36,7 +37,7 @@ def is_computable(value: Value) -> bool:
 
 @dataclass
 class ImportState:
-    """Of all the networks of a model."""
+    """What all the networks of a model share while it is imported."""
 
     keep: Keep
     product_types: set[DType | None] = field(default_factory=set)  # as the file has them
@@ -46,9 +47,10 @@ class ImportState:
 
 
 class Assembler:
-    """16-bit floats are moved as they are, but computed in float32.
+    """Builds one network.
 
-    Each result of that has a float32 twin, which later arithmetic reads instead.
+    16-bit floats are moved as they are, but computed in float32. Each such result keeps a float32
+    twin, which later arithmetic reads instead.
     """
 
     def __init__(self, outer: Assembler | ImportState) -> None:
@@ -72,7 +74,8 @@ class Assembler:
         """`value`, or an input in its place if it belongs to a network around this one."""
         if value in self._own or value.constant is not None:
             return value
-        if (maker := self.state.waiting.get(value)) is not None:  # so that it stays a constant
+        # A weight is widened again in the body, so that it is a constant there too.
+        if (maker := self.state.waiting.get(value)) is not None:
             self._append(replace(maker, outputs=[twin := replace(value)]), True)
             return twin
         if value not in self.captures:
@@ -82,7 +85,7 @@ class Assembler:
         return self.captures[value]
 
     def network(self, outputs: Sequence[Value]) -> Network:
-        """Its inputs do not have the captured ones yet."""
+        """The finished network. The caller adds the inputs for captured values."""
         network = Network(list(self.inputs), list(map(self.own, outputs)), self.nodes)
         network.prune()
         return network
@@ -96,7 +99,7 @@ class Assembler:
         return output
 
     def cast(self, value: Value, dtype: DType | None, name: str = "") -> Value:
-        """Between types that are computable."""
+        """Both types must be ones that `is_computable` accepts."""
         value = self.own(value)
         if value.dtype == dtype:
             return value
@@ -166,7 +169,7 @@ class Assembler:
         return self._twins.get(half) or self._widened[half]
 
     def _widen(self, node: Node, operator: Operator) -> dict[Value, Value]:
-        """Makes the node work in float32, if it is to, and gives the twin of each output."""
+        """Makes a 16-bit node compute in float32, unless it only moves. Gives the twins."""
         keeps_types = operator.kind is Kind.HOST or node.bodies or "dtype" in operator.keywords
         if operator.moves and (keeps_types or self._twins.keys().isdisjoint(node.reads())):
             return {}
@@ -211,7 +214,7 @@ class Assembler:
 
 
 def _is_weight(node: Node) -> bool:
-    """Whether it widens a matrix of bytes. A product may take those as they are, so that waits."""
+    """Whether it dequantizes a matrix of bytes. That waits, as a product may take the bytes."""
     return node.op in WIDENINGS and node.data.dtype in BYTES and (node.data.rank or 0) > 1
 
 

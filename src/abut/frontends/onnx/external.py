@@ -18,7 +18,7 @@ ExternalData: TypeAlias = str | os.PathLike[str] | Mapping[str, bytes] | None
 
 
 class WeightFiles:
-    """One is open at a time, since a model may have a file for each tensor."""
+    """Opens the files of weights one at a time, since a model may have one for each tensor."""
 
     def __init__(self, model_path: Path | None, given: ExternalData) -> None:
         self._contents, self._folders = given if isinstance(given, Mapping) else None, list[Path]()
@@ -34,7 +34,7 @@ class WeightFiles:
             self._opened.popitem()[1].close()
 
     def span_of(self, tensor: onnx.TensorProto) -> FileRange:
-        """It can be read until the next call."""
+        """Where the tensor's bytes lie. The file stays open only until the next call."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         what = f"the external data {location!r} of tensor {tensor.name!r}"

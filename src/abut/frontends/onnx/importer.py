@@ -98,7 +98,10 @@ def _opsets(entries: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 def _as_declared(assembler: Assembler, port: Port, value: Value | None) -> Value:
-    """Only the type counts. Exporters often leave a size from the one input that they saw."""
+    """Checks an output against its declared type.
+
+    Its declared shape is ignored, since exporters often leave a size from the one input they saw.
+    """
     if value is None:
         raise ModelError("an output of the model has no name")
     if port.dtype is None or value.dtype is None or port.dtype == value.dtype:
@@ -208,14 +211,14 @@ class _Importer:
         return self._add_fallback(site, node, proto, types)
 
     def _forget_ranks(self, node: Node) -> None:
-        """For a node of whose results nothing makes sure that they have the inferred ranks."""
+        """Drops the inferred ranks, for a node whose results are not checked against them."""
         for value in node.writes():
             if value.dtype is not None:
                 value.rank = None
                 self._types.pop(value, None)
 
     def _add(self, assembler: Assembler, node: Node, opset: int) -> Sequence[Value | None]:
-        if node.op != "Split":  # whose number of outputs is part of its meaning
+        if node.op != "Split":  # a Split makes one part for each output, even an unused one
             del node.outputs[max(n for n, x in enumerate(node.outputs) if x) + 1 :]
         results = list(node.outputs)
         upgrade(assembler, node, opset)
@@ -225,6 +228,7 @@ class _Importer:
     def _add_fallback(
         self, site: _Site, node: Node, proto: onnx.NodeProto, types: dict[str, onnx.TypeProto]
     ) -> Sequence[Value | None]:
+        """Adds a node that `onnx.reference` runs."""
         reference = imported("abut.frontends.onnx.reference").Reference  # few models need it
         self._forget_ranks(node)
         proto.output[:] = [value.name if value else "" for value in node.outputs]
@@ -309,7 +313,7 @@ def _shape_data(proto: onnx.NodeProto, node: Node) -> dict[str, np.typing.NDArra
         if any(
             end in OPEN_ENDS and step and step < 0 for end, step in zip(ends, steps, strict=False)
         ):
-            return {}  # or it would count as empty
+            return {}  # ONNX would infer an empty result from these ends
     return {
         name: x.constant
         for name, x in zip(proto.input, node.inputs, strict=True)

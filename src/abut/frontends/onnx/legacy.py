@@ -75,7 +75,7 @@ def mean_variance_norm(
 
 @rewrite("LayerNormalization", "ThresholdedRelu")
 def early(w: Writer, *inputs: Value | None, **attributes: Any) -> Results:
-    """Before the opset that brought it."""
+    """An operator that is used before the opset that introduced it."""
     return w.several(w.node.op, len(w.node.outputs), *inputs, **attributes)
 
 

@@ -103,7 +103,8 @@ def skip_layer_norm(
     epsilon: float = 1e-12,
 ) -> Results:
     total = _plus(w, x, bias, skip)
-    count = 3 if any(w.node.outputs[1:3]) else 1  # with one, later arithmetic can fuse
+    # Later arithmetic fuses only onto a node that has one output.
+    count = 3 if any(w.node.outputs[1:3]) else 1
     results = w.several("LayerNormalization", count, total, scale, shift, epsilon=epsilon)
     return [*results, *[None] * (3 - count), total]
 

@@ -31,7 +31,11 @@ def _counting(w: Writer, size: Value) -> Value:
 
 
 def _padding_bias(w: Writer, mask: Value, like: Value, count: Value, filler: float) -> Value:
-    """A vector has each sequence's end, and perhaps then its start. Others are ones and zeros."""
+    """Turns a padding mask into a bias for the scores.
+
+    A mask with one axis has each sequence's end, and perhaps then its start. Any other is ones and
+    zeros.
+    """
     if mask.rank == 1:
         bounds = w.Reshape(w.cast(mask, INT64), w.Concat([-1], w.size(like, 0), [1, 1, 1], axis=0))
         starts = w.Gather(w.Pad(bounds, [0, 1], None, [0]), _ONE)

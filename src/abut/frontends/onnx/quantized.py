@@ -82,7 +82,7 @@ def quantized_product(w: Writer, *inputs: Value) -> Value:
 def quantize_dynamically(w: Writer, x: Value) -> tuple[Value, Value, Value]:
     if x.dtype != FLOAT32:
         raise ModelError(f"the input is {x.dtype}; expected float32")
-    # Unlike ONNX's own nodes, these are known to give scalars whatever the rank, and so all fuses.
+    # Unlike ONNX's nodes, abut's own can be declared to give scalars, which lets all of this fuse.
     like = Value("", x.dtype, 0)
     low, high = (w.own(op, x, like=like, keepdims=0) for op in ("ReduceMin", "ReduceMax"))
     low, high = w.Min(low, 0), w.Max(high, 0)

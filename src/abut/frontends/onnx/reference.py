@@ -133,7 +133,7 @@ def _attributes(node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> Attributes:
 
 
 def _element_name(type: onnx.TypeProto) -> str:
-    """Of a tensor, or of a map's values. It is empty if the type is not known."""
+    """The element type of a tensor, or of a map's values. It is empty if that is not known."""
     dtype = schemas.port_of(
         "", type.map_type.value_type if type.HasField("map_type") else type
     ).dtype
@@ -150,13 +150,13 @@ def _tensor(value: Any) -> Array:
 
 
 def _check_strings(x: Array) -> None:
-    """NumPy's own strings, which the reference uses, drop a last NUL."""
+    """Refuses a string that ends in NUL, since the reference's NumPy strings would drop it."""
     if x.dtype == object:
         refuse(any("\0" in text for text in x.flat), "a NUL character in a string")
 
 
 def _check_text_room(count: int, *texts: Iterable[object]) -> None:
-    """Each of NumPy's own strings takes the room of the longest."""
+    """Checks the memory for NumPy strings, each of which is as large as the longest."""
     longest = sum(max((len(str(text)) for text in x), default=0) for x in texts)
     check_memory(8 * count * longest, "an array of strings")
 
@@ -237,7 +237,7 @@ def _tf_idf(node: Reference, x: Array) -> Sequence[Array]:
 
 
 def _rows(x: Array, dtype: Any = None, features: float | None = None, least: int = 1) -> Array:
-    """A vector is one row, if the `least` number of axes allows it."""
+    """The input as a matrix with a row for each sample. It must have `least` to 2 axes."""
     expect(x.dtype.name in _FEATURES, f"an input of {', '.join(_FEATURES)}, not {x.dtype}")
     refuse(not least <= x.ndim <= 2, f"an input of shape {x.shape}")
     expect(features in (None, x.shape[-1]), f"{features or 0:g} features, not {x.shape[-1]}")
@@ -296,7 +296,10 @@ def _scaler(node: Reference, x: Array) -> Sequence[Array]:
 
 
 def _labelled(node: Reference, scores: Array, winners: Array | None = None) -> Sequence[Array]:
-    """The reference would pick a label after the transform, which can round scores to a tie."""
+    """The labels and the transformed scores.
+
+    The label is picked before the transform, which can round two scores to a tie.
+    """
     if winners is None:  # NaN neither beats nor is beaten
         winners = np.where(np.isnan(scores[:, 0]), 0, np.fmax(scores, -np.inf).argmax(1))
     if node.given["post_transform"] == "LOGISTIC":

@@ -113,7 +113,7 @@ def dense(sparse: onnx.SparseTensorProto) -> Array:
 
 
 def stored_bytes(tensor: onnx.TensorProto) -> int:
-    """In a file, where narrow types are packed."""
+    """The size of a tensor in a file, where types of less than a byte are packed."""
     if (dtype := dtype_of(tensor.data_type)) is None:
         raise ValueError(f"its type is {tensor.data_type}")
     narrow = re.match(r"(?:u?int|float)([246])(?:_|$)", dtype.name)

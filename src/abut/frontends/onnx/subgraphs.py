@@ -18,7 +18,7 @@ _ENDLESS = 2**63 - 1
 
 
 class Subgraphs(NamedTuple):
-    """What the importer lends: it reads a graph into an assembler, and knows containers' types."""
+    """The importer's reader of graphs, and its types of the values that are not tensors."""
 
     read: Callable[[Assembler, onnx.GraphProto, Sequence[Value]], list[Value]]
     types: dict[Value, onnx.TypeProto]
@@ -116,7 +116,7 @@ def _is_true(value: Value) -> bool:
 
 
 def _empty_shape(part: Value, declared: onnx.ValueInfoProto | None) -> Shape:
-    """A size that nothing says is 0, as in ONNX Runtime."""
+    """The shape of a stack if no round runs. An unknown size is 0, as in ONNX Runtime."""
     shape = None if declared is None else port_of("", declared.type).shape
     sizes = (0,) * (part.rank or 0) if shape is None else shape
     return (0, *(size if isinstance(size, int) else 0 for size in sizes))
@@ -173,7 +173,7 @@ def _scan(
     read: Callable[[Assembler, list[Value]], list[Value]],
     declared: Sequence[onnx.ValueInfoProto] = (),
 ) -> list[Value]:
-    """Forwards. The results are stacked along their first axes."""
+    """A Scan that goes forwards, and stacks its results along their first axes."""
 
     def build(inner: Assembler, number: Value, go: Value, carried: list[Value]) -> list[Value]:
         elements = [

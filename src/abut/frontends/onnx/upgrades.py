@@ -28,7 +28,7 @@ _FORMER_ATTRIBUTES = {
     "Upsample": ("scales",),
     **dict.fromkeys(REDUCTIONS, ("axes",)),
 }
-# The outputs' types say all that these do, or they ask for no more precision than abut has.
+# Attributes to drop. The outputs' types already say the same, or abut is at least that precise.
 _SETTLED = {
     "dtype",
     "output_dtype",
@@ -93,7 +93,7 @@ def _resize(assembler: Assembler, node: Node, opset: int) -> None:
         }
     _mode(assembler, node, opset)
     if node.attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize":
-        node.inputs[1:2] = [None]  # or it would be taken to decide a shape
+        node.inputs[1:2] = [None]  # an unused roi would still make the plan depend on its values
 
 
 def _mode(assembler: Assembler, node: Node, opset: int) -> None:
@@ -126,7 +126,7 @@ def _batch_norm(assembler: Assembler, node: Node, opset: int) -> None:
 
 
 def _quantization(assembler: Assembler, node: Node, opset: int) -> None:
-    """With one scale it is a formula, and so fuses."""
+    """With a single scale the node becomes a formula, so that it can fuse."""
     parameters = node.reads()[1:]
     if all(x.rank == 0 or (x.constant is not None and x.constant.size == 1) for x in parameters):
         node.op, node.attributes = node.op.removesuffix("Linear"), {}

@@ -74,7 +74,7 @@ def outline(whole: FileRange) -> tuple[bytes, dict[bytes, FileRange]]:
 
 
 def _large_fields(message: FileRange) -> Iterator[tuple[int, int, FileRange]]:
-    """Where each starts in the message, its number, and its content."""
+    """For each large field: where it starts in the message, its number, and its content."""
     position = 0
     while message.length - position >= LEAST_BYTES:
         head = iter(message.part(start := position, 2 * _LONGEST_NUMBER))
@@ -92,7 +92,7 @@ def _large_fields(message: FileRange) -> Iterator[tuple[int, int, FileRange]]:
 
 
 def _decoded(data: Iterator[int]) -> tuple[int, int]:
-    """A number, and how many bytes it took."""
+    """Reads a varint. Gives its value, and how many bytes it took."""
     value = 0
     for place, byte in zip(range(_LONGEST_NUMBER), data, strict=False):
         value |= (byte & 0x7F) << 7 * place

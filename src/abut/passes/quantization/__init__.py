@@ -36,7 +36,7 @@ def _is_constant(value: Value) -> bool:
 
 
 def _fold_weights(network: Network, keep: Keep) -> set[object]:
-    """The front end has left these, and all that follows from them alone."""
+    """Folds the dequantizing of weights that the front end put off, and what follows from it."""
     kept, folded = [], set[object]()
     for node in network.nodes:
         reads = node.reads()

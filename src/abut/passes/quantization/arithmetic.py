@@ -87,8 +87,9 @@ def _tabulate(network: Network) -> None:
         nodes.append(node)
         if not node.is_elementwise or not (table := _table(node, tables)):
             continue
+        # Bytes that have several readers are stored anyway, so a new table starts from them.
         if node.result.dtype not in BYTES or len(readers[node.result]) == 1:
-            tables[node.result] = table  # bytes that are stored anyway are a better start
+            tables[node.result] = table
         if node.result.dtype in BYTES and node.op == "Quantize":
             entries = Value.of("table", table.entries.view(TRANSLATION).reshape(()))
             function = functools.partial(_translated, dtype=table.entries.dtype)

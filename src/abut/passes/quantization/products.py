@@ -81,7 +81,7 @@ def _weights(product: Node, node: Node | None) -> _Weights | None:
 
 
 def _patch_pixels(sizes: Sequence[int], options: dict[str, Any]) -> int:
-    """Roughly how many lie under one window and up to the next. A CPU stages them all."""
+    """Roughly how many pixels a window spans, with its stride. A CPU stages them all."""
     steps = [*options.get("dilations", ()), *options.get("strides", ())]
     return math.prod([*sizes, *map(abs, steps)])
 
@@ -91,7 +91,7 @@ def _has_plain_terms(gemm: Node) -> bool:
 
 
 def _by_output(weights: _Weights, vector: Any) -> Array:
-    """Shaped to broadcast against the product's result."""
+    """Shapes a value for each output channel to broadcast against the product's result."""
     rank = weights.stored.constant.ndim
     return np.broadcast_to(vector, weights.outputs).reshape(-1, *[1] * (rank - 2))
 
