@@ -42,14 +42,15 @@ class Unknown(NamedTuple):
 class Trace:
     """The sizes and guards of one plan. Each size has a value for each sample of input shapes.
 
-    The first sample is the one at hand. Another counts for as long as it passes the guards.
+    The first sample is the one being planned. `passing` lists the samples that pass every guard so
+    far, and only those are consulted.
     """
 
     def __init__(self, samples: Sequence[Sequence[int]]) -> None:
         self.unknowns: list[Unknown] = []
         self.guards: dict[tuple[Size, str], None] = {}
-        self.shared: dict[Hashable, Any] = {}  # whatever is made once for the same sizes
-        self.living = list(range(len(samples)))
+        self.shared: dict[Hashable, Any] = {}  # a cache of what is derived from sizes
+        self.passing = list(range(len(samples)))
         self._count, self._sizes = len(samples), dict[Hashable, Size]()
         # Numbers that have never changed are fixed, and those that have changed alike are one.
         found: dict[tuple[int, ...], int] = {}
@@ -69,7 +70,7 @@ class Trace:
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], low: float) -> int:
         if (key := (function, arguments, tuple(map(type, arguments)))) not in self.shared:
             rows = zip(*map(self.values_of, arguments), strict=True)
-            found = {n: function(*row) for n, row in enumerate(rows) if n in self.living}
+            found = {n: function(*row) for n, row in enumerate(rows) if n in self.passing}
             values = tuple(found.get(n, found[0]) for n in range(self._count))
             self.shared[key] = self._unknown(Unknown(function, arguments, values, low))
         size: int = self.shared[key]
@@ -81,7 +82,7 @@ class Trace:
     def guard(self, size: Size, relation: str) -> None:
         if (size, relation) not in self.guards:
             self.guards[size, relation] = None
-            self.living = [n for n in self.living if RELATIONS[relation](size.values[n], 0)]
+            self.passing = [n for n in self.passing if RELATIONS[relation](size.values[n], 0)]
 
     def _unknown(self, unknown: Unknown) -> int:
         self.unknowns.append(unknown)
@@ -124,7 +125,7 @@ def _floor_divide(trace: Trace, dividend: int, divisor: int) -> int:
 
 
 class Size(_Integer):
-    """Equal polynomials are one object, and one that is a constant is a plain int instead."""
+    """An open size. Equal polynomials are one object, and a constant one is a plain int."""
 
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to this class
 
@@ -232,7 +233,7 @@ def always(first: int, second: int) -> bool:
     """Whether two sizes are equal in every sample. Only a yes leaves a guard."""
     if type(gap := first - second) is not Size:
         return not gap
-    return not any(gap.values[n] for n in gap.trace.living) and gap == 0
+    return not any(gap.values[n] for n in gap.trace.passing) and gap == 0
 
 
 def all_always(first: Sequence[int], second: Sequence[int]) -> bool:
@@ -242,7 +243,7 @@ def all_always(first: Sequence[int], second: Sequence[int]) -> bool:
 
 
 def is_multiple(x: int, unit: int) -> bool:
-    """For any sizes, by algebra alone. Samples would too often agree by chance."""
+    """Whether algebra proves it for all sizes. Samples would too often agree by chance."""
     return type(rest := x % unit) is not Size and not rest
 
 
@@ -250,11 +251,11 @@ def holds(larger: int, smaller: int) -> bool:
     """Whether one size is at least the other in every sample. Only a yes leaves a guard."""
     if type(gap := larger - smaller) is not Size:
         return gap >= 0
-    return all(gap.values[n] >= 0 for n in gap.trace.living) and gap >= 0
+    return all(gap.values[n] >= 0 for n in gap.trace.passing) and gap >= 0
 
 
 def whole_multiples(total: int, unit: int) -> int:
-    """Like `//`, but by a unit that is open it counts only those that algebra finds."""
+    """Like `//`. If `unit` is open, it counts only the multiples that algebra finds."""
     if type(unit) is not Size:
         return total // unit
     found = unit.trace.size(polynomials.divided(_terms(total), unit.terms)[0])
@@ -262,10 +263,10 @@ def whole_multiples(total: int, unit: int) -> int:
 
 
 def mean(x: int) -> float:
-    """Over the samples, for choices on which no result depends. It leaves no guard."""
+    """The mean over the samples. It leaves no guard, so no result may depend on it."""
     if type(x) is not Size:
         return x
-    found: float = sum([x.values[n] for n in x.trace.living]) / len(x.trace.living)
+    found: float = sum([x.values[n] for n in x.trace.passing]) / len(x.trace.passing)
     return found
 
 
@@ -274,13 +275,13 @@ def typical(x: int) -> int:
 
 
 def at_hand(x: int) -> int:
-    """For the shapes that are being planned. It leaves no guard."""
+    """The value for the shapes that are being planned. It leaves no guard."""
     found: int = x.values[0] if type(x) is Size else x
     return found
 
 
 def greatest(first: int, second: int) -> int:
-    """Unlike `max`, it leaves no guard."""
+    """`max`, without leaving a guard."""
     if not is_open((first, second)):
         return max(first, second)
     if _low(first - second) >= 0 or _low(second - first) >= 0:
@@ -289,7 +290,7 @@ def greatest(first: int, second: int) -> int:
 
 
 def least(first: int, second: int) -> int:
-    """Unlike `min`, it leaves no guard."""
+    """`min`, without leaving a guard."""
     if not is_open((first, second)):
         return min(first, second)
     if _low(first - second) >= 0 or _low(second - first) >= 0:
@@ -298,7 +299,10 @@ def least(first: int, second: int) -> int:
 
 
 def derived(function: Callable[..., Any], *arguments: Any, low: float = -math.inf) -> Any:
-    """A function's result, now or for each shape. It must be pure, and give `low` or more."""
+    """Calls `function` now or, if an argument is open, for each set of shapes.
+
+    The function must be pure, and give `low` or more.
+    """
     if not is_open(arguments):
         return function(*arguments)
     return trace_of(arguments).call(function, arguments, low)

@@ -23,12 +23,12 @@ _USUAL_NAMES = [
 _PASTS = {1: 4, 2: 5}  # for an output of Attention, the input that it extends
 
 
-class Slot(NamedTuple):
+class StateInput(NamedTuple):
     """An input that a stream supplies."""
 
     port: Port
-    output: str | None  # without one, it keeps its initial value
-    growth_axis: int | None  # along which the output is the input and then more
+    output: str | None  # that feeds it; without one, it keeps its initial value
+    growth_axis: int | None  # the axis along which each run appends to it, if there is one
 
     @property
     def batch_axis(self) -> int | None:
@@ -36,8 +36,10 @@ class Slot(NamedTuple):
         return next((n for n, x in sizes if type(x) is not int and n != self.growth_axis), None)
 
 
-def slots(signature: Signature, carry: Any, initial: Collection[str]) -> dict[str, Slot]:
-    """By input name."""
+def state_inputs(
+    signature: Signature, carry: Any, initial: Collection[str]
+) -> dict[str, StateInput]:
+    """The inputs that a stream supplies, by name."""
     ports, outputs = {port.name: port for port in signature.inputs}, signature.outputs
     carry = _usual_pairs(ports, outputs) if carry is None else carry
     if not isinstance(carry, Mapping):
@@ -50,7 +52,7 @@ def slots(signature: Signature, carry: Any, initial: Collection[str]) -> dict[st
         if odd := [name for name in names if not isinstance(name, str) or name not in known]:
             raise ArgumentError(f"{what} {odd[0]!r}; expected one of {list(known)}")
     makers = {x: node for node in signature.runner.network.all_nodes() for x in node.outputs}
-    found = {name: Slot(ports[name], None, None) for name in initial}
+    found = {name: StateInput(ports[name], None, None) for name in initial}
     for output, name in carry.items():
         port, value = ports[name], outputs[output]
         if name in found and found[name].output is not None:
@@ -60,7 +62,7 @@ def slots(signature: Signature, carry: Any, initial: Collection[str]) -> dict[st
                 f"output {output!r} has dtype {value.dtype}; expected {port.dtype}, as {name!r} has"
             )
         axis = _growth_axis(makers, signature.inputs[port], value)
-        found[name] = Slot(port, output, axis)
+        found[name] = StateInput(port, output, axis)
     if odd := [name for name in found if not signature.inputs[ports[name]].is_numeric]:
         raise DTypeError(f"input {odd[0]!r} is a {ports[odd[0]].kind}; a stream carries numbers")
     return found
@@ -83,6 +85,7 @@ def _usual_pairs(inputs: Collection[str], outputs: Collection[str]) -> dict[str,
 
 
 def _growth_axis(makers: Mapping[Value | None, Node], past: Value, present: Value) -> int | None:
+    """The axis along which the graph makes `present` by appending to `past`, if it does."""
     if (node := makers.get(present)) is None:
         return None
     position = node.outputs.index(present)
@@ -98,9 +101,9 @@ def _growth_axis(makers: Mapping[Value | None, Node], past: Value, present: Valu
     return next((axis for axis in axes if axis is not None), None)
 
 
-def first_value(slot: Slot, shapes: Mapping[Port, tuple[int, ...]]) -> Array:
+def first_value(entry: StateInput, shapes: Mapping[Port, tuple[int, ...]]) -> Array:
     """A cache is empty, and other state is zeros. `shapes` are those of the first run's inputs."""
-    port = slot.port
+    port = entry.port
     named = {
         size: extent
         for given, shape in shapes.items()
@@ -112,9 +115,10 @@ def first_value(slot: Slot, shapes: Mapping[Port, tuple[int, ...]]) -> Array:
     def extent(axis: int, size: int | str | None) -> int:
         if isinstance(size, int):
             return size
-        if axis == slot.batch_axis:
+        if axis == entry.batch_axis:
             return named.get(size or "", leading)
-        if axis == slot.growth_axis or port.name.startswith("past"):
+        # Exporters call a cache "past", even one for which no axis of growth was found.
+        if axis == entry.growth_axis or port.name.startswith("past"):
             return 0
         if size not in named:
             raise _needs_initial(port)

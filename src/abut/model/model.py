@@ -32,10 +32,10 @@ from abut.model.profile import Profile, profile
 from abut.model.replay import replay_of
 from abut.model.report import JOINS, Report, fallbacks, report
 from abut.model.resident import device_results, library_for
+from abut.model.results import host_results, host_targets, named_targets, write_in_place
 from abut.model.runner import Log, Runner
 from abut.model.signature import Signature
 from abut.model.stream import Stream
-from abut.model.targets import host_results, host_targets, named_targets, write_in_place
 from abut.passes.attention import fuse_attention
 from abut.passes.fuse import fuse
 from abut.passes.linear import simplify_convolutions, split_batch_norms
@@ -125,7 +125,7 @@ class Model:
         """
         signature = self._signature(inputs)
         if outputs is not None:
-            signature = signature.towards([outputs] if isinstance(outputs, str) else outputs)
+            signature = signature.for_outputs([outputs] if isinstance(outputs, str) else outputs)
         if out is None and (replay := signature.replay) and (results := replay.run(inputs)):
             return results
         values, named = signature.arrays(inputs), signature.outputs
@@ -171,7 +171,7 @@ class Model:
         plans = [first.plan] if (first := runner.first_plan(specs)) else []
         if sum(not isinstance(x, Node) or bool(x.bodies) for x in runner.stages) > len(plans):
             plans = _plans_of_a_run(signature, inputs, specs)
-        slow = (f"new shapes are planned one by one: {why}" for why in runner.obstacles())
+        slow = (f"new shapes are planned one by one: {why}" for why in runner.replanning_reasons())
         return report(runner.network, plans, self.device, [*signature.notes, *dict.fromkeys(slow)])
 
     def profile(self, inputs: Mapping[str, Any], repeats: int = 10) -> Profile:
@@ -184,7 +184,7 @@ class Model:
 
     @property
     def content(self) -> Content:
-        """The ONNX model, with its weights apart. It is for abut's own fronts."""
+        """The ONNX model and its weights. Only abut's own fronts use this."""
         return self._parts().content
 
     def close(self) -> None:
@@ -212,7 +212,11 @@ class Model:
         return parts
 
     def _signature(self, inputs: Mapping[str, Any]) -> Signature:
-        """An initializer is folded as a constant, so to replace one takes a network of its own."""
+        """The signature that serves these inputs.
+
+        Initializers are folded as constants, so each set that a caller replaces needs a network of
+        its own.
+        """
         content, usual, others = self._parts()
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise DTypeError(
@@ -233,6 +237,7 @@ class Model:
 
 
 def _optimised(content: Content, fed: Collection[str]) -> Imported:
+    """Imports the model, and runs the passes that need no shapes."""
     with Store() as store:
         imported = import_model(content, fed, store.keep)
         for network in list(imported.network.networks()):
@@ -249,6 +254,7 @@ def _optimised(content: Content, fed: Collection[str]) -> Imported:
 def _plans_of_a_run(
     signature: Signature, inputs: Mapping[str, Any], specs: Mapping[Value, Spec]
 ) -> list[PartitionPlan]:
+    """Runs the model once to find its plans, for when those depend on data."""
     given = {port.name for port in signature.inputs if port.dtype is None}
     arrays = {name: x for name, x in inputs.items() if hasattr(x, "ndim") or name in given}
     zeros = {

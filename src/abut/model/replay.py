@@ -1,6 +1,6 @@
-"""Runs a model again on device arrays that are like the last ones, with no check done twice.
+"""Repeats the last run on device arrays of the same shapes, and skips the checks.
 
-A small network takes less time on a GPU than the general way takes in Python.
+A small network takes less time on a GPU than those checks take in Python.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from abut.backends.gpu.memory import Span
 from abut.interop.device import Library
 from abut.ir.network import Value
 from abut.ir.view import dense_strides
-from abut.model.plan import Ready
+from abut.model.plan import BoundPlan
 from abut.model.planner import Planner
 from abut.model.runner import Runner
 
@@ -24,16 +24,16 @@ class Replay:
         self,
         library: Library,
         planner: Planner,
-        ready: Ready,
+        bound: BoundPlan,
         inputs: Mapping[str, Any],
         read: list[str],
         made: Mapping[str, int],
     ) -> None:
-        """The plan takes the inputs that are `read`. `made` has each output's place."""
+        """`read` names the plan's inputs. `made` has each output's position in the plan."""
         self._library, self._arenas, self._executable = (
             library,
             planner.device.arenas,
-            ready.executable,
+            bound.executable,
         )
         self._headers = {name: (type(x), library.header(x)) for name, x in inputs.items()}
         self._read, self._made = [(name, library.adopt(inputs[name]).nbytes) for name in read], made
@@ -44,11 +44,11 @@ class Replay:
                 ),
                 math.prod(shape) * dtype.itemsize,
             )
-            for _, shape, dtype, *_ in ready.outputs
+            for _, shape, dtype, *_ in bound.outputs
         ]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
-        """None unless the inputs are alike."""
+        """None if the inputs differ from the last ones in more than their values."""
         library, executable = self._library, self._executable
         if inputs.keys() != self._headers.keys():
             return None
@@ -73,9 +73,9 @@ def replay_of(
     taken: Mapping[str, tuple[Value, Any]],
     outputs: Mapping[str, Value],
 ) -> Replay | None:
-    """If the run that has just ended was one plan, which read every input where it lay.
+    """A replay of the run that has just ended, if that was one plan that copied no input.
 
-    `taken` has each input's value, and the array that stood for it.
+    `taken` has, for each input, its value and the array that the run read for it.
     """
     planner = runner.stages[0] if len(runner.stages) == 1 else None
     if not isinstance(planner, Planner) or planner.device.backend is not library.backend:
@@ -88,11 +88,11 @@ def replay_of(
         if getattr(array, "library", None) is not library or library.header(given) is None:
             return None
     read = [names[value] for value in planner.partition.inputs]
-    ready = planner.exact.get(tuple((taken[name][1].shape, None) for name in read))
-    if not isinstance(ready, Ready) or planner.partition.known or ready.plan.checked:
+    bound = planner.exact.get(tuple((taken[name][1].shape, None) for name in read))
+    if not isinstance(bound, BoundPlan) or planner.partition.known or bound.plan.checked:
         return None
-    places = {one.value: number for number, one in enumerate(ready.outputs)}
+    places = {one.value: number for number, one in enumerate(bound.outputs)}
     if len(set(outputs.values()) & places.keys()) < len(outputs):
         return None
     made = {name: places[value] for name, value in outputs.items()}
-    return Replay(library, planner, ready, inputs, read, made)
+    return Replay(library, planner, bound, inputs, read, made)

@@ -21,20 +21,23 @@ from abut.joins.reserve import Reserve
 from abut.model import control
 from abut.model.control import on_host
 from abut.model.devices import ModelDevice
-from abut.model.plan import PartitionPlan, Ready
-from abut.model.planner import Pieces, Planner, Setting, planners
-from abut.model.rooms import is_at, plain, with_room
+from abut.model.plan import BoundPlan, PartitionPlan
+from abut.model.planner import Pieces, Planner, PlanOptions, planners
+from abut.model.rooms import is_at, plain, with_room, writable
 from abut.operators.scope import NeedsRoom
 from abut.passes.stages import Partition, stages
 
-_READY = 0x101  # the flags of a NumPy array that is C-ordered and aligned
+_C_AND_ALIGNED = 0x101  # the flags of a NumPy array that is C-ordered and aligned
 
 # What a run did: each plan with the times of its steps, and each host node with its own.
 Log: TypeAlias = list[tuple[PartitionPlan | Node, list[Timing]]]
 
 
 class Runner:
-    """It takes no locks: each change to what is shared is one operation on a dictionary."""
+    """Runs one network.
+
+    It takes no locks, since each change to shared state is one operation on a dictionary.
+    """
 
     def __init__(
         self, network: Network, devices: Sequence[ModelDevice], elide: bool | Collection[str]
@@ -42,7 +45,7 @@ class Runner:
         """Each node runs on the first of `devices` that can run it."""
         self.network, self.devices, self._elide = network, devices, elide
         found, self._results = stages(network), set(network.outputs)
-        self.stages = planners(found, Setting(devices, self._results, elide))
+        self.stages = planners(found, PlanOptions(devices, self._results, elide))
         self._bodies: dict[Network, Runner] = {}
         # After each stage, the values that nothing later reads.
         self._spent: list[list[Value]] = [[] for _ in found]
@@ -50,27 +53,35 @@ class Runner:
         for value in last_use.keys() - self._results:
             self._spent[last_use[value]].append(value)
 
-    def towards(self, outputs: Sequence[Value]) -> Runner:
-        """For only some of the outputs. It has plans of its own, but shares the packed weights."""
+    def for_outputs(self, outputs: Sequence[Value]) -> Runner:
+        """A runner for some of the outputs. It has its own plans, but shares packed weights."""
         (network := Network(self.network.inputs, list(outputs), self.network.nodes)).prune()
         return Runner(network, self.devices, self._elide)
 
-    def obstacles(self) -> list[str]:
+    def replanning_reasons(self) -> list[str]:
         """Why some new shapes have needed plans of their own."""
         found, waiting = list[str](), [*self.stages]
         while waiting:
             if isinstance(stage := waiting.pop(), Planner):
-                found += filter(None, [stage.obstacle])
-                waiting += (x for form in list(stage.forms.values()) for x in form.pieces or ())
-        return found + [one for body in list(self._bodies.values()) for one in body.obstacles()]
+                found += filter(None, [stage.replanning_reason])
+                waiting += (
+                    x for family in list(stage.families.values()) for x in family.pieces or ()
+                )
+        return found + [
+            one for body in list(self._bodies.values()) for one in body.replanning_reasons()
+        ]
 
-    def first_plan(self, values: dict[Value, Any], is_exact: bool = True) -> Ready | None:
-        """The first stage's, if that is one piece and needs no more than arrays or their Specs."""
+    def first_plan(self, values: dict[Value, Any], is_exact: bool = True) -> BoundPlan | None:
+        """The plan of the first stage, made without running anything.
+
+        `values` may hold arrays or their `Spec`s. It is None if the stage runs on the host, is cut
+        into pieces, or needs the values of an input.
+        """
         first = self.stages[0] if self.stages else None
         if not isinstance(first, Planner) or first.partition.known:
             return None
-        ready, _ = self._plan(first, values, None, is_exact)
-        return None if isinstance(ready, list) else ready
+        bound, _ = self._plan(first, values, None, is_exact)
+        return None if isinstance(bound, list) else bound
 
     def run(
         self, values: dict[Value, Any], log: Log | None = None, library: Library | None = None
@@ -89,16 +100,16 @@ class Runner:
                     self._run_node(stage, values, log, library)
                     continue
                 try:
-                    ready, inputs = self._plan(stage, values, library, log is not None)
+                    bound, inputs = self._plan(stage, values, library, log is not None)
                 except NeedsRoom as need:
                     given = {value: values[value] for value in stage.partition.inputs}
                     values |= with_room(given, need.extra)
                     waiting.append(stage)
                     continue
-                if isinstance(ready, list):
-                    waiting += reversed(ready)
-                elif self._run_plan(ready, stage.device, inputs, values, log, library):
-                    fresh += ready.plan.made
+                if isinstance(bound, list):
+                    waiting += reversed(bound)
+                elif self._run_plan(bound, stage.device, inputs, values, log, library):
+                    fresh += bound.plan.made
                 else:
                     waiting.append(stage.direct())
             for value in spent:
@@ -107,17 +118,17 @@ class Runner:
 
     def _plan(
         self, planner: Planner, values: dict[Value, Any], library: Library | None, is_exact: bool
-    ) -> tuple[Ready | Pieces, list[Any]]:
+    ) -> tuple[BoundPlan | Pieces, list[Any]]:
         """The plan, and the memory of each input."""
         inputs, layouts, backend = [], list[Any](), planner.device.backend
         for value in planner.partition.inputs:
             array = values[value]
-            if type(array) is np.ndarray and array.flags.num & _READY == _READY:
+            if type(array) is np.ndarray and array.flags.num & _C_AND_ALIGNED == _C_AND_ALIGNED:
                 layouts.append((array.shape, None))
             elif type(array) is Reserve and is_at(array.storage, backend):
                 storage, axis, length, shown = array
                 if length == storage.shape[axis] or shown > length:
-                    storage, *_ = values[value] = array.with_room(1)
+                    storage, *_ = values[value] = writable(array)
                 shape = storage.shape
                 layouts.append(((*shape[:axis], length, *shape[axis + 1 :], shape[axis]), axis))
                 array = storage.span() if type(storage) is DeviceArray else storage
@@ -134,15 +145,15 @@ class Runner:
 
     def _run_plan(
         self,
-        ready: Ready,
+        bound: BoundPlan,
         device: ModelDevice,
         arrays: list[Any],
         values: dict[Value, Any],
         log: Log | None,
         library: Library | None,
     ) -> bool:
-        """Tells whether it has made the outputs, or else has raised its alarm."""
-        plan, executable, tables, outputs, _ = ready
+        """False means that the plan found missing data, and has made no outputs."""
+        plan, executable, tables, outputs, _ = bound
         library = library if library and library.backend is plan.backend else None
         made: dict[Value, Any] = {}
         arrays += tables
@@ -173,8 +184,9 @@ class Runner:
         if plan.has_alarm and alarm[0]:
             return False
         if plan.checked and fault[0]:
-            raise ready.error(fault)
-        for value in plan.filled:  # another partition that extends it must first move it
+            raise bound.error(fault)
+        # A join has used its spare room, so any later one must copy it first.
+        for value in plan.filled:
             storage, axis, length, _ = values[value]
             values[value] = Reserve(storage, axis, length, length + 1)
         values.update(made)
@@ -212,7 +224,7 @@ def _reads(stage: Partition | Node) -> list[Value]:
 
 
 def _as_typed(value: Value, result: Any) -> Any:
-    """Kernels rely on the type that the importer found."""
+    """Casts a host node's result to the type that the importer found, which kernels rely on."""
     if value.dtype is None or type(result) is DeviceArray:
         return result
     if not isinstance(result, np.ndarray):
@@ -221,7 +233,7 @@ def _as_typed(value: Value, result: Any) -> Any:
 
 
 def _dense(array: Any) -> tuple[Any, tuple[tuple[int, ...], tuple[int, ...] | None]]:
-    """Memory that holds an array without gaps, its shape, and the order of its axes if not C's.
+    """The array's memory without gaps, and its `InputLayout`. It copies only if it must.
 
     A `DeviceArray` that gets here is dense already.
     """

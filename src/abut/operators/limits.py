@@ -14,8 +14,12 @@ MOST_NODES = 1_000_000
 MOST_AXES = 16
 MOST_NESTING = 24  # of subgraphs and functions within each other
 MOST_PIECES = 100_000  # operations or moves that one node is made of
-LARGEST_WINDOW = 1 << 16  # also of its stride, dilation and padding
+LARGEST_WINDOW = 1 << 16  # the limit of a window's size, stride, dilation and padding
 _ALWAYS_GRANTED = 64 << 20  # asking the system takes longer than planning a node
+
+
+class TooLargeError(UnsupportedError):
+    """Work that needs more memory than is available."""
 
 
 def check_memory(nbytes: int, what: str) -> None:
@@ -23,7 +27,7 @@ def check_memory(nbytes: int, what: str) -> None:
         return
     release_all()  # idle arenas and results count as used
     if nbytes > (available := available_bytes()):
-        raise UnsupportedError(f"{what} needs {nbytes:,} bytes; only {available:,} are available")
+        raise TooLargeError(f"{what} needs {nbytes:,} bytes; only {available:,} are available")
 
 
 def check_shape(shape: Sequence[int], itemsize: int) -> None:

@@ -10,7 +10,7 @@ from abut.ir.network import Engine, Network, Node, Value
 from abut.operators import OPERATORS
 from abut.operators.application import SHAPE_READERS
 
-_MOST_CUTS = 16  # around single nodes for another device. Each costs a plan of all that follows
+_MOST_CUTS = 16  # cuts around single nodes, since each one plans all later nodes again
 
 
 @dataclass(eq=False)
@@ -21,8 +21,8 @@ class Partition:
     inputs: list[Value]
     known: list[Value]  # inputs whose values decide shapes
     outputs: list[Value]
-    choice: int = 0  # which of the model's devices runs it
-    cuts: int = 0  # that have been made before it
+    device_index: int = 0  # which of the model's devices runs it
+    cuts: int = 0  # how many cuts have been made before it
 
 
 def stages(network: Network) -> list[Partition | Node]:
@@ -52,8 +52,8 @@ def stages(network: Network) -> list[Partition | Node]:
     return result
 
 
-def hand_on(partition: Partition, name: str | None) -> list[Partition | Node]:
-    """The partition in pieces, with the named node for the next device; or else all of it."""
+def hand_to_next_device(partition: Partition, name: str | None) -> list[Partition | Node]:
+    """Cuts out the named node for the next device, or else hands it the whole partition."""
     names, leaving = [node.name for node in partition.nodes], set(partition.outputs)
     start, stop = 0, len(names)
     if name in names and partition.cuts < _MOST_CUTS:
@@ -63,12 +63,15 @@ def hand_on(partition: Partition, name: str | None) -> list[Partition | Node]:
         partition,
         start,
         stop,
-        _partition(partition.nodes[start:stop], leaving, partition.choice + 1),
+        _partition(partition.nodes[start:stop], leaving, partition.device_index + 1),
     )
 
 
 def hand_to_host(partition: Partition, node: Node) -> list[Partition | Node]:
-    """The partition in pieces around an If or a Loop. Plans for other shapes may still hold it."""
+    """Cuts the partition around a node that the host must run.
+
+    The node is copied, since plans for other shapes may still compile it.
+    """
     position = partition.nodes.index(node)
     return _around(partition, position, position + 1, replace(node, engine=Engine.CONTROL))
 
@@ -79,13 +82,13 @@ def _around(
     """The partition, with `middle` in place of its nodes from `start` up to `stop`."""
     outputs = set(partition.outputs)
     read_later = {x for node in partition.nodes[start:] for x in node.reads()}
-    before = _partition(partition.nodes[:start], outputs | read_later, partition.choice)
-    after = _partition(partition.nodes[stop:], outputs, partition.choice)
+    before = _partition(partition.nodes[:start], outputs | read_later, partition.device_index)
+    after = _partition(partition.nodes[stop:], outputs, partition.device_index)
     after.cuts = partition.cuts + isinstance(middle, Partition)
     return [piece for piece in (before, middle, after) if isinstance(piece, Node) or piece.nodes]
 
 
-def _partition(nodes: list[Node], leaving: set[Value], choice: int = 0) -> Partition:
+def _partition(nodes: list[Node], leaving: set[Value], device_index: int = 0) -> Partition:
     written = dict.fromkeys(x for node in nodes for x in node.writes())
     reads = dict.fromkeys(x for node in nodes for x in node.reads())
     entering, deciding = (
@@ -94,7 +97,7 @@ def _partition(nodes: list[Node], leaving: set[Value], choice: int = 0) -> Parti
     )
     known = [x for x in entering if x in deciding]
     inputs = [x for x in entering if x not in deciding]
-    return Partition(nodes, inputs, known, [x for x in written if x in leaving], choice)
+    return Partition(nodes, inputs, known, [x for x in written if x in leaving], device_index)
 
 
 def _deciding(nodes: Sequence[Node]) -> set[Value]:
@@ -109,6 +112,7 @@ def _deciding(nodes: Sequence[Node]) -> set[Value]:
 
 
 def known_inputs(node: Node) -> list[Value]:
+    """The inputs whose values, and not only shapes, are needed to plan the node."""
     if node.engine.is_host or node.formula is not None:
         return []
     if node.function is not None:

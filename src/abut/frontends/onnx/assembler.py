@@ -22,7 +22,8 @@ from abut.operators.quantization import WIDENINGS
 from abut.operators.registry import Kind, Operator
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
-# These only move or compare elements too, but on a device they need types that it computes with.
+# These take strings on the host, since they only move or compare elements. On a device they need
+# types that it computes with, so they are not marked `moves`.
 _TAKE_STRINGS = ("Equal", "OneHot", "ScatterElements", "ScatterND", "Where")
 
 
@@ -35,8 +36,8 @@ def is_computable(value: Value) -> bool:
 
 
 @dataclass
-class Totals:
-    """Of all the networks of a model."""
+class ImportState:
+    """What all the networks of a model share while it is imported."""
 
     keep: Keep
     product_types: set[DType | None] = field(default_factory=set)  # as the file has them
@@ -46,14 +47,15 @@ class Totals:
 
 
 class Assembler:
-    """16-bit floats are moved as they are, but computed in float32.
+    """Builds one network.
 
-    Each result of that has a float32 twin, which later arithmetic reads instead.
+    16-bit floats are moved as they are, but computed in float32. Each such result keeps a float32
+    twin, which later arithmetic reads instead.
     """
 
-    def __init__(self, outer: Assembler | Totals) -> None:
-        self.totals: Totals = outer if isinstance(outer, Totals) else outer.totals
-        self.depth: int = 0 if isinstance(outer, Totals) else outer.depth + 1
+    def __init__(self, outer: Assembler | ImportState) -> None:
+        self.state: ImportState = outer if isinstance(outer, ImportState) else outer.state
+        self.depth: int = 0 if isinstance(outer, ImportState) else outer.depth + 1
         if self.depth > MOST_NESTING:
             raise UnsupportedError(f"subgraphs nest deeper than the limit of {MOST_NESTING}")
         self.nodes: list[Node] = []
@@ -72,7 +74,8 @@ class Assembler:
         """`value`, or an input in its place if it belongs to a network around this one."""
         if value in self._own or value.constant is not None:
             return value
-        if (maker := self.totals.waiting.get(value)) is not None:  # so that it stays a constant
+        # A weight is widened again in the body, so that it is a constant there too.
+        if (maker := self.state.waiting.get(value)) is not None:
             self._append(replace(maker, outputs=[twin := replace(value)]), True)
             return twin
         if value not in self.captures:
@@ -82,7 +85,7 @@ class Assembler:
         return self.captures[value]
 
     def network(self, outputs: Sequence[Value]) -> Network:
-        """Its inputs do not have the captured ones yet."""
+        """The finished network. The caller adds the inputs for captured values."""
         network = Network(list(self.inputs), list(map(self.own, outputs)), self.nodes)
         network.prune()
         return network
@@ -96,7 +99,7 @@ class Assembler:
         return output
 
     def cast(self, value: Value, dtype: DType | None, name: str = "") -> Value:
-        """Between types that are computable."""
+        """Both types must be ones that `is_computable` accepts."""
         value = self.own(value)
         if value.dtype == dtype:
             return value
@@ -112,7 +115,7 @@ class Assembler:
         node.inputs = [value and self.own(value) for value in node.inputs]
         self._check_types(node, operator)
         if node.op in _PRODUCTS and not node.data.is_kind("iu"):
-            self.totals.product_types.add(node.data.dtype)
+            self.state.product_types.add(node.data.dtype)
         halves = self._widen(node, operator)
         asked = {"op": node.op, "dtype": (node.writes() or [node.data])[0].dtype}
         given = asked | {"outputs": len(node.outputs)}
@@ -166,7 +169,7 @@ class Assembler:
         return self._twins.get(half) or self._widened[half]
 
     def _widen(self, node: Node, operator: Operator) -> dict[Value, Value]:
-        """Makes the node work in float32, if it is to, and gives the twin of each output."""
+        """Makes a 16-bit node compute in float32, unless it only moves. Gives the twins."""
         keeps_types = operator.kind is Kind.HOST or node.bodies or "dtype" in operator.keywords
         if operator.moves and (keeps_types or self._twins.keys().isdisjoint(node.reads())):
             return {}
@@ -177,11 +180,11 @@ class Assembler:
 
     def _append(self, node: Node, folds: bool) -> None:
         """Appends a node to run, unless it can be folded now."""
-        reads, writes, names = node.reads(), node.writes(), self.totals.names
+        reads, writes, names = node.reads(), node.writes(), self.state.names
         self._own.update(writes)
         is_constant = folds and all(value.constant is not None for value in reads)
         if is_constant and _is_weight(node):
-            node.result.shape, self.totals.waiting[node.result] = node.data.constant.shape, node
+            node.result.shape, self.state.waiting[node.result] = node.data.constant.shape, node
         elif is_constant:
             try:
                 self._define(writes, folded_node(node))
@@ -204,14 +207,14 @@ class Assembler:
 
     def _define(self, values: Sequence[Value], constants: Sequence[Any]) -> None:
         for value, constant in zip(values, constants, strict=True):
-            self.totals.folded_bytes += constant.nbytes
-            check_memory(self.totals.folded_bytes, "folding the model's constants")
-            value.constant, value.is_static = self.totals.keep(constant), True
+            self.state.folded_bytes += constant.nbytes
+            check_memory(self.state.folded_bytes, "folding the model's constants")
+            value.constant, value.is_static = self.state.keep(constant), True
             value.dtype, value.rank = constant.dtype, constant.ndim
 
 
 def _is_weight(node: Node) -> bool:
-    """Whether it widens a matrix of bytes. A product may take those as they are, so that waits."""
+    """Whether it dequantizes a matrix of bytes. That waits, as a product may take the bytes."""
     return node.op in WIDENINGS and node.data.dtype in BYTES and (node.data.rank or 0) > 1
 
 

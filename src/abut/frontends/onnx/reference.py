@@ -133,7 +133,7 @@ def _attributes(node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> Attributes:
 
 
 def _element_name(type: onnx.TypeProto) -> str:
-    """Of a tensor, or of a map's values. It is empty if the type is not known."""
+    """The element type of a tensor, or of a map's values. It is empty if that is not known."""
     dtype = schemas.port_of(
         "", type.map_type.value_type if type.HasField("map_type") else type
     ).dtype
@@ -150,13 +150,13 @@ def _tensor(value: Any) -> Array:
 
 
 def _check_strings(x: Array) -> None:
-    """NumPy's own strings, which the reference uses, drop a last NUL."""
+    """Refuses a string that ends in NUL, since the reference's NumPy strings would drop it."""
     if x.dtype == object:
         refuse(any("\0" in text for text in x.flat), "a NUL character in a string")
 
 
 def _check_text_room(count: int, *texts: Iterable[object]) -> None:
-    """Each of NumPy's own strings takes the room of the longest."""
+    """Checks the memory for NumPy strings, each of which is as large as the longest."""
     longest = sum(max((len(str(text)) for text in x), default=0) for x in texts)
     check_memory(8 * count * longest, "an array of strings")
 
@@ -181,7 +181,7 @@ def _cast(node: Reference, x: Array) -> Sequence[Array]:
     return node.run(x)
 
 
-def _spread(node: Reference, x: Array, scale: Array, *zero: Array) -> Array:
+def _scale_per_element(node: Reference, x: Array, scale: Array, *zero: Array) -> Array:
     """The scale of each element. The reference would broadcast any shape that happened to fit."""
     axis, block = node.given["axis"], node.given.get("block_size", 0)
     expect(all((z.shape or (1,)) == (scale.shape or (1,)) for z in zero), "a zero for each scale")
@@ -199,7 +199,7 @@ def _spread(node: Reference, x: Array, scale: Array, *zero: Array) -> Array:
 
 
 def _dequantize(node: Reference, *inputs: Array) -> Sequence[Array]:
-    _spread(node, *inputs)
+    _scale_per_element(node, *inputs)
     return node.run(*inputs)
 
 
@@ -207,7 +207,7 @@ def _quantize(node: Reference, x: Array, scale: Array, *zero: Array) -> Sequence
     # Since opset 23, which brought the attribute, the scale's type is the default precision.
     precision = scale.dtype if node.given.get("precision") == 0 else np.float32
     x, scale = x.astype(precision), scale.astype(precision)
-    steps = (x / _spread(node, x, scale, *zero)).astype(np.float32)
+    steps = (x / _scale_per_element(node, x, scale, *zero)).astype(np.float32)
     (result,) = node.run(x, scale, *zero)
     # The reference goes through int32 before it saturates.
     refuse("int" in result.dtype.name and not (abs(steps) < 2**30).all(), "NaN or huge quotients")
@@ -237,7 +237,7 @@ def _tf_idf(node: Reference, x: Array) -> Sequence[Array]:
 
 
 def _rows(x: Array, dtype: Any = None, features: float | None = None, least: int = 1) -> Array:
-    """A vector is one row, if the `least` number of axes allows it."""
+    """The input as a matrix with a row for each sample. It must have `least` to 2 axes."""
     expect(x.dtype.name in _FEATURES, f"an input of {', '.join(_FEATURES)}, not {x.dtype}")
     refuse(not least <= x.ndim <= 2, f"an input of shape {x.shape}")
     expect(features in (None, x.shape[-1]), f"{features or 0:g} features, not {x.shape[-1]}")
@@ -296,7 +296,10 @@ def _scaler(node: Reference, x: Array) -> Sequence[Array]:
 
 
 def _labelled(node: Reference, scores: Array, winners: Array | None = None) -> Sequence[Array]:
-    """The reference would pick a label after the transform, which can round scores to a tie."""
+    """The labels and the transformed scores.
+
+    The label is picked before the transform, which can round two scores to a tie.
+    """
     if winners is None:  # NaN neither beats nor is beaten
         winners = np.where(np.isnan(scores[:, 0]), 0, np.fmax(scores, -np.inf).argmax(1))
     if node.given["post_transform"] == "LOGISTIC":

@@ -14,6 +14,7 @@ from abut.ir.formula import Formula
 from abut.ir.network import Node, Value
 from abut.ir.spec import FLOAT32, FLOAT64
 from abut.operators import OPERATORS, in_numpy
+from abut.operators.normalisation import REDUCTIONS
 
 # What older opsets give as attributes, in the order in which newer ones take it as inputs.
 _FORMER_ATTRIBUTES = {
@@ -25,9 +26,9 @@ _FORMER_ATTRIBUTES = {
     "TopK": ("k",),
     "Unsqueeze": ("axes",),
     "Upsample": ("scales",),
-    **{op: ("axes",) for op in OPERATORS if op.startswith("Reduce")},
+    **dict.fromkeys(REDUCTIONS, ("axes",)),
 }
-# The outputs' types say all that these do, or they ask for no more precision than abut has.
+# Attributes to drop. The outputs' types already say the same, or abut is at least that precise.
 _SETTLED = {
     "dtype",
     "output_dtype",
@@ -92,7 +93,7 @@ def _resize(assembler: Assembler, node: Node, opset: int) -> None:
         }
     _mode(assembler, node, opset)
     if node.attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize":
-        node.inputs[1:2] = [None]  # or it would be taken to decide a shape
+        node.inputs[1:2] = [None]  # an unused roi would still make the plan depend on its values
 
 
 def _mode(assembler: Assembler, node: Node, opset: int) -> None:
@@ -125,7 +126,7 @@ def _batch_norm(assembler: Assembler, node: Node, opset: int) -> None:
 
 
 def _quantization(assembler: Assembler, node: Node, opset: int) -> None:
-    """With one scale it is a formula, and so fuses."""
+    """With a single scale the node becomes a formula, so that it can fuse."""
     parameters = node.reads()[1:]
     if all(x.rank == 0 or (x.constant is not None and x.constant.size == 1) for x in parameters):
         node.op, node.attributes = node.op.removesuffix("Linear"), {}
