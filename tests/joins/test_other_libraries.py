@@ -157,7 +157,7 @@ def test_joins_work_under_torch_compile():
 def test_joins_do_without_any_of_pytorchs_private_names():
     run_python("""
         import torch, abut
-        from abut.interop import walks
+        from abut.interop import native
         from abut.joins.policy import policy
 
         tensors = [torch.rand(1 << 22), torch.rand(1 << 22)]
@@ -172,7 +172,7 @@ def test_joins_do_without_any_of_pytorchs_private_names():
             value = getattr(owner, name)
             delattr(owner, name)
             policy.readers.clear()
-            walks.load_walk.cache_clear()
+            native.load_walk.cache_clear()
             assert torch.equal(abut.concatenate(tensors), torch.cat(tensors))
             assert torch.equal(abut.stack(tensors, pad="end"), torch.stack(tensors))
             parts = abut.split(torch.stack(tensors), 2, copy=True)
@@ -184,10 +184,10 @@ def test_joins_do_without_any_of_pytorchs_private_names():
 def test_joins_do_without_the_usual_layout_of_objects():
     run_python("""
         import numpy as np, abut
-        from abut.interop import walks
+        from abut.interop import native
         from abut.joins.policy import policy
 
-        walks._HEAD_BYTES += 8
+        native._HEAD_BYTES += 8
         arrays = [np.arange(1 << 22)] * 2
         assert np.array_equal(abut.concatenate(arrays), np.concatenate(arrays))
         assert not policy.readers

@@ -34,11 +34,11 @@ def compiled(kernel: str, compiler: str, build: Callable[[], bytes]) -> bytes:
         if _is_private(path.parent) and not os.environ.get("ABUT_DUMP_DIR"):
             entry = path.read_bytes()
             code = entry[_DIGEST_BYTES:]
-            if entry[:_DIGEST_BYTES] == _seal(key, code):
+            if entry[:_DIGEST_BYTES] == _checksum(key, code):
                 return code
     code = build()
     with contextlib.suppress(OSError):
-        _store(path, _seal(key, code) + code)
+        _store(path, _checksum(key, code) + code)
     return code
 
 
@@ -49,7 +49,7 @@ def dump(source: str) -> None:
         Path(where, f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.txt").write_text(source)
 
 
-def _seal(key: bytes, code: bytes) -> bytes:
+def _checksum(key: bytes, code: bytes) -> bytes:
     """Covers the key too, so that a whole entry under another entry's name is refused."""
     return hashlib.sha256(key + code).digest()
 

@@ -32,12 +32,12 @@ class IdleBlocks(Generic[Block]):
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self.start_afresh()
+        self.reset()
         _all.add(weakref.ref(self, _all.discard))
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         """With no blocks and no sweeping thread, as a forked child has to."""
-        self._is_swept, self._unattended_bytes = False, 0
+        self._is_swept, self._unchecked_bytes = False, 0
         self.clear()
 
     def clear(self) -> None:
@@ -50,7 +50,7 @@ class IdleBlocks(Generic[Block]):
     def set_limit(self, limit: int) -> None:
         if limit != self._limit:
             self._limit = limit
-            self._attend()
+            self._enforce_limit()
 
     def take(self, capacity: int) -> Block | None:
         """None tells the caller to get fresh memory, for which room has then been made."""
@@ -70,28 +70,30 @@ class IdleBlocks(Generic[Block]):
         self._recent[capacity].append(block)
         self.nbytes += capacity
         self.latest = capacity
-        if self.nbytes > self._unattended_bytes:
-            self._attend()
+        if self.nbytes > self._unchecked_bytes:
+            self._enforce_limit()
 
     def _make_room(self, capacity: int) -> None:
         if capacity in self._dropped:
             self._spared.add(capacity)
         if self.nbytes <= TRIAL_BYTES:
             return
-        on_trial = [(size, blocks) for size, blocks in self._shelves() if size not in self._spared]
+        on_trial = [
+            (size, blocks) for size, blocks in self._free_lists() if size not in self._spared
+        ]
         if _bytes_of(on_trial) > TRIAL_BYTES:
             for size, blocks in on_trial:
                 blocks.clear()
                 self._dropped.append(size)
-            self.nbytes = _bytes_of(self._shelves())
+            self.nbytes = _bytes_of(self._free_lists())
 
-    def _attend(self) -> None:
+    def _enforce_limit(self) -> None:
         """Keeps to the limit, and sees to it that whatever is left will be swept."""
         if self._is_finalizing():
             return
-        shelves = self._shelves()
-        self.nbytes = _bytes_of(shelves)
-        for size, blocks in reversed(shelves):
+        free_lists = self._free_lists()
+        self.nbytes = _bytes_of(free_lists)
+        for size, blocks in reversed(free_lists):
             while blocks and self.nbytes > self._limit:
                 del blocks[:1]
                 self.nbytes -= size
@@ -101,8 +103,8 @@ class IdleBlocks(Generic[Block]):
                 # `threading` would take locks and wait, which a finaliser must not.
                 _thread.start_new_thread(self._sweep, ())
             except RuntimeError:
-                self.start_afresh()
-        self._unattended_bytes = self._limit if self._is_swept else 0
+                self.reset()
+        self._unchecked_bytes = self._limit if self._is_swept else 0
 
     def _sweep(self) -> None:
         """Runs for as long as blocks keep returning."""
@@ -110,17 +112,17 @@ class IdleBlocks(Generic[Block]):
             time.sleep(SWEEP_SECONDS)
             self._stale, self._recent = self._recent, defaultdict(list)
             self._spared = self._spared.intersection(list(self._stale))
-            self.nbytes = _bytes_of(self._shelves())
-        self.start_afresh()
+            self.nbytes = _bytes_of(self._free_lists())
+        self.reset()
 
-    def _shelves(self) -> list[tuple[int, list[Block]]]:
+    def _free_lists(self) -> list[tuple[int, list[Block]]]:
         """Each capacity that has blocks, and those. The smallest comes first."""
-        shelves = [*self._recent.copy().items(), *self._stale.copy().items()]
-        return sorted((shelf for shelf in shelves if shelf[1]), key=lambda shelf: shelf[0])
+        free_lists = [*self._recent.copy().items(), *self._stale.copy().items()]
+        return sorted((entry for entry in free_lists if entry[1]), key=lambda entry: entry[0])
 
 
-def _bytes_of(shelves: list[tuple[int, list[Block]]]) -> int:
-    return sum(size * len(blocks) for size, blocks in shelves)
+def _bytes_of(free_lists: list[tuple[int, list[Block]]]) -> int:
+    return sum(size * len(blocks) for size, blocks in free_lists)
 
 
 def release_all() -> None:
@@ -133,12 +135,12 @@ def _living() -> list[IdleBlocks[Any]]:
     return [pool for reference in _all.copy() if (pool := reference())]
 
 
-def _forget_the_parents_blocks() -> None:
+def _after_fork() -> None:
     """A child would have to copy every page of an inherited block before writing over it."""
     for pool in _living():
-        pool.start_afresh()
+        pool.reset()
 
 
 _all: set[weakref.ref[IdleBlocks[Any]]] = set()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents_blocks)
+    os.register_at_fork(after_in_child=_after_fork)

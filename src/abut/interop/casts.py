@@ -15,12 +15,12 @@ from abut.ir.spec import Array
 _PIECE_ELEMENTS = 1 << 16
 
 
-def may_signal(source: DType, target: DType) -> bool:
+def may_set_float_error(source: DType, target: DType) -> bool:
     """Whether NumPy may report an overflow, an underflow or an invalid value in the cast."""
     return source != target and (source.kind not in "biu" or target == np.float16)
 
 
-def are_signals_heeded() -> bool:
+def are_float_errors_handled() -> bool:
     """Whether the program has asked to act on such reports, which kernels cannot make."""
     modes = np.geterr()
     warned = {modes["over"], modes["invalid"]}  # by default
@@ -35,7 +35,7 @@ def are_signals_heeded() -> bool:
 def may_fail(source: DType, target: DType) -> bool:
     """Whether the cast may raise over some value, and so half-way through an array."""
     if is_number(source) and is_number(target):
-        return may_signal(source, target) and are_signals_heeded()
+        return may_set_float_error(source, target) and are_float_errors_handled()
     return source != target
 
 

@@ -20,7 +20,7 @@ from abut.ir.view import Buffer, View, dense_strides, reshaped_strides
 if TYPE_CHECKING:
     from abut.backends.gpu.backend import GpuBackend
 
-Site: TypeAlias = tuple[str, Span, int]
+Location: TypeAlias = tuple[str, Span, int]
 
 _NOWHERE = Buffer(0)
 _PIECE_BYTES = KEPT_STAGING_BYTES // 2  # to make larger staging takes longer than the copy
@@ -44,7 +44,7 @@ class DeviceArray:
         self.library, self.owner = library, owner  # the owner keeps the memory alive
         self.block, self.offset = start
         self.shape, self.strides, self.dtype = shape, strides, dtype
-        self.site: Site | None = None  # what `locate` has given
+        self.location: Location | None = None  # what `locate` has given
 
     @property
     def device(self) -> str:
@@ -70,11 +70,11 @@ class DeviceArray:
     def is_c_ordered(self) -> bool:
         return _is_c_ordered(self.shape, self.strides, self.dtype.itemsize)
 
-    def locate(self) -> Site:
+    def locate(self) -> Location:
         """For joins: its shape, strides and type as one key, its bank, and its address there."""
         bank, address = self.library.backend.bank(self.block, self.offset)
-        self.site = _header(self.shape, self.strides, self.dtype), bank, address
-        return self.site
+        self.location = _header(self.shape, self.strides, self.dtype), bank, address
+        return self.location
 
     def span(self) -> Span:
         """From the lowest byte to the highest."""
@@ -104,8 +104,8 @@ class DeviceArray:
             is_integer = isinstance(item, int | np.integer) and not isinstance(item, bool)
             if not (is_integer or item is None or item is ... or isinstance(item, slice)):
                 raise DTypeError(f"an index is {item!r}; expected integers, slices, ... or None")
-        ghost, start = _ghost(self.shape, self.strides)
-        view = ghost[items if ... in items else (*items, ...)]
+        dummy, start = _dummy(self.shape, self.strides)
+        view = dummy[items if ... in items else (*items, ...)]
         shift = view.ctypes.data - start if view.size else 0
         return self.restrided(view.shape, view.strides, shift)
 
@@ -204,10 +204,10 @@ own_library = functools.cache(Library)
 
 
 @functools.lru_cache(256)
-def _ghost(shape: Shape, strides: Shape) -> tuple[Array, int]:
+def _dummy(shape: Shape, strides: Shape) -> tuple[Array, int]:
     """An array and its address, on which NumPy works out views. No element is ever touched."""
-    ghost = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
-    return ghost, ghost.ctypes.data
+    dummy = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
+    return dummy, dummy.ctypes.data
 
 
 @functools.lru_cache(256)

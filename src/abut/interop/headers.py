@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from abut.interop import walk
+from abut.interop.host import byte_strides
 from abut.ir.dtypes import DType, numpy_dtype
+from abut.ir.joining import shape_table
 from abut.ir.spec import Array
 
 
@@ -16,13 +18,19 @@ class Headers(NamedTuple):
     shapes: Array
     strides: Array  # in bytes
     dtypes: list[DType]  # each one once
-    types: Array  # for each input, an index into `dtypes`
+    dtype_indices: Array  # for each input, an index into `dtypes`
 
     @staticmethod
     def of(shapes: Array, strides: Array, dtypes: Sequence[Any]) -> Headers:
         numbers = {dtype: number for number, dtype in enumerate(dict.fromkeys(dtypes))}
         types = np.array([numbers[dtype] for dtype in dtypes])
         return Headers(shapes, strides, list(map(numpy_dtype, numbers)), types)
+
+    @staticmethod
+    def of_arrays(arrays: Sequence[Any]) -> Headers:
+        shapes = shape_table([array.shape for array in arrays])
+        strides = shape_table([byte_strides(array) for array in arrays])
+        return Headers.of(shapes, strides, [array.dtype for array in arrays])
 
     @staticmethod
     def of_walk(found: bytes, parts: Sequence[Any], whole: Any) -> Headers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,10 @@ def is_plain_tensor(tensor: Any, device: str = "cpu") -> bool:
         and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested)
         and not is_torch_recording()
     )
+
+
+def are_plain_tensors(tensors: Iterable[Any], out: Any) -> bool:
+    return all(map(is_plain_tensor, tensors)) and (out is None or is_plain_tensor(out))
 
 
 def is_torch_compiling() -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from abut.interop.reader import Header, Reader
+from abut.interop.reader import Header, HeaderReader
 from abut.lang import I32, INDEX, Builder, Cpu, Expr, Pointer, kernel, maximum, minimum, select
 
 # Words of the table. The first three are the bases of a program: null, the output and the table.
@@ -20,7 +20,7 @@ _FEW_ROWS, _LONG_ROW_BYTES = 256, 512  # with more rows that are shorter, a kern
 
 
 @kernel
-def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
+def measure(k: Builder, head_bytes: int, is_torch: bool) -> None:
     """measure(parts, axis, stacks, whole, padding, edges, at_once, gradients) -> tuple or None.
 
     The tuple has the table as bytes, its address, the output's shape and bytes, and a pattern for
@@ -32,7 +32,7 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
     NumPy arrays of fewer than `at_once` bytes in all may be joined here, and the result given
     instead, since the way back through Python would take longer than the copy.
     """
-    reader, cpu = Reader(k, 8, head_bytes, tensors), Cpu(k)
+    reader, cpu = HeaderReader(k, 8, head_bytes, is_torch), Cpu(k)
     parts, axis_object, stacks_object, whole, padding, planned_edges, at_once = reader.arguments
     stacks = stacks_object.equals(reader.context["true"])
     pads, flattens = (
@@ -50,7 +50,7 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
     )
     axis += select(axis < 0, rank, 0)
     reader.refuse_if(pads & ((axis > 0) | (rank < 2)))
-    if tensors:  # with unit axes, PyTorch may take even dense ones to have their channels last
+    if is_torch:  # with unit axes, PyTorch may take even dense ones to have their channels last
         is_last = stacks & axis.equals(first.rank)
         axes = first.rank + is_last.cast(INDEX)
         with k.when(axes.equals(4) | axes.equals(5)):
@@ -111,7 +111,7 @@ def measure(k: Builder, head_bytes: int, tensors: bool) -> None:
         return _new(k, "PyLong_FromSsize_t", value)
 
     extents = _tuple(k, rank, lambda position: integer(shape[position]))
-    if not tensors:
+    if not is_torch:
         is_small = total < cpu.call("PyLong_AsSsize_t", at_once)
         has_few_rows = rows.value * count < _FEW_ROWS + total // _LONG_ROW_BYTES
         is_new = whole.equals(reader.context["none"]) & ~pads
@@ -146,7 +146,7 @@ def narrow_widths(pattern: int) -> tuple[int, ...]:
     return tuple(byte - 1 for byte in pattern.to_bytes(_MOST_LISTED, "little") if byte)
 
 
-def _join_at_once(reader: Reader, table: Pointer, shape: Expr, descriptor: Expr) -> None:
+def _join_at_once(reader: HeaderReader, table: Pointer, shape: Expr, descriptor: Expr) -> None:
     """Ends the routine with a new array that holds the join."""
     k, cpu, count = reader.k, reader.cpu, table[PARTS]
     arguments = k.local(INDEX, 2)
@@ -165,7 +165,7 @@ def _join_at_once(reader: Reader, table: Pointer, shape: Expr, descriptor: Expr)
 
 
 def _row_bytes(
-    reader: Reader, header: Header, shape: Pointer, axis: Expr, free_axis: Expr | int
+    reader: HeaderReader, header: Header, shape: Pointer, axis: Expr, free_axis: Expr | int
 ) -> Expr:
     """Those from `axis` on. Refuses an array unless it is dense, with `shape` but for one axis."""
     k = reader.k

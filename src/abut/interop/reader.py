@@ -1,6 +1,6 @@
 """Reads an array's header natively: for many arrays, Python takes longer than the copy does.
 
-NumPy arrays are read through NumPy's public C layout and tensors where `abut.interop.walks` has
+NumPy arrays are read through NumPy's public C layout and tensors where `abut.interop.native` has
 found their fields. A routine that does so is a built-in function to Python, and holds the GIL.
 """
 
@@ -13,7 +13,11 @@ from abut.lang import I32, INDEX, U8, Builder, Cpu, Expr, Pointer, select
 # Words of a TensorImpl, counted from its dispatch keys. The type is half a word, with the device.
 RANK, SIZES, STRIDES, TENSOR_TYPE = -14, -13, -8, -1
 INLINE_RANK = 5  # above it, SIZES is the address of the sizes and the strides
-_STORAGE = 2  # counted from the start; only a prefetch relies on it
+STORAGE = 2  # counted from the start of the TensorImpl
+# Words of a PyArrayObject and of a PyArray_Descr, counted from the end of the object's head.
+# _CODES packs the kind, the type character, the byte order and the type number.
+_OBJECT_TYPE, _DATA, _NDIM, _SHAPE, _STRIDES, _DESCRIPTOR = -1, 0, 1, 2, 3, 5
+_CODES, _ITEMSIZE, _METADATA = 1, 3, 5
 _LOOKAHEAD, _CACHED_HEADERS = 6, 2048
 _LAST_COMPLEX, _HALF = 16, 23  # in NumPy's numbering of its types
 
@@ -28,7 +32,7 @@ class ReadContext(NamedTuple):
     empty: int  # NumPy's function
     keys_offset: int = 0  # of the dispatch keys, in bytes from the start of a TensorImpl
     special_keys: int = 0  # those bits of the keys that no plain tensor has
-    # PyTorch's functions: see `abut.interop.walks`.
+    # PyTorch's functions: see `abut.interop.native`.
     requires_grad: int = 0
     get_data_ptr: int = 0
     dtype_element_size: int = 0
@@ -44,15 +48,15 @@ class Header(NamedTuple):
     stride_unit: Expr | int
 
 
-class Reader:
+class HeaderReader:
     """Starts a routine that has `count` arguments.
 
     The routine returns None for an array of another type or with metadata, and for a special
     tensor. If its last argument is True, a tensor that requires a gradient is special.
     """
 
-    def __init__(self, k: Builder, count: int, head_bytes: int, tensors: bool) -> None:
-        self.k, self.cpu, self.head_bytes, self.tensors = k, Cpu(k), head_bytes, tensors
+    def __init__(self, k: Builder, count: int, head_bytes: int, is_torch: bool) -> None:
+        self.k, self.cpu, self.head_bytes, self.is_torch = k, Cpu(k), head_bytes, is_torch
         self.last_type, self.itemsize = k.variable(-1), k.variable(0)
         context, arguments, _ = self.cpu.arguments(3)
         *self.arguments, gradients = (self.cpu.pointer(arguments)[i] for i in range(count))
@@ -73,50 +77,51 @@ class Reader:
         with self.k.when((count > _CACHED_HEADERS) & (count > index + 3 * _LOOKAHEAD)):
             ahead = [items[index + stage * _LOOKAHEAD] for stage in (1, 2, 3)]
             self.cpu.prefetch(self.cpu.pointer(ahead[2]))
-            (self._prefetch_tensor if self.tensors else self._prefetch_array)(*ahead[:2])
+            (self._prefetch_tensor if self.is_torch else self._prefetch_array)(*ahead[:2])
         return self.read(items[index])
 
     def descriptor(self, arrays: Expr) -> Expr:
         """The dtype object of the first in a tuple of NumPy arrays."""
         first = self.cpu.pointer(arrays + self.context["items_offset"])[0]
-        return self.cpu.pointer(first + self.head_bytes)[5]
+        return self.cpu.pointer(first + self.head_bytes)[_DESCRIPTOR]
 
     def is_plain_number(self, descriptor: Expr) -> Expr:
         """Whether it is one of NumPy's own numbers, in native byte order."""
         fields = self.cpu.pointer(descriptor + self.head_bytes)
-        order, number = (fields[1] >> 16) & 0xFF, fields[1] >> 32
+        order, number = (fields[_CODES] >> 16) & 0xFF, fields[_CODES] >> 32
         is_native = order.equals(ord("=")) | order.equals(ord("|"))
         is_number = (number >= 0) & ((number <= _LAST_COMPLEX) | number.equals(_HALF))
         return is_native & is_number
 
     def _prefetch_array(self, near: Expr, middle: Expr) -> None:
         fields = self.cpu.pointer(middle + self.head_bytes)
-        with self.k.when(fields[-1].equals(self.context["array_type"])):
-            self.cpu.prefetch(self.cpu.pointer(fields[2]))
+        with self.k.when(fields[_OBJECT_TYPE].equals(self.context["array_type"])):
+            self.cpu.prefetch(self.cpu.pointer(fields[_SHAPE]))
 
     def _prefetch_tensor(self, near: Expr, middle: Expr) -> None:
         """A tensor's header is three objects, each reached through the one before."""
         cpu, type = self.cpu, self.context["array_type"]
         nearer, further = (cpu.pointer(tensor + self.head_bytes) for tensor in (near, middle))
-        with self.k.when(nearer[-1].equals(type) & further[-1].equals(type)):
+        with self.k.when(nearer[_OBJECT_TYPE].equals(type) & further[_OBJECT_TYPE].equals(type)):
             for line in range(4):
                 cpu.prefetch(cpu.pointer(further[0]) + 8 * line)
-            cpu.prefetch(cpu.pointer(cpu.pointer(nearer[0])[_STORAGE]))
+            cpu.prefetch(cpu.pointer(cpu.pointer(nearer[0])[STORAGE]))
 
     def read(self, array: Expr) -> Header:
         fields = self.cpu.pointer(array + self.head_bytes)  # the head ends in the object's type
-        self.refuse_if(fields[-1].differs(self.context["array_type"]))
-        return self._tensor(fields) if self.tensors else self._array(fields)
+        self.refuse_if(fields[_OBJECT_TYPE].differs(self.context["array_type"]))
+        return self._tensor(fields) if self.is_torch else self._array(fields)
 
     def _array(self, fields: Pointer) -> Header:
-        """From PyArrayObject's fields: data, nd, dimensions, strides, base, descr."""
-        # PyArray_Descr's are typeobj; kind, type, byteorder and type_num in a word; flags; elsize;
-        # alignment; metadata.
-        descriptor = self.cpu.pointer(fields[5] + self.head_bytes)
-        self.refuse_if(descriptor[5].differs(0))  # NumPy has rules for when metadata is kept
-        rank = (fields + 1).reinterpret(I32)[0].cast(INDEX)
-        shape, strides = self.cpu.pointer(fields[2]), self.cpu.pointer(fields[3])
-        return Header(fields[0], descriptor[1], descriptor[3], rank, shape, strides, 1)
+        descriptor = self.cpu.pointer(fields[_DESCRIPTOR] + self.head_bytes)
+        self.refuse_if(
+            descriptor[_METADATA].differs(0)
+        )  # NumPy has rules for when metadata is kept
+        rank = (fields + _NDIM).reinterpret(I32)[0].cast(INDEX)
+        shape, strides = self.cpu.pointer(fields[_SHAPE]), self.cpu.pointer(fields[_STRIDES])
+        return Header(
+            fields[_DATA], descriptor[_CODES], descriptor[_ITEMSIZE], rank, shape, strides, 1
+        )
 
     def _tensor(self, fields: Pointer) -> Header:
         """The first field is an at::Tensor, which is the address of a TensorImpl."""

@@ -31,7 +31,7 @@ if sys.platform != "win32":
 LEAST_BYTES = 256 << 10  # from here up, every capacity is whole pages of up to 64 KiB
 IDLE_SHARE = 16  # idle blocks hold at most this fraction of the memory available
 
-_WARM_BYTES, _MOST_EXCESS = 32 << 20, 3
+_WARM_BYTES, _MOST_OVERSIZE = 32 << 20, 3
 _MAPPING_BYTES = 64 << 20
 _IS_LINUX = sys.platform == "linux"
 
@@ -74,7 +74,7 @@ def allocate(shape: Shape, dtype: DType, strides: Shape | None, nbytes: int) -> 
         # The last block is still in the caches, which those of every size in turn would not be.
         # That one of the right size is idle shows that such results do not last.
         is_warm = capacity < (latest := _idle.latest) <= _WARM_BYTES
-        if is_warm and latest <= _MOST_EXCESS * nbytes and _idle.has(capacity):
+        if is_warm and latest <= _MOST_OVERSIZE * nbytes and _idle.has(capacity):
             capacity = latest
         if block := _idle.take(capacity) or _fresh(capacity):
             lease = block.new_lease()

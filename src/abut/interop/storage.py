@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from abut.interop.host import as_tensor, byte_strides
+from abut.interop.reader import STORAGE
 from abut.ir.dtypes import loaded_torch, numpy_dtype
 from abut.ir.spec import Array
 
 # Words of a TensorImpl, and of a StorageImpl. None of this is public, so it is checked first.
-_STORAGE, _BYTES, _FLAGS, _ALLOCATOR, _RESIZABLE = 2, 6, 7, 9, 0x100
+_BYTES, _FLAGS, _ALLOCATOR, _RESIZABLE = 6, 7, 9, 0x100
 _MEMORY = (ctypes.c_int64 * (1 << 59)).from_address(0)
 
 
@@ -25,7 +26,7 @@ def as_result(array: Array) -> Any:
     tensor = as_tensor(array)
     if not (allocator := _allocator()):
         return tensor.clone()
-    storage = _MEMORY[(tensor._cdata >> 3) + _STORAGE] >> 3
+    storage = _MEMORY[(tensor._cdata >> 3) + STORAGE] >> 3
     _MEMORY[storage + _ALLOCATOR] = allocator
     _MEMORY[storage + _FLAGS] |= _RESIZABLE
     return tensor
@@ -37,7 +38,7 @@ def _allocator() -> int:
     torch, found = loaded_torch(), []
     for tensor in (torch.empty(77, dtype=torch.uint8, device="cpu"), as_tensor(np.empty(77, "u1"))):
         storage = tensor.untyped_storage()._cdata
-        if _MEMORY[(tensor._cdata >> 3) + _STORAGE] != storage:
+        if _MEMORY[(tensor._cdata >> 3) + STORAGE] != storage:
             return 0
         words = _MEMORY[storage >> 3 : (storage >> 3) + _ALLOCATOR + 1]
         found.append((words[_BYTES], words[_FLAGS] & 0xFFFF, words[_ALLOCATOR]))
@@ -47,15 +48,13 @@ def _allocator() -> int:
 
 class _Borrowed:
     def __init__(self, tensor: Any) -> None:
-        self.tensor, self.__array_interface__ = (
-            tensor,
-            {
-                "shape": tuple(tensor.shape),
-                "strides": byte_strides(tensor),
-                "typestr": f"|V{tensor.itemsize}",
-                "data": (tensor.data_ptr(), False),
-            },
-        )
+        self.tensor = tensor  # keeps the memory alive
+        self.__array_interface__ = {
+            "shape": tuple(tensor.shape),
+            "strides": byte_strides(tensor),
+            "typestr": f"|V{tensor.itemsize}",
+            "data": (tensor.data_ptr(), False),
+        }
 
 
 def borrowed(tensor: Any) -> Array:

@@ -30,8 +30,8 @@ Keep: TypeAlias = Callable[[Array], Array]  # gives the same values, wherever th
 
 LEAST_BYTES = 64 << 10  # of a constant that goes to the file
 PIECE_BYTES = 256 << 10  # copied at a time, so that they stay in a core's cache
-_FREE_BYTES = 1 << 20  # a model with no more than this is not worth a file
-_WINDOW_BYTES = 64 << 20
+_UNSTORED_BYTES = 1 << 20  # a model with no more than this is not worth a file
+_MAPPING_BYTES = 64 << 20
 
 
 class MemoryWarning(UserWarning):
@@ -45,7 +45,7 @@ class Store:
         self._folder = os.environ.get("ABUT_WEIGHTS_DIR") or _usual_folder()
         self._is_usable = self._folder != "none" and sys.platform != "win32"
         self._file: IO[bytes] | None = None
-        self._window: _Window | None = None
+        self._mapping: _Mapping | None = None
         self._offered = self._end = 0
 
     def __enter__(self) -> Store:
@@ -59,8 +59,10 @@ class Store:
         """The values, in the file if they are large. A broadcast is smaller as it is."""
         if values.nbytes < LEAST_BYTES or values.dtype.hasobject:
             return values
-        is_spread = any(n > 1 and not s for n, s in zip(values.shape, values.strides, strict=True))
-        if is_spread or (values.flags.c_contiguous and _window_of(values)):
+        is_broadcast = any(
+            n > 1 and not s for n, s in zip(values.shape, values.strides, strict=True)
+        )
+        if is_broadcast or (values.flags.c_contiguous and _mapping_of(values)):
             return values
         stored = self._stored(values.nbytes, in_pieces(values))
         if stored is None:
@@ -80,7 +82,7 @@ class Store:
     def _stored(self, nbytes: int, pieces: Iterable[Any]) -> Array | None:
         """None leaves the bytes to memory."""
         self._offered += nbytes
-        if not self._is_usable or self._offered <= _FREE_BYTES:
+        if not self._is_usable or self._offered <= _UNSTORED_BYTES:
             return None
         try:
             return self._append(nbytes, pieces)
@@ -106,17 +108,17 @@ class Store:
             rest = memoryview(piece)
             while rest:
                 rest = rest[self._file.write(rest) :]
-        if self._window is None or end > self._window.span.stop:
+        if self._mapping is None or end > self._mapping.span.stop:
             first = start - start % HUGE_PAGE
-            self._window = _Window(descriptor, range(first, max(end, first + _WINDOW_BYTES)))
-        self._end, first = end, self._window.span.start
-        return np.asarray(self._window)[start - first : end - first]
+            self._mapping = _Mapping(descriptor, range(first, max(end, first + _MAPPING_BYTES)))
+        self._end, first = end, self._mapping.span.start
+        return np.asarray(self._mapping)[start - first : end - first]
 
 
 def release(values: Array) -> None:
     """Drops the pages of stored values from the process. They come back when they are next read."""
-    if window := _window_of(values):
-        window.release(*np.lib.array_utils.byte_bounds(values))
+    if mapping := _mapping_of(values):
+        mapping.release(*np.lib.array_utils.byte_bounds(values))
 
 
 def lent(values: Array) -> Array:
@@ -125,7 +127,7 @@ def lent(values: Array) -> Array:
     return view
 
 
-class _Window:
+class _Mapping:
     """A mapping of part of the file. Python's own would each hold a descriptor open."""
 
     def __init__(self, descriptor: int, span: range) -> None:
@@ -147,10 +149,10 @@ class _Window:
         _library().madvise(low, high - low, mmap.MADV_DONTNEED)
 
 
-def _window_of(values: Any) -> _Window | None:
+def _mapping_of(values: Any) -> _Mapping | None:
     while isinstance(values, np.ndarray):
         values = values.base
-    return values if isinstance(values, _Window) else None
+    return values if isinstance(values, _Mapping) else None
 
 
 def in_pieces(values: Array) -> Iterator[Array]:

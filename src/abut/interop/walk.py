@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from abut.interop.reader import Header, Reader
+from abut.interop.reader import Header, HeaderReader
 from abut.lang import Builder, Cpu, Expr, Pointer, kernel, maximum, minimum, select
 
 # Words of the table. The first four are the bases of a program: null, the whole, the table, and
@@ -16,7 +16,7 @@ NULL, WHOLE, OWN_ADDRESS, _ALL_MEMORY, TOTAL_BYTES, VARYING, ADDRESS_BITS, FIRST
 COUNT, TYPE, RECORD_WORDS = 0, 1, 2
 
 
-class _Extent(NamedTuple):
+class _Footprint(NamedTuple):
     """The memory that an array takes, counted from its first element."""
 
     low: Expr
@@ -31,14 +31,14 @@ def table_words(count: int, rank: int) -> int:
 
 
 @kernel
-def walk(k: Builder, head_bytes: int, tensors: bool) -> None:
+def walk(k: Builder, head_bytes: int, is_torch: bool) -> None:
     """walk(parts, whole, table, rank, gradients) fills in `table`, and returns bytes or None.
 
     The bytes are a word that is 1 if `whole` may overlap a part, the rank and record of `whole`
     unless that is None, and the records of the parts. None means that an array is of another type
     or rank, or is a special tensor.
     """
-    reader, cpu = Reader(k, 5, head_bytes, tensors), Cpu(k)
+    reader, cpu = HeaderReader(k, 5, head_bytes, is_torch), Cpu(k)
     parts, whole, table_object, rank_object = reader.arguments
     count, rank = cpu.call("PyTuple_Size", parts), cpu.call("PyLong_AsSsize_t", rank_object)
     table = cpu.pointer(cpu.pointer(table_object + head_bytes)[0])
@@ -90,7 +90,7 @@ def _difference(k: Builder, header: Header, record: Pointer) -> Expr:
     return difference.value
 
 
-def _write_record(k: Builder, header: Header, record: Pointer) -> _Extent:
+def _write_record(k: Builder, header: Header, record: Pointer) -> _Footprint:
     record[COUNT], record[TYPE] = 1, header.type
     low, high = k.variable(0), k.variable(header.itemsize)
     nbytes, misfit, least = k.variable(header.itemsize), k.variable(0), k.variable(1)
@@ -103,4 +103,4 @@ def _write_record(k: Builder, header: Header, record: Pointer) -> _Extent:
         misfit.value |= select(extent > 1, stride ^ nbytes.value, 0)
         nbytes.value, least.value = nbytes.value * extent, minimum(least.value, extent)
     is_empty = least.value.equals(0)
-    return _Extent(low.value, high.value, nbytes.value, misfit.value.equals(0) | is_empty)
+    return _Footprint(low.value, high.value, nbytes.value, misfit.value.equals(0) | is_empty)

@@ -16,11 +16,11 @@ from abut.ir import originals
 from abut.ir.dtypes import DType, loaded_torch, numpy_dtype, torch_dtype
 from abut.ir.errors import DTypeError, ShapeError, TensorShapeError
 from abut.ir.spec import Array, Spec
-from abut.joins import fast, library
-from abut.joins.dispatch import MOST_TINY_INPUTS, join, join_plain
+from abut.joins import fallback, fast
+from abut.joins.dispatch import MOST_TINY_INPUTS, join_request, join_without_options
 from abut.joins.fields import Field, FieldOptions
 from abut.joins.inputs import as_inputs
-from abut.joins.request import Request, promoted
+from abut.joins.request import Request, promoted, resolve_arrays
 
 _NUMBERS = (np.bool_, np.number, int, float)
 _NO_OPTIONS = FieldOptions(None, 0, None, None)
@@ -47,14 +47,14 @@ def collate(
     if pad is None and dtype is None and multiple is None:
         return _collate(samples, _NO_OPTIONS, ())
     batch = _collate(samples, options := FieldOptions(pad, fill, dtype, multiple), ())
-    options.check_all_met()
+    options.check_all_used()
     return batch
 
 
 def _collate(samples: Sequence[Any], options: FieldOptions, field: Field) -> Any:
     inputs = as_inputs(samples)
     first = inputs[0]
-    options.meet(field)
+    options.mark_used(field)
     if (registered := _registered(first)) is not None:
         return registered(samples)
     if is_tensor(first) or isinstance(first, np.ndarray):
@@ -185,31 +185,35 @@ def _numbers(inputs: tuple[Any, ...], field: Field, sample: int | None = None) -
 
 def _stack(inputs: tuple[Any, ...], request: Request, field: Field) -> Any:
     torch, first = loaded_torch(), inputs[0]
-    tensors = is_tensor(first)
+    is_torch = is_tensor(first)
     in_worker = torch is not None and torch.utils.data.get_worker_info() is not None
     # Most batches need no look at each sample from here: this takes only those of one type.
     if not in_worker and len(inputs) > MOST_TINY_INPUTS:
         batch = fast.try_request(request, inputs, None)
         if batch is not None:
-            return batch if tensors or torch is None else as_result(batch)
+            return batch if is_torch or torch is None else as_result(batch)
     try:
         types = {one.dtype for one in inputs}
     except AttributeError:  # such as lists among arrays
         convert = np.asanyarray if torch is None else torch.as_tensor
         return _stack(tuple(map(convert, inputs)), request, field)
-    if torch is not None and not tensors:
+    if torch is not None and not is_torch:
         if len(types) > 1:  # for PyTorch's promotion
             return _stack(tuple(map(torch.as_tensor, inputs)), request, field)
         torch_dtype(first.dtype)  # refuses strings and objects before any work is done
     if len(types) > 1 or request.dtype is not None:
         _check_integers(inputs, types, request.dtype, field)
     if torch is None:
-        return join(request, inputs, None)
-    if in_worker and (not tensors or is_plain_tensor(first)):
-        return _stack_in_worker(inputs, request, tensors)
-    if not tensors:
-        return as_result(np.asarray(join(request, inputs, None)))
-    return join_plain(inputs, 0, True, None) if request.is_copy else join(request, inputs, None)
+        return join_request(request, inputs, None)
+    if in_worker and (not is_torch or is_plain_tensor(first)):
+        return _stack_in_worker(inputs, request, is_torch)
+    if not is_torch:
+        return as_result(np.asarray(join_request(request, inputs, None)))
+    return (
+        join_without_options(inputs, 0, True, None)
+        if request.is_copy
+        else join_request(request, inputs, None)
+    )
 
 
 def _check_integers(
@@ -237,7 +241,7 @@ def _flat_values(arrays: Sequence[Any]) -> Array:
     return originals.concatenate(arrays, None)
 
 
-def _stack_in_worker(inputs: tuple[Any, ...], request: Request, tensors: bool) -> Any:
+def _stack_in_worker(inputs: tuple[Any, ...], request: Request, is_torch: bool) -> Any:
     """On one thread, straight into the shared memory through which a batch leaves its worker.
 
     Workers start anew at each epoch, and their time goes into getting those pages, so loading the
@@ -246,12 +250,12 @@ def _stack_in_worker(inputs: tuple[Any, ...], request: Request, tensors: bool) -
     first = inputs[0]
     if request.is_copy and len({(one.shape, one.dtype) for one in inputs}) == 1:
         batch = _shared_tensor(Spec((len(inputs), *first.shape), numpy_dtype(first.dtype)))
-        if tensors:
+        if is_torch:
             return originals.of_torch().stack(inputs, out=batch)
         originals.stack(inputs, out=borrowed(batch))
     else:
-        batch = _shared_tensor(library.resolve_arrays(request, inputs, None).output)
-        library.join(request._replace(dtype=None), inputs, batch if tensors else borrowed(batch))
+        batch = _shared_tensor(resolve_arrays(request, inputs, None).output)
+        fallback.join(request._replace(dtype=None), inputs, batch if is_torch else borrowed(batch))
     return batch
 
 

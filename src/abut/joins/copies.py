@@ -18,7 +18,7 @@ from abut.ir.joining import normalize_axis
 from abut.ir.spec import Shape
 from abut.joins import planned
 from abut.joins.dispatch import try_kernels
-from abut.joins.inputs import bare
+from abut.joins.inputs import without_subclass
 from abut.joins.policy import policy
 from abut.joins.request import Request
 
@@ -29,13 +29,13 @@ _COPY = Request("concatenate", casting="unsafe", order="C")
 
 def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
     """As NumPy's: the array itself if it is C-ordered and of that type, and otherwise a copy."""
-    if _may_serve(a) and _is_large(array := bare(a), 1):
+    if _suits_kernels(a) and _is_large(array := without_subclass(a), 1):
         wanted = numpy_dtype(array.dtype if dtype is None else dtype)
         if _is_c_ordered(array) and wanted == numpy_dtype(array.dtype):
             return array
         if (result := _copy(array, _COPY._replace(dtype=wanted))) is not None:
             return result
-    if not _is_torchs(a):
+    if not _is_for_torch(a):
         return originals.ascontiguousarray(a, dtype)
     tensor = a if dtype is None else a.to(torch_dtype(numpy_dtype(dtype)))
     return loaded_torch().atleast_1d(tensor).contiguous()
@@ -45,9 +45,9 @@ def tile(A: Any, reps: Any) -> Any:
     """As NumPy's and PyTorch's: the whole array, so many times along each axis."""
     counts = tuple(reps) if hasattr(reps, "__len__") and getattr(reps, "ndim", 1) > 0 else (reps,)
     if (
-        _may_serve(A)
+        _suits_kernels(A)
         and all(map(_is_count, counts))
-        and _is_large(array := bare(A), math.prod(counts := tuple(map(int, counts))))
+        and _is_large(array := without_subclass(A), math.prod(counts := tuple(map(int, counts))))
     ):
         rank = max(len(counts), array.ndim)
         array, counts = array[(None,) * (rank - array.ndim)], (1,) * (rank - len(counts)) + counts
@@ -55,14 +55,18 @@ def tile(A: Any, reps: Any) -> Any:
         strides = [n for stride in byte_strides(array) for n in (0, stride)]
         if rank <= _MOST_AXES and (result := _copy(_view(array, shape, strides))) is not None:
             return _reshaped(result, tuple(map(operator.mul, counts, array.shape)))
-    if _is_torchs(A):
+    if _is_for_torch(A):
         return originals.of_torch().tile(A, counts)
     return originals.tile(_on_host(A, reps), counts)
 
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     """As NumPy's, and PyTorch's `repeat_interleave`: each element so many times in a row."""
-    if _may_serve(a) and _is_count(repeats) and _is_large(array := bare(a), repeats):
+    if (
+        _suits_kernels(a)
+        and _is_count(repeats)
+        and _is_large(array := without_subclass(a), repeats)
+    ):
         position = 1 + normalize_axis(-1 if axis is None else axis, array.ndim)
         repeats = int(repeats)  # or the sizes would wrap round in its type
         shape, strides = list(array.shape), list(byte_strides(array))
@@ -71,14 +75,14 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
         strides.insert(position, 0)
         if (result := _copy(_view(array, shape, strides))) is not None:
             return _reshaped(result, (math.prod(whole),) if axis is None else whole)
-    if _is_torchs(a):
+    if _is_for_torch(a):
         if isinstance(repeats, (list, tuple, np.ndarray)):
             repeats = originals.of_torch().as_tensor(repeats, device=a.device)
         return originals.of_torch().repeat_interleave(a, repeats, axis)
     return originals.repeat(_on_host(a, repeats), repeats, axis=axis)
 
 
-def _is_torchs(array: Any) -> bool:
+def _is_for_torch(array: Any) -> bool:
     return is_tensor(array) or is_traced(array)
 
 
@@ -95,7 +99,7 @@ def _is_count(number: Any) -> bool:
     return isinstance(number, int | np.integer) and bool(number > 0)
 
 
-def _may_serve(array: Any) -> bool:
+def _suits_kernels(array: Any) -> bool:
     if is_tensor(array):
         return not is_traced(array) and is_plain_tensor(array)
     return isinstance(array, _ARRAYS)
@@ -127,7 +131,7 @@ def _view(array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
 
 def _copy(view: Any, request: Request = _COPY) -> Any:
     """None leaves it to the library's own function."""
-    planned.load_compiler(request, (view,))
+    planned.load_readers_if_due(request, (view,))
     return try_kernels(request, (view,), None)
 
 

@@ -10,16 +10,15 @@ from typing import Any
 
 from abut.backends import registry
 from abut.interop.device import DeviceArray, Library, own_library
-from abut.interop.host import as_bare, is_plain_tensor, is_tensor
+from abut.interop.host import are_plain_tensors, as_bare, is_plain_tensor, is_tensor
 from abut.interop.libraries import is_on_device, is_pyopencl, library_of
 from abut.interop.storage import as_result, borrowed
 from abut.ir.errors import DeviceError, UnsupportedError
 from abut.ir.spec import Array
 from abut.joins import resident
-from abut.joins.library import bare_inputs, has_odd_strides, rehearse, resolve_arrays
-from abut.joins.quantized import Quantized
-from abut.joins.request import Request
-from abut.joins.steps import is_kernel_type
+from abut.joins.fallback import bare_inputs, check_cast_values
+from abut.joins.quantized import Quantized, with_quant
+from abut.joins.request import Request, has_odd_strides, resolve_arrays, spec_of
 
 
 def to_device(array: Any, device: str | Sequence[str]) -> Any:
@@ -35,8 +34,7 @@ def to_device(array: Any, device: str | Sequence[str]) -> Any:
     if (owner := library_of(array)) is library:
         return array
     values = as_bare(array, "the array") if owner is None else owner.adopt(array).numpy()
-    if not is_kernel_type(values.dtype):
-        raise UnsupportedError(f"a GPU holds numbers in native byte order, not {values.dtype}")
+    resident.check_types(values.dtype)
     return library.upload([values])[0]
 
 
@@ -63,12 +61,12 @@ def _reachable_library(array: Any) -> Library | None:
         return None
 
 
-def check_on_host(inputs: tuple[Any, ...], out: Any, kinds: set[type]) -> None:
+def check_on_host(inputs: tuple[Any, ...], out: Any, array_types: set[type]) -> None:
     """Raises if the first input is on the host and another array is not."""
     if is_on_device(inputs[0]):
         return
     may_have_cuda = is_tensor(inputs[0]) and sys.modules["torch"].cuda.is_initialized()
-    suspects = enumerate(inputs) if len(kinds) > 1 or may_have_cuda else ()
+    suspects = enumerate(inputs) if len(array_types) > 1 or may_have_cuda else ()
     for index, array in [*suspects, (None, out)]:
         if is_on_device(array):
             name = "out" if index is None else f"input {index}"
@@ -90,43 +88,39 @@ def split(request: Request, whole: Any, views: Sequence[Any]) -> list[Any]:
     return parts
 
 
-def there_and_back(
+def join_by_upload(
     request: Request, inputs: tuple[Any, ...], out: Any, names: Sequence[str]
 ) -> Any:
     """On the first of the devices that can do it. None if that is the CPU."""
     *preferred, last = names
     for name in preferred:
         try:
-            return _by_way_of(name, request, inputs, out)
+            return _round_trip(name, request, inputs, out)
         except (DeviceError, UnsupportedError):
             continue
-    return _by_way_of(last, request, inputs, out)
+    return _round_trip(last, request, inputs, out)
 
 
-def _by_way_of(name: str, request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+def _round_trip(name: str, request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
     if name == "cpu":
         return None
-    if is_tensor(inputs[0]) and not all(
-        map(is_plain_tensor, [*inputs, *[out] * (out is not None)])
-    ):
+    if is_tensor(inputs[0]) and not are_plain_tensors(inputs, out):
         raise UnsupportedError(f"an input needs PyTorch to see the join, which {name} would hide")
     # The rules see the arrays as the caller has them, and nothing is sent if they object.
-    tensors = is_tensor(inputs[0])
-    arrays = list(map(borrowed, inputs)) if tensors else bare_inputs(inputs)
-    join = resolve_arrays(request, inputs if tensors else arrays, out)
-    if tensors and out is None and has_odd_strides(request, join):
+    is_torch = is_tensor(inputs[0])
+    arrays = list(map(borrowed, inputs)) if is_torch else bare_inputs(inputs)
+    join = resolve_arrays(request, inputs if is_torch else arrays, spec_of(out))
+    if is_torch and out is None and has_odd_strides(request, join):
         return None
     output, library = join.output, own_library(registry.open_gpu(name))
-    for dtype in (output.dtype, *join.headers.dtypes):
-        if not is_kernel_type(dtype):
-            raise UnsupportedError(f"a GPU joins numbers in native byte order, not {dtype}")
-    if not tensors:
-        rehearse(join, request, arrays)
+    resident.check_types(output.dtype, *join.headers.dtypes)
+    if not is_torch:
+        check_cast_values(join, request, arrays)
     whole: DeviceArray = library.empty(output.shape, output.dtype, join.strides)
     settled = request._replace(dtype=None, casting="unsafe", quant=output.quant, device=())
     resident.try_join(library, settled, library.upload(arrays), whole)
     values: Array = whole.numpy()
     if out is not None:
-        (borrowed(out) if tensors else out)[...] = values
-    result = out if out is not None else as_result(values) if tensors else values
-    return result if output.quant is None else Quantized(result, output.quant)
+        (borrowed(out) if is_torch else out)[...] = values
+    result = out if out is not None else as_result(values) if is_torch else values
+    return with_quant(result, output.quant)

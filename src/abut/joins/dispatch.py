@@ -16,11 +16,11 @@ from abut.interop.libraries import check_writable, is_on_device
 from abut.ir import originals
 from abut.ir.dtypes import loaded_torch
 from abut.ir.errors import Error, as_torchs
-from abut.joins import devices, fast, library, planned
-from abut.joins.inputs import adapted, are_plain, as_inputs, bare, flattened
+from abut.joins import devices, fallback, fast, planned
+from abut.joins.inputs import adapted, are_plain, as_inputs, flattened, without_subclass
 from abut.joins.policy import effort_of_rows, policy
 from abut.joins.quantized import Quantized
-from abut.joins.request import Request, plain_request
+from abut.joins.request import Request, default_request
 
 MOST_TINY_INPUTS = 32
 _FEW_BYTES = 2 << 10  # so few that no axis can make them slow
@@ -29,49 +29,49 @@ _NUMPYS: Any = (originals.concatenate, originals.stack)
 _DECLINED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 # For PyTorch's tensors, once they have been seen: whether it is compiling, its cat, and its stack.
-_torchs: dict[type, tuple[Callable[[], bool], Any, Any]] = {}
+_torch_functions: dict[type, tuple[Callable[[], bool], Any, Any]] = {}
 
 
-def join_plain(arrays: Any, axis: Any, stacks: bool, out: Any) -> Any:
+def join_without_options(arrays: Any, axis: Any, stacks: bool, out: Any) -> Any:
     """A join with no options. A tiny one may cost only a fraction more than its library's call.
 
     If that call fails, the general way is left to say why.
     """
     try:
-        kind = type(arrays[0])
-        if kind is ndarray:
+        array_type = type(arrays[0])
+        if array_type is ndarray:
             if (
-                kind in policy.readers
-                and (result := fast.join(arrays, axis, stacks, out)) is not None
+                array_type in policy.readers
+                and (result := fast.try_join(arrays, axis, stacks, out)) is not None
             ):
                 return result
             if (result := _join_tiny_arrays(arrays, axis, stacks, out)) is not None:
                 return result
-        elif kind in _torchs:
-            is_compiling, cat, stack = _torchs[kind]
+        elif array_type in _torch_functions:
+            is_compiling, cat, stack = _torch_functions[array_type]
             if is_compiling():
-                return library.call_torch(arrays, axis, stacks, out)
+                return fallback.call_torch(arrays, axis, stacks, out)
             if out is None and _are_tiny(arrays, axis, stacks):
                 if axis is None and not stacks:
                     return cat([tensor.reshape(-1) for tensor in arrays])
                 return stack(arrays, axis) if stacks else cat(arrays, axis)
-            if (result := fast.join(arrays, axis, stacks, out)) is not None:
+            if (result := fast.try_join(arrays, axis, stacks, out)) is not None:
                 return result
-        elif kind is list and out is None:
+        elif array_type is list and out is None:
             return _NUMPYS[stacks](arrays, axis=axis)
     except _DECLINED:
         pass
     if is_traced(arrays):
-        return library.call_torch(arrays, axis, stacks, out)
+        return fallback.call_torch(arrays, axis, stacks, out)
     inputs = as_inputs(arrays)
-    if not _torchs and is_tensor(inputs[0]):
+    if not _torch_functions and is_tensor(inputs[0]):
         torch, own = loaded_torch(), originals.of_torch()
         functions = (torch.compiler.is_dynamo_compiling, own.cat, own.stack)
-        _torchs.update(dict.fromkeys([torch.Tensor, torch.nn.Parameter], functions))
+        _torch_functions.update(dict.fromkeys([torch.Tensor, torch.nn.Parameter], functions))
     if axis is None and not stacks:
         inputs, axis = flattened(inputs), 0
-    return join(
-        plain_request("stack" if stacks else "concatenate", operator.index(axis)), inputs, out
+    return join_request(
+        default_request("stack" if stacks else "concatenate", operator.index(axis)), inputs, out
     )
 
 
@@ -88,12 +88,14 @@ def _are_tiny(arrays: Any, axis: int | None, stacks: bool) -> bool:
     return effort <= most or (effort <= most * _CUDA_FACTOR and getattr(array, "is_cuda", False))
 
 
-def join_by_torch(name: str, arrays: Any) -> Any:
+def try_torch_function(name: str, arrays: Any) -> Any:
     """PyTorch's function of that name, if the join is tiny or traced. Otherwise None."""
     try:
-        if (kind := type(arrays[0])) is ndarray:
+        if (array_type := type(arrays[0])) is ndarray:
             return None
-        if kind in _torchs and (_torchs[kind][0]() or _are_tiny(arrays, 0, False)):
+        if array_type in _torch_functions and (
+            _torch_functions[array_type][0]() or _are_tiny(arrays, 0, False)
+        ):
             return getattr(originals.of_torch(), name)(arrays)
     except _DECLINED:
         return None
@@ -124,24 +126,24 @@ def _join_tiny_arrays(arrays: Any, axis: int | None, stacks: bool, out: Any) -> 
     return out
 
 
-def join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+def join_request(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
     if is_torch_compiling():  # it would free what only native code uses
-        return loaded_torch().compiler.disable(_join)(request, inputs, out)
+        return loaded_torch().compiler.disable(_join_request)(request, inputs, out)
     try:
-        return _join(request, inputs, out)
+        return _join_request(request, inputs, out)
     except Error as error:
         if not is_tensor(inputs[0]):
             raise
         raise as_torchs(error) from error.__cause__
 
 
-def _join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
+def _join_request(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
     target = out
     if isinstance(out, Quantized):
         request, target = request.into(out.quant), out.values
     if target is not None:
         check_writable(target)
-        target = bare(target)
+        target = without_subclass(target)
     # The kernels' own readers refuse whatever needs adapting, and far sooner than Python finds it.
     if (result := try_kernels(request, inputs, target)) is None:
         result = _join_adapted(request, inputs, target)
@@ -155,15 +157,17 @@ def _join(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:
 def _join_adapted(request: Request, given: tuple[Any, ...], out: Any) -> Any:
     request, inputs = adapted(request, given, out)
     is_input = is_tensor(out) and any(one is out for one in given)
-    has_changed = (not is_input and library.make_room(request, inputs, out)) or inputs is not given
+    has_changed = (
+        not is_input and fallback.resize_empty_out(request, inputs, out)
+    ) or inputs is not given
     names = request.device or (policy.device if policy.device and are_plain(inputs) else ())
     if names and not is_on_device(inputs[0]):
         request, has_changed = request._replace(device=()), True
-        if (result := devices.there_and_back(request, inputs, out, names)) is not None:
+        if (result := devices.join_by_upload(request, inputs, out, names)) is not None:
             return result
-    is_worth_a_try = planned.load_compiler(request, inputs) or has_changed
+    is_worth_a_try = planned.load_readers_if_due(request, inputs) or has_changed
     result = try_kernels(request, inputs, out) if is_worth_a_try else None
-    return library.join(request, inputs, out) if result is None else result
+    return fallback.join(request, inputs, out) if result is None else result
 
 
 def try_kernels(request: Request, inputs: tuple[Any, ...], out: Any) -> Any:

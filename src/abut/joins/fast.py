@@ -36,7 +36,7 @@ _SMALL_BYTES = 128 << 10  # such a join waits for the compiler only if it keeps 
 _SMALL_JOINS = 16
 
 
-class JoinKey(NamedTuple):
+class DenseSignature(NamedTuple):
     """Tells whether dense inputs are those of a plan."""
 
     shape: Shape
@@ -44,33 +44,33 @@ class JoinKey(NamedTuple):
     edges: bytes
 
     @staticmethod
-    def of(inputs: Sequence[Spec], output: Spec, axis: int) -> JoinKey | None:
+    def of(inputs: Sequence[Spec], output: Spec, axis: int) -> DenseSignature | None:
         if not 0 < output.nbytes <= sys.maxsize:
             return None
         edges = np.cumsum([0, *(one.nbytes for one in inputs)]) // math.prod(output.shape[:axis])
-        return JoinKey(output.shape, output.dtype, edges.tobytes())
+        return DenseSignature(output.shape, output.dtype, edges.tobytes())
 
     def admits(self, shape: Shape, dtype: DType) -> bool:
         """Of the output. The edges are compared as they are measured."""
         return shape == self.shape and dtype == self.dtype
 
 
-def join(
+def try_join(
     arrays: Any,
     axis: int | None,
     stacks: bool,
     out: Any,
     padding: bytes | None = None,
-    signature: JoinKey | None = None,
+    signature: DenseSignature | None = None,
 ) -> Any:
     """The result, or None. `padding` is as `measure` takes it."""
-    kind = type((parts := tuple(arrays))[0])
-    if (readers := policy.readers.get(kind)) is None or not policy.has_fast_path:
+    array_type = type((parts := tuple(arrays))[0])
+    if (readers := policy.readers.get(array_type)) is None or not policy.has_fast_path:
         return None
     if type(axis) is not int and axis is not None:
         return None
-    tensors, edges = kind is not ndarray, signature and signature.edges
-    gradients = tensors and loaded_torch().is_grad_enabled()
+    is_torch, edges = array_type is not ndarray, signature and signature.edges
+    gradients = is_torch and loaded_torch().is_grad_enabled()
     found = readers.measure(parts, axis, stacks, out, padding, edges, policy.at_once, gradients)
     if type(found) is ndarray:  # joined already
         return found if not signature or signature.admits(found.shape, found.dtype) else None
@@ -81,10 +81,10 @@ def join(
     if (ready := policy.programs.get(key) or _prepare(*key)) is None:
         return None
     dtype, program = ready
-    if (signature and not signature.admits(shape, dtype)) or (tensors and is_torch_recording()):
+    if (signature and not signature.admits(shape, dtype)) or (is_torch and is_torch_recording()):
         return None
     if out is not None:
-        if tensors:
+        if is_torch:
             mark_written(out)
         elif not out.flags.writeable:
             return None
@@ -92,21 +92,21 @@ def join(
         return out
     if nbytes >= LEAST_BYTES:
         program.launch(address, result := allocate(shape, dtype, None, nbytes), readers.guest)
-        return as_result(result) if tensors else result
-    small: Any = parts[0].new_empty(shape) if tensors else empty(shape, dtype)
-    program.launch(address, small.data_ptr() if tensors else small, readers.guest)
+        return as_result(result) if is_torch else result
+    small: Any = parts[0].new_empty(shape) if is_torch else empty(shape, dtype)
+    program.launch(address, small.data_ptr() if is_torch else small, readers.guest)
     return small
 
 
 def try_request(request: Request, parts: tuple[Any, ...], out: Any) -> Any:
     """`join`, if the options leave it a plain copy, or a stack that is padded at one end."""
-    stacks = request.kind == "stack"
+    stacks = request.stacks
     if request.pad is None:
-        return join(parts, request.axis, stacks, out) if request.is_copy else None
+        return try_join(parts, request.axis, stacks, out) if request.is_copy else None
     if not stacks or request.pad == "center" or type(parts[0]) not in policy.readers:
         return None
     padding = _padding(request, parts[0].dtype)
-    return padding and join(parts, request.axis, stacks, out, padding)
+    return padding and try_join(parts, request.axis, stacks, out, padding)
 
 
 def _prepare(

@@ -25,16 +25,16 @@ class FieldOptions:
             raise ArgumentError(f"multiple is {multiple!r} and pad is None; expected a side to pad")
         self.pad, self._options = pad, {"fill": fill, "dtype": dtype, "multiple": multiple}
         tables = {name: x for name, x in self._options.items() if isinstance(x, Mapping)}
-        self._unmet = {key: name for name, table in tables.items() for key in table}
+        self._unused_keys = {key: name for name, table in tables.items() for key in table}
         self._is_plain = pad is None and dtype is None
 
-    def meet(self, field: Field) -> None:
-        if self._unmet and field:
-            self._unmet.pop(field, None)
-            self._unmet.pop(field[-1], None)
+    def mark_used(self, field: Field) -> None:
+        if self._unused_keys and field:
+            self._unused_keys.pop(field, None)
+            self._unused_keys.pop(field[-1], None)
 
-    def check_all_met(self) -> None:
-        for key, name in self._unmet.items():
+    def check_all_used(self) -> None:
+        for key, name in self._unused_keys.items():
             raise ArgumentError(f"{name} has the key {key!r}; expected a field of the samples")
 
     def request(self, field: Field, has_axes: bool) -> Request:

@@ -14,9 +14,14 @@ from abut.ir.dtypes import loaded_torch, numpy_dtype, torch_dtype
 from abut.ir.errors import ArgumentError, DTypeError, ShapeError
 from abut.ir.joining import PADDINGS
 from abut.ir.spec import Quant
-from abut.joins import fast, recorded
-from abut.joins.dispatch import MOST_TINY_INPUTS, join, join_by_torch, join_plain
-from abut.joins.inputs import as_inputs, chosen_axis, flattened, mapped
+from abut.joins import fast, torch_ops
+from abut.joins.dispatch import (
+    MOST_TINY_INPUTS,
+    join_request,
+    join_without_options,
+    try_torch_function,
+)
+from abut.joins.inputs import as_inputs, chosen_axis, flattened, map_values
 from abut.joins.request import Casting, Fill, Request
 
 _CASTINGS, _SEQUENCES = get_args(Casting), (list, tuple)
@@ -57,7 +62,7 @@ def concatenate(
         axis = dim if axis == 0 else chosen_axis(axis, dim)
     if options:
         return _join_with_options("concatenate", arrays, axis, out, options)
-    return join_plain(arrays, axis, False, out)
+    return join_without_options(arrays, axis, False, out)
 
 
 def cat(tensors: Sequence[Any], dim: int = 0, *, out: Any = None, **options: Any) -> Any:
@@ -67,7 +72,7 @@ def cat(tensors: Sequence[Any], dim: int = 0, *, out: Any = None, **options: Any
     if options:
         axis = chosen_axis(dim, options.pop("axis", None))
         return concatenate(tensors, axis, out, **options)
-    return join_plain(tensors, dim, False, out)
+    return join_without_options(tensors, dim, False, out)
 
 
 def stack(
@@ -83,7 +88,7 @@ def stack(
         axis = dim if axis == 0 else chosen_axis(axis, dim)
     if options:
         return _join_with_options("stack", arrays, axis, out, options)
-    return join_plain(arrays, axis, True, out)
+    return join_without_options(arrays, axis, True, out)
 
 
 def _join_with_options(kind: str, arrays: Any, axis: Any, out: Any, options: Options) -> Any:
@@ -95,7 +100,7 @@ def _join_with_options(kind: str, arrays: Any, axis: Any, out: Any, options: Opt
     inputs = as_inputs(arrays)
     if axis is None and not stacks:
         inputs, axis = flattened(inputs), 0
-    return join(axis_request(kind, axis, **options), inputs, out)
+    return join_request(axis_request(kind, axis, **options), inputs, out)
 
 
 def _is_traceable(tensors: Any, options: Options) -> bool:
@@ -113,7 +118,9 @@ def _join_traced(tensors: Any, axis: Any, stacks: bool, options: Options) -> Any
         tensors = [tensor.to(dtype) for tensor in tensors]
     if axis is None and not stacks:
         tensors, axis = [tensor.reshape(-1) for tensor in tensors], 0
-    result = recorded.along(tensors, axis, stacks, options.get("pad"), options.get("fill", 0))
+    result = torch_ops.join_along_axis(
+        tensors, axis, stacks, options.get("pad"), options.get("fill", 0)
+    )
     return result.contiguous() if options.get("order") == "C" else result
 
 
@@ -135,16 +142,16 @@ def assemble(
     """
     shape = getattr(out, "shape", None) if shape is None else shape
     request = assembly_request(origins, shape, fill, dtype, quant, device)
-    return join(request, as_inputs(arrays), out)
+    return join_request(request, as_inputs(arrays), out)
 
 
 def hstack(tup: Sequence[Any], **options: Any) -> Any:
     """Joins along the second axis, or the first of vectors. Takes `concatenate`'s keywords."""
-    if not options and (result := join_by_torch("hstack", tup)) is not None:
+    if not options and (result := try_torch_function("hstack", tup)) is not None:
         return result
     inputs = as_inputs(tup)
     rank = 0 if options else getattr(inputs[0], "ndim", 0)
-    if rank and (result := fast.join(inputs, int(rank > 1), False, None)) is not None:
+    if rank and (result := fast.try_join(inputs, int(rank > 1), False, None)) is not None:
         return result
     inputs = _with_axes(inputs, {0: (None,)})
     return concatenate(inputs, 0 if len(inputs[0].shape) == 1 else 1, **options)
@@ -152,18 +159,18 @@ def hstack(tup: Sequence[Any], **options: Any) -> Any:
 
 def vstack(tup: Sequence[Any], **options: Any) -> Any:
     """Joins along the first axis, with vectors as rows. Takes `concatenate`'s keywords."""
-    return _join_lifted("vstack", tup, 0, {0: (None, None), 1: (None, ...)}, options)
+    return _join_with_new_axes("vstack", tup, 0, {0: (None, None), 1: (None, ...)}, options)
 
 
 def dstack(tup: Sequence[Any], **options: Any) -> Any:
     """Joins along the third axis, with matrices as planes. Takes `concatenate`'s keywords."""
-    lifts = {0: (None, None, None), 1: (None, ..., None), 2: (..., None)}
-    return _join_lifted("dstack", tup, 2, lifts, options)
+    expansions = {0: (None, None, None), 1: (None, ..., None), 2: (..., None)}
+    return _join_with_new_axes("dstack", tup, 2, expansions, options)
 
 
 def column_stack(tup: Sequence[Any], **options: Any) -> Any:
     """Joins along the second axis, with vectors as columns. Takes `concatenate`'s keywords."""
-    return _join_lifted("column_stack", tup, 1, {0: (None, None), 1: (..., None)}, options)
+    return _join_with_new_axes("column_stack", tup, 1, {0: (None, None), 1: (..., None)}, options)
 
 
 def axis_request(
@@ -211,33 +218,37 @@ def assembly_request(
     )
 
 
-def _with_axes(inputs: tuple[Any, ...], lifts: dict[int, tuple[Any, ...]]) -> tuple[Any, ...]:
-    """The inputs, those whose rank is in `lifts` indexed so as to gain axes."""
+def _with_axes(inputs: tuple[Any, ...], expansions: dict[int, tuple[Any, ...]]) -> tuple[Any, ...]:
+    """The inputs, those whose rank is in `expansions` indexed so as to gain axes."""
 
-    if min([getattr(one, "ndim", 0) for one in inputs]) > max(lifts):
+    if min([getattr(one, "ndim", 0) for one in inputs]) > max(expansions):
         return inputs
 
-    def lifted(array: Any) -> Any:
-        return array[lifts[array.ndim]] if array.ndim in lifts else array
+    def expanded(array: Any) -> Any:
+        return array[expansions[array.ndim]] if array.ndim in expansions else array
 
     return tuple(
-        [lifted(one) if type(one) is np.ndarray else mapped(lifted, one) for one in inputs]
+        [expanded(one) if type(one) is np.ndarray else map_values(expanded, one) for one in inputs]
     )
 
 
-def _join_lifted(
-    name: str, arrays: Any, axis: int, lifts: dict[int, tuple[Any, ...]], options: dict[str, Any]
+def _join_with_new_axes(
+    name: str,
+    arrays: Any,
+    axis: int,
+    expansions: dict[int, tuple[Any, ...]],
+    options: dict[str, Any],
 ) -> Any:
-    if not options and (result := join_by_torch(name, arrays)) is not None:
+    if not options and (result := try_torch_function(name, arrays)) is not None:
         return result
     # Inputs of rank `short` lack only `axis`, so stacking them spares a view of each.
-    inputs, short = as_inputs(arrays), max(lifts)
+    inputs, short = as_inputs(arrays), max(expansions)
     if not options and (rank := getattr(inputs[0], "ndim", 0)) >= short:
-        result = fast.join(inputs, axis, rank == short, None)
+        result = fast.try_join(inputs, axis, rank == short, None)
         if result is not None:
             return result
     is_few = type(inputs[0]) is np.ndarray and len(inputs) <= MOST_TINY_INPUTS  # np.stack is slow
     is_alike = {getattr(one, "ndim", -1) for one in inputs} == {short}
     if not is_few and is_alike:
         return stack(inputs, axis, **options)
-    return concatenate(_with_axes(inputs, lifts), axis, **options)
+    return concatenate(_with_axes(inputs, expansions), axis, **options)

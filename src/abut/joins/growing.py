@@ -47,12 +47,12 @@ class Growing:
                 is_known = part.dtype is self._dtype and part.shape == self._shape
             else:
                 is_known = is_tensor(part) and self._tensor_kind == _tensor_kind(part)
-            part = part if is_known else self._admitted(part)
+            part = part if is_known else self._checked(part)
             start = self._length
             stop = start + (self._extent if is_known else part.shape[self._axis])
             if stop > self._end:
                 reserve = Reserve(self._storage, self._axis, start, self._shown)
-                self._settle(reserve.with_room(stop - start))
+                self._adopt(reserve.with_room(stop - start))
             if not is_known:
                 write(self._writable[*self._before, start:stop], part)
             elif self._axis:
@@ -88,14 +88,14 @@ class Growing:
     def __repr__(self) -> str:
         return f"<abut.Growing of length {self._length} along axis {self._axis}>"
 
-    def _settle(self, reserve: Reserve) -> None:
+    def _adopt(self, reserve: Reserve) -> None:
         storage, self._axis, _, self._shown = reserve
         self._storage, self._end = storage, reserve.capacity
         self._before = (slice(None),) * self._axis
         # To autograd, an append must not count as a change to the views that it has saved.
         self._writable = storage.data if is_tensor(storage) else storage
 
-    def _admitted(self, given: Any) -> Any:
+    def _checked(self, given: Any) -> Any:
         part = as_array(given, "the part")
         if is_tensor(part) and part.requires_grad and loaded_torch().is_grad_enabled():
             raise ArgumentError("the part needs a gradient; expected it detached, or no_grad()")
@@ -103,10 +103,10 @@ class Growing:
             axis = normalize_axis(self._axis, part.ndim)
             row = math.prod(resized(part.shape, axis, 1)) * part.itemsize
             capacity = max(self._capacity or _FIRST_BYTES // max(row, 1), part.shape[axis])
-            self._settle(Reserve(empty(part, resized(part.shape, axis, capacity)), axis, 0))
+            self._adopt(Reserve(empty(part, resized(part.shape, axis, capacity)), axis, 0))
         storage = self._storage
-        if _home(part) != _home(storage):
-            raise DeviceError(f"the part is {_home(part)}; expected {_home(storage)}")
+        if _location(part) != _location(storage):
+            raise DeviceError(f"the part is {_location(part)}; expected {_location(storage)}")
         if part.dtype != storage.dtype:
             raise DTypeError(f"the part has dtype {part.dtype}; expected {storage.dtype}")
         if part.ndim != storage.ndim or self._others(part.shape) != self._others(storage.shape):
@@ -126,7 +126,7 @@ def _tensor_kind(tensor: Any) -> object:
     return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
 
 
-def _home(array: Any) -> str:
+def _location(array: Any) -> str:
     if is_tensor(array):
         return f"a tensor on {array.device}"
     return str(library_of(array) or "a NumPy array")

@@ -34,31 +34,31 @@ def chosen_axis(axis: Any, dim: Any) -> Any:
 
 def are_plain(inputs: tuple[Any, ...]) -> bool:
     """Whether all are NumPy's own arrays, or all are tensors that are no more than their memory."""
-    kinds = set(map(type, inputs))
-    return kinds == {np.ndarray} or (
-        len(kinds) == 1 and all(is_tensor(x) and is_plain_tensor(x) for x in inputs)
+    array_types = set(map(type, inputs))
+    return array_types == {np.ndarray} or (
+        len(array_types) == 1 and all(is_tensor(x) and is_plain_tensor(x) for x in inputs)
     )
 
 
 def adapted(request: Request, inputs: tuple[Any, ...], out: Any) -> tuple[Request, tuple[Any, ...]]:
     """The very same inputs, if there is nothing to do."""
-    if Quantized in (kinds := set(map(type, inputs))):
+    if Quantized in (array_types := set(map(type, inputs))):
         quants = tuple([one.quant if type(one) is Quantized else None for one in inputs])
         inputs = tuple([one.values if type(one) is Quantized else one for one in inputs])
-        request, kinds = request._replace(quants=quants), set(map(type, inputs))
-    if kinds == {np.ndarray} and isinstance(out, np.ndarray | None):
+        request, array_types = request._replace(quants=quants), set(map(type, inputs))
+    if array_types == {np.ndarray} and isinstance(out, np.ndarray | None):
         return request, inputs
-    devices.check_on_host(inputs, out, kinds)
-    _check_one_library(inputs, out, kinds)
+    devices.check_on_host(inputs, out, array_types)
+    _check_one_library(inputs, out, array_types)
     if is_tensor(inputs[0]):
         return request, _without_placeholders(request, inputs)
     # For a join that NumPy lacks, what a conversion would lose is refused later.
-    if request.is_plain and not any(map(overrides_numpy, inputs)):
+    if request.is_numpy_call and not any(map(overrides_numpy, inputs)):
         return request, tuple(map(converted, inputs))
-    return request, tuple(map(bare, inputs))
+    return request, tuple(map(without_subclass, inputs))
 
 
-def bare(array: Any) -> Any:
+def without_subclass(array: Any) -> Any:
     """A plain view of a memory-mapped array, or of any subclass that NumPy's joins would drop."""
     is_dropped = isinstance(array, np.ndarray) and array.__array_priority__ <= 0
     return np.asarray(array) if is_dropped and not overrides_numpy(array) else array
@@ -66,7 +66,7 @@ def bare(array: Any) -> Any:
 
 def converted(array: Any) -> Any:
     """As NumPy's joins would convert it. Tensors, and arrays on a GPU, stay as they are."""
-    return array if is_tensor(array) or is_on_device(array) else bare(as_numpy(array))
+    return array if is_tensor(array) or is_on_device(array) else without_subclass(as_numpy(array))
 
 
 def flattened(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -77,7 +77,7 @@ def flattened(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
             np.asarray(one, np.result_type(one, *dtypes)) if type(one) in (int, float) else one
             for one in inputs
         )
-    return tuple(mapped(_flat, one) for one in inputs)
+    return tuple(map_values(_flat, one) for one in inputs)
 
 
 def _flat(array: Any) -> Any:
@@ -88,7 +88,7 @@ def _flat(array: Any) -> Any:
     return array.reshape(-1)
 
 
-def mapped(function: Callable[[Any], Any], array: Any) -> Any:
+def map_values(function: Callable[[Any], Any], array: Any) -> Any:
     """`function` of an input as an array or a tensor, quantized as the input is."""
     if isinstance(array, Quantized):
         return Quantized(function(array.values), array.quant)
@@ -97,13 +97,13 @@ def mapped(function: Callable[[Any], Any], array: Any) -> Any:
     return function(array if is_own else converted(array))
 
 
-def _check_one_library(inputs: tuple[Any, ...], out: Any, kinds: set[type]) -> None:
-    tensors = is_tensor(inputs[0])
+def _check_one_library(inputs: tuple[Any, ...], out: Any, array_types: set[type]) -> None:
+    is_torch = is_tensor(inputs[0])
     named = {} if out is None else {"out": out}
-    if len(kinds) > 1:
+    if len(array_types) > 1:
         named |= {f"input {index}": one for index, one in enumerate(inputs)}
     for name, one in named.items():
-        if is_tensor(one) != tensors:
+        if is_tensor(one) != is_torch:
             raise DTypeError(
                 f"{name} is a {type(one).__name__} and input 0 a {type(inputs[0]).__name__}; "
                 "expected all to be tensors, or none"

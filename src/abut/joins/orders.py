@@ -30,7 +30,7 @@ def _descend(sizes: Array) -> bool:
     return not np.count_nonzero(fastest_first[rises])
 
 
-def torchs_order(shapes: Array, strides: Array, new_axis: int | None) -> list[int] | None:
+def torch_order(shapes: Array, strides: Array, new_axis: int | None) -> list[int] | None:
     """Channels last if every input looks so to PyTorch. Strides count elements.
 
     It stacks by concatenating, along the axis that follows the new one or along a last one of 1.

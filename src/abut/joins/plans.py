@@ -16,10 +16,10 @@ from abut.interop.host import is_torch_compiling
 from abut.ir import joining
 from abut.ir.errors import ArgumentError, DTypeError, ShapeError
 from abut.ir.spec import Spec
-from abut.joins import fast, functions, library
-from abut.joins.dispatch import MOST_TINY_INPUTS, join, join_plain
+from abut.joins import fallback, fast, functions
+from abut.joins.dispatch import MOST_TINY_INPUTS, join_request, join_without_options
 from abut.joins.inputs import as_inputs, chosen_axis, flattened
-from abut.joins.quantized import Quantized
+from abut.joins.quantized import with_quant
 from abut.joins.request import Expected, Request, regions, resolve
 
 
@@ -39,11 +39,11 @@ class Plan:
         self._join = resolve(request._replace(quants=quants), headers, out)
         self.output = output = self._join.output
         is_copy = request.is_copy and headers.dtypes == [output.dtype] and not request.device
-        self._stacks, self._signature, self._described = request.kind == "stack", None, []
+        self._stacks, self._signature, self._tiny_inputs = request.stacks, None, []
         if is_copy and request.order is None and not (quants or flattens):
-            self._signature = fast.JoinKey.of(self.inputs, output, request.axis)
+            self._signature = fast.DenseSignature.of(self.inputs, output, request.axis)
             if len(inputs) <= MOST_TINY_INPUTS:
-                self._described = [(one.shape, one.dtype) for one in inputs]
+                self._tiny_inputs = [(one.shape, one.dtype) for one in inputs]
         # The type is settled now, so tensors get it too, although PyTorch may promote otherwise.
         self._request = request._replace(
             dtype=output.dtype, quant=output.quant, expected=Expected(headers, quants, output)
@@ -54,20 +54,20 @@ class Plan:
         axis, stacks = self._request.axis, self._stacks
         inputs = as_inputs(arrays)
         if self._signature and not is_torch_compiling():
-            result = fast.join(inputs, axis, stacks, out, None, self._signature)
+            result = fast.try_join(inputs, axis, stacks, out, None, self._signature)
             if result is not None:
                 return result
-        if self._described and out is None:
+        if self._tiny_inputs and out is None:
             found = [(one.shape, one.dtype) if type(one) is np.ndarray else None for one in inputs]
-            if found == self._described:
-                return join_plain(inputs, axis, stacks, None)
+            if found == self._tiny_inputs:
+                return join_without_options(inputs, axis, stacks, None)
         if self._flattens:
             for index, (one, spec) in enumerate(zip(inputs, self.inputs, strict=False)):
                 if np.shape(one) != spec.shape:
                     shape = tuple(np.shape(one))
                     raise ShapeError(f"input {index} has shape {shape}; expected {spec.shape}")
             inputs = flattened(inputs)
-        return join(self._request, inputs, out)
+        return join_request(self._request, inputs, out)
 
     def allocate(self) -> tuple[Any, list[Any]]:
         """A C-ordered result with its border filled, and the view of it that each input takes."""
@@ -79,12 +79,10 @@ class Plan:
                     "expected the same type and quant, since nothing would convert a part"
                 )
         whole = result_pool.empty(output.shape, output.dtype)
-        library.fill_gaps(self._join, whole)
+        fallback.fill_gaps(self._join, whole)
         places = zip(regions(self._join, self._request), self.inputs, strict=True)
         parts = [whole[index].reshape(spec.shape) for index, spec in places]
-        if output.quant is None:
-            return whole, parts
-        return Quantized(whole, output.quant), [Quantized(part, output.quant) for part in parts]
+        return with_quant(whole, output.quant), [with_quant(part, output.quant) for part in parts]
 
 
 def plan(

@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from abut.interop import result_pool
-from abut.interop.walks import Readers
+from abut.interop.native import Readers
 from abut.joins.request import Request
 
-_ROW, _INPUT, _CALL = 256, 8 << 10, 512 << 10
-_ASSIGNMENT = 128 << 10  # of an input that Python has to place
+_ROW_EFFORT, _INPUT_EFFORT, _CALL_EFFORT = 256, 8 << 10, 512 << 10
+_ASSIGNMENT_EFFORT = 128 << 10  # of an input that Python has to place
 _MOST_SEEN = 4096
 _MOST_WEIGHT, _PROGRAM_WEIGHT = 1 << 18, 512  # a program weighs that, and 1 for each input
 
@@ -62,21 +62,23 @@ class Policy:
         self._spent.update(charges)
         return all(self._spent[one] >= price for one in charges)
 
-    def repays_waking(self, request: Request, parts: Sequence[Any]) -> bool:
+    def repays_loading(self, request: Request, parts: Sequence[Any]) -> bool:
         """Counts a join that goes without the compiler. One that has come before will again."""
-        kind: Any = type(parts[0])
+        array_type: Any = type(parts[0])
         nbytes = sum(math.prod(part.shape) * part.itemsize for part in parts)
-        is_looping = nbytes >= result_pool.LEAST_BYTES and self.comes_again((request, kind, nbytes))
+        is_looping = nbytes >= result_pool.LEAST_BYTES and self.seen_before(
+            (request, array_type, nbytes)
+        )
         effort = effort_of(request, parts, nbytes) + is_looping * Policy.waking / 2
-        return self.repays([kind], effort, self.waking)
+        return self.repays([array_type], effort, self.waking)
 
-    def comes_again(self, key: Hashable) -> bool:
+    def seen_before(self, key: Hashable) -> bool:
         """Whether the key has been here lately."""
-        if (sighting := hash(key)) in self._seen:
+        if (digest := hash(key)) in self._seen:
             return True
         if len(self._seen) >= _MOST_SEEN:
             self._seen.clear()
-        self._seen.add(sighting)
+        self._seen.add(digest)
         return False
 
     @contextlib.contextmanager
@@ -96,7 +98,9 @@ policy = Policy()
 def _after_fork() -> None:
     """PyTorch's threads do not survive it, and to wait for them would hang."""
     policy.is_forked = True
-    policy.readers = {kind: one._replace(guest=None) for kind, one in policy.readers.items()}
+    policy.readers = {
+        array_type: one._replace(guest=None) for array_type, one in policy.readers.items()
+    }
 
 
 if hasattr(os, "register_at_fork"):
@@ -106,11 +110,11 @@ if hasattr(os, "register_at_fork"):
 def effort_of(request: Request, parts: Sequence[Any], nbytes: int) -> int:
     """NumPy pays for each call, each input, each row that it copies and each conversion."""
     passes = 32 if request.quants else 1 if request.is_copy else 4
-    placing = 0 if request.is_plain else len(parts) * _ASSIGNMENT
-    rows = effort_of_rows(parts, request.axis, request.kind == "stack")
-    return _CALL + nbytes * passes + placing + rows
+    placing = 0 if request.is_numpy_call else len(parts) * _ASSIGNMENT_EFFORT
+    rows = effort_of_rows(parts, request.axis, request.stacks)
+    return _CALL_EFFORT + nbytes * passes + placing + rows
 
 
 def effort_of_rows(parts: Sequence[Any], axis: int, stacks: bool) -> int:
     rows = math.prod(parts[0].shape[: axis % max(parts[0].ndim + stacks, 1)])
-    return len(parts) * (_INPUT + rows * _ROW)
+    return len(parts) * (_INPUT_EFFORT + rows * _ROW_EFFORT)

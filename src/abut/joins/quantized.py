@@ -39,6 +39,10 @@ class Quantized:
         return self.values.dtype
 
 
+def with_quant(values: Any, quant: Quant | None) -> Any:
+    return values if quant is None else Quantized(values, quant)
+
+
 def quantized_output(
     inputs: Sequence[tuple[DType, Quant | None]], dtype: DType | None, quant: Quant | None
 ) -> tuple[DType, Quant | None]:

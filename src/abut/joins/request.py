@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from abut.interop.headers import Headers
+from abut.interop.host import is_tensor
 from abut.ir import joining, originals
 from abut.ir.dtypes import (
     DType,
@@ -23,9 +24,9 @@ from abut.ir.dtypes import (
     without_metadata,
 )
 from abut.ir.errors import ArgumentError, DTypeError, Error, ShapeError
-from abut.ir.spec import Array, Quant, Shape, Spec
+from abut.ir.spec import FLOAT32, Array, Quant, Shape, Spec
 from abut.ir.view import dense_strides
-from abut.joins.orders import shared_order, torchs_order
+from abut.joins.orders import shared_order, torch_order
 from abut.joins.quantized import quantized_output
 
 Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
@@ -78,7 +79,11 @@ class Request(NamedTuple):
     device: tuple[str, ...] = ()  # those to try, in order, if the caller has named any
 
     @property
-    def is_plain(self) -> bool:
+    def stacks(self) -> bool:
+        return self.kind == "stack"
+
+    @property
+    def is_numpy_call(self) -> bool:
         """Whether NumPy has a function for it."""
         special = self.pad is not None or self.quant or self.quants or self.expected
         return self.kind != "assemble" and not special
@@ -86,7 +91,10 @@ class Request(NamedTuple):
     @property
     def is_copy(self) -> bool:
         """Whether it only joins, when the inputs have one type."""
-        return self.is_plain and self.dtype is None and not self.splits
+        return self.is_numpy_call and self.dtype is None and not self.splits
+
+    def input_quants(self, count: int) -> Sequence[Quant | None]:
+        return self.quants or (None,) * count
 
     def into(self, quant: Quant) -> Request:
         """For an `out` that has those parameters."""
@@ -95,10 +103,10 @@ class Request(NamedTuple):
         return self._replace(quant=quant)
 
 
-plain_request = functools.lru_cache(maxsize=256)(Request)
+default_request = functools.lru_cache(maxsize=256)(Request)
 
 
-class Join(NamedTuple):
+class ResolvedJoin(NamedTuple):
     output: Spec
     layout: joining.Layout
     headers: Headers  # of the inputs, with the output's rank
@@ -111,7 +119,9 @@ class Join(NamedTuple):
         return dense_strides(self.output.shape, self.output.dtype.itemsize, self.order)
 
 
-def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool = False) -> Join:
+def resolve(
+    request: Request, headers: Headers, out: Spec | None, is_torch: bool = False
+) -> ResolvedJoin:
     """Checks the request, the inputs and `out` against one another, and describes the output."""
     if request.expected is not None:
         _check_expected(request.expected, headers, request.quants, out)
@@ -119,7 +129,7 @@ def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool 
         raise DTypeError("both out and dtype are given; expected at most one of them")
 
     layout, given = _layout(request, headers.shapes), headers
-    if request.kind == "stack":
+    if request.stacks:
         strides = joining.with_column(headers.strides, request.axis % len(layout.shape), 0)
         headers = headers._replace(shapes=layout.inputs.shapes, strides=strides)
     if out is not None and out.shape != layout.shape:
@@ -127,35 +137,35 @@ def resolve(request: Request, headers: Headers, out: Spec | None, tensors: bool 
 
     dtype, quant = request.dtype if out is None else out.dtype, request.quant
     if request.quants or quant is not None:
-        dtypes = [headers.dtypes[number] for number in headers.types.tolist()]
-        inputs = list(zip(dtypes, request.quants or [None] * len(dtypes), strict=True))
+        dtypes = [headers.dtypes[number] for number in headers.dtype_indices.tolist()]
+        inputs = list(zip(dtypes, request.input_quants(len(dtypes)), strict=True))
         dtype, quant = quantized_output(inputs, dtype, quant)
     else:
         if dtype is None:
-            dtype = promoted(headers.dtypes, tensors)
+            dtype = promoted(headers.dtypes, is_torch)
             # NumPy keeps the metadata of a lone input only, but equal types are listed once.
-            if dtype.metadata and is_number(dtype) and len(headers.types) > 1:
+            if dtype.metadata and is_number(dtype) and len(headers.dtype_indices) > 1:
                 dtype = without_metadata(dtype)
         elif dtype.kind in "SUMm" and out is None:
-            dtype = _completed(dtype, headers.dtypes)
-        _check_casts(headers, dtype, request.casting, tensors)
+            dtype = _with_length_or_unit(dtype, headers.dtypes)
+        _check_casts(headers, dtype, request.casting, is_torch)
     fill = None if request.fill is None else stored_fill(request.fill.value, dtype, quant)
     order = None
-    if request.order is None and tensors:
-        sizes = np.array([one.itemsize for one in given.dtypes])[given.types, None]
-        new_axis = request.axis % len(layout.shape) if request.kind == "stack" else None
-        order = torchs_order(given.shapes, given.strides // sizes, new_axis)
+    if request.order is None and is_torch:
+        sizes = np.array([one.itemsize for one in given.dtypes])[given.dtype_indices, None]
+        new_axis = request.axis % len(layout.shape) if request.stacks else None
+        order = torch_order(given.shapes, given.strides // sizes, new_axis)
     elif request.order != "C":
         order = shared_order(headers.shapes, headers.strides)
-    return Join(Spec(layout.shape, dtype, quant), layout, headers, order, fill)
+    return ResolvedJoin(Spec(layout.shape, dtype, quant), layout, headers, order, fill)
 
 
-def regions(join: Join, request: Request) -> list[tuple[Any, ...]]:
+def regions(join: ResolvedJoin, request: Request) -> list[tuple[Any, ...]]:
     """For each input, the index that gives its part of the output, in the input's own shape."""
     origins, shapes = join.layout.inputs
     bounds = zip(origins.T.tolist(), (origins + shapes).T.tolist(), strict=True)
     indices: list[Any] = [map(slice, starts, stops) for starts, stops in bounds]
-    if request.kind == "stack":
+    if request.stacks:
         indices[request.axis] = range(len(origins))
     return list(zip(*indices, [...] * len(origins), strict=True))
 
@@ -164,7 +174,7 @@ def _layout(request: Request, shapes: Array) -> joining.Layout:
     if request.kind == "assemble":
         gaps = request.fill is not None
         return joining.assembly(shapes, request.origins, request.shape, allow_gaps=gaps)
-    if request.kind == "stack":
+    if request.stacks:
         return joining.stacking(shapes, request.axis, request.pad, request.multiples)
     return joining.concatenation(shapes, request.axis, request.pad)
 
@@ -175,7 +185,9 @@ def _check_expected(
     planned, count = expected.headers, len(headers.shapes)
     if count != len(planned.shapes):
         raise ShapeError(f"there are {count} inputs; the plan expects {len(planned.shapes)}")
-    dtypes = [np.array(one.dtypes, object)[one.types].tolist() for one in (headers, planned)]
+    dtypes = [
+        np.array(one.dtypes, object)[one.dtype_indices].tolist() for one in (headers, planned)
+    ]
     _compare(ShapeError, "shape", headers.shapes.tolist(), planned.shapes.tolist())
     _compare(DTypeError, "type", *dtypes)
     _compare(DTypeError, "quant", quants or (None,) * count, expected.quants or (None,) * count)
@@ -189,9 +201,9 @@ def _compare(error: type[Error], noun: str, found: Sequence[Any], wanted: Sequen
         raise error(f"input {index} has {noun} {found[index]}; the plan expects {wanted[index]}")
 
 
-def promoted(dtypes: Sequence[DType], tensors: bool) -> DType:
+def promoted(dtypes: Sequence[DType], is_torch: bool) -> DType:
     try:
-        if tensors and len(dtypes) > 1:
+        if is_torch and len(dtypes) > 1:
             return numpy_dtype(
                 functools.reduce(loaded_torch().promote_types, map(torch_dtype, dtypes))
             )
@@ -201,7 +213,7 @@ def promoted(dtypes: Sequence[DType], tensors: bool) -> DType:
         raise DTypeError(f"the inputs' types {found} have no common type") from error
 
 
-def _completed(dtype: DType, sources: Sequence[DType]) -> DType:
+def _with_length_or_unit(dtype: DType, sources: Sequence[DType]) -> DType:
     """With the length or the unit that NumPy chooses where a type such as `str` has none."""
     samples = [np.empty(0, source) for source in sources]
     try:
@@ -211,14 +223,14 @@ def _completed(dtype: DType, sources: Sequence[DType]) -> DType:
         raise DTypeError(f"the inputs' types {found} do not cast to {dtype}") from error
 
 
-def _check_casts(headers: Headers, dtype: DType, casting: Casting, tensors: bool) -> None:
+def _check_casts(headers: Headers, dtype: DType, casting: Casting, is_torch: bool) -> None:
     for number, source in enumerate(headers.dtypes):
         allowed = np.can_cast(source, dtype, casting)
-        if not allowed and tensors and casting == "same_kind":
+        if not allowed and is_torch and casting == "same_kind":
             allowed = loaded_torch().can_cast(torch_dtype(source), torch_dtype(dtype))
         if not allowed:
             raise DTypeError(
-                f"input {(headers.types == number).argmax()} has type {source}, which the rule "
+                f"input {(headers.dtype_indices == number).argmax()} has type {source}, which the rule "
                 f"{casting!r} does not cast to {dtype}"
             )
 
@@ -236,12 +248,12 @@ def stored_fill(value: Any, dtype: DType, quant: Quant | None) -> Array:
             stored = np.array(value, dtype)
     except (ArithmeticError, TypeError, ValueError) as error:
         raise ArgumentError(refusal) from error
-    if not _is_faithful(stored, value):
+    if not _is_stored_exactly(stored, value):
         raise ArgumentError(refusal)
     return stored
 
 
-def _is_faithful(stored: Array, value: Any) -> bool:
+def _is_stored_exactly(stored: Array, value: Any) -> bool:
     kind = stored.dtype.kind
     if kind in "SU":
         return bool(stored == np.array(value, kind))
@@ -250,3 +262,35 @@ def _is_faithful(stored: Array, value: Any) -> bool:
     if kind in "biu" or (isinstance(value, int) and is_number(stored.dtype)):
         return bool(stored.item() == value)
     return not (is_real(stored.dtype) and np.isinf(stored) and abs(value) != np.inf)
+
+
+def resolve_arrays(request: Request, arrays: Sequence[Any], out: Spec | None) -> ResolvedJoin:
+    is_torch = is_tensor(arrays[0])
+    headers = Headers.of_arrays(arrays if is_torch else list(map(_without_values, arrays)))
+    return resolve(request, headers, out, is_torch)
+
+
+def _without_values(array: Any) -> Array:
+    """An array with its shape and type. Converting a lazy one would compute it, or read a file."""
+    if isinstance(array, np.ndarray):
+        return array
+    if isinstance(getattr(array, "dtype", None), np.dtype) and hasattr(array, "shape"):
+        return np.broadcast_to(np.empty((), array.dtype), array.shape)
+    return np.asarray(array)
+
+
+def spec_of(array: Any) -> Spec | None:
+    return None if array is None else Spec(array.shape, numpy_dtype(array.dtype))
+
+
+def has_odd_strides(request: Request, join: ResolvedJoin) -> bool:
+    """Whether PyTorch has its own way with the strides of a result's empty or unit axes."""
+    shape, is_view = join.output.shape, request.stacks and join.order is not None
+    return request.is_copy and request.order is None and (0 in shape or (is_view and 1 in shape))
+
+
+def cast_types(join: ResolvedJoin, request: Request) -> list[DType]:
+    """Those that are cast as NumPy casts them. Quantizing has a rule for every value."""
+    if join.output.quant is not None:
+        return []
+    return [*join.headers.dtypes, FLOAT32] if request.quants else join.headers.dtypes

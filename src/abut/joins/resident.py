@@ -11,24 +11,22 @@ import numpy as np
 
 from abut.backends.gpu.memory import ALL_MEMORY, Span
 from abut.backends.interface import Place
-from abut.compute.move.gpu_lowering import Sites, lower_batch, table_of
+from abut.compute.move.gpu_lowering import SlotLayout, lower_batch, table_of
 from abut.compute.move.table import SOURCE, TARGET
 from abut.interop import walk
 from abut.interop.device import DeviceArray, Library
 from abut.interop.headers import Headers, overlaps
 from abut.interop.host import byte_strides, is_plain_tensor, is_tensor, is_torch_recording
 from abut.interop.libraries import Torch, check_owned
-from abut.interop.walks import load_walk
-from abut.ir import joining
-from abut.ir.dtypes import loaded_torch
+from abut.interop.native import load_walk
+from abut.ir.dtypes import DType, loaded_torch
 from abut.ir.errors import DTypeError, UnsupportedError
 from abut.ir.spec import Array, Shape
 from abut.ir.view import Buffer, Table, dense_strides
-from abut.joins.library import has_odd_strides, spec_of
-from abut.joins.library import join as join_by_library
+from abut.joins import fallback
 from abut.joins.policy import policy
-from abut.joins.quantized import Quantized
-from abut.joins.request import Join, Request, resolve
+from abut.joins.quantized import Quantized, with_quant
+from abut.joins.request import Request, ResolvedJoin, has_odd_strides, resolve, spec_of
 from abut.joins.steps import Slots, gap_moves, input_moves, is_kernel_type
 
 if TYPE_CHECKING:
@@ -39,7 +37,7 @@ _LONG_KEY, _SAMPLING_STEP = 2048, 113
 _SLOTS = Slots(null=0, whole=1, first_part=2)
 
 
-class _Reading(NamedTuple):
+class _Description(NamedTuple):
     """What a join has to know of its arrays, apart from the rules."""
 
     key: Sequence[Hashable]  # equal for arrays that differ only in where they lie
@@ -52,9 +50,9 @@ class _Reading(NamedTuple):
     is_dense: bool = False  # the parts are known to be C-ordered and of one type
 
 
-class _Planned(NamedTuple):
+class _CachedJoin(NamedTuple):
     key: Sequence[Hashable]
-    join: Join
+    join: ResolvedJoin
     strides: Shape  # of the whole
     programs: dict[Hashable, GpuProgram]  # by how the arrays lie in memory
 
@@ -63,23 +61,25 @@ def try_join(library: Library, request: Request, parts: Sequence[Any], whole: An
     """The result, or None if it is left to PyTorch. `whole` is `out`, or what a split reads."""
     if is_tensor(whole) and not whole.numel():  # it may still have to be resized
         return None
-    if type(library) is Torch and (reading := _walk(library, parts, whole)):
+    if type(library) is Torch and (description := _walk(library, parts, whole)):
         if (
             len(parts) <= policy.few_tensors
             and whole is None
-            and _is_new_and_plain(request, reading)
+            and _is_new_dense_copy(request, description)
         ):
-            return join_by_library(request, parts, None)
+            return fallback.join(request, parts, None)
         try:
-            return _run(library, request, reading, whole)
+            return _run(library, request, description, whole)
         except DTypeError:
             if request.quants or request.quant:
                 raise
             return None  # a type that only PyTorch has, or an error that its path gives too
-    kinds = set(map(type, parts))
-    if Quantized in kinds:
+    array_types = set(map(type, parts))
+    if Quantized in array_types:
         return None
-    if kinds == {DeviceArray} and set(map(operator.attrgetter("library"), parts)) == {library}:
+    if array_types == {DeviceArray} and set(map(operator.attrgetter("library"), parts)) == {
+        library
+    }:
         _check_devices(library, (), whole)
         return _run(library, request, _read(library, parts, whole), whole)
 
@@ -103,6 +103,12 @@ def copy(library: Library, array: DeviceArray, out: Any = None) -> Any:
     return _run(library, request, _read(library, [array], out), out)
 
 
+def check_types(*dtypes: DType) -> None:
+    for dtype in dtypes:
+        if not is_kernel_type(dtype):
+            raise UnsupportedError(f"a GPU holds numbers in native byte order, not {dtype}")
+
+
 def _are_plain(tensors: Sequence[Any], parts: Sequence[Any]) -> bool:
     """If not, PyTorch has to see the join, as for a gradient, or has rules of its own for it."""
     is_plain = all(is_plain_tensor(tensor, "cuda") for tensor in tensors)
@@ -114,11 +120,15 @@ def _check_devices(library: Library, parts: Sequence[Any], whole: Any) -> None:
     check_owned(library, named if whole is None else named | {"out": whole}, "input 0")
 
 
-def _is_new_and_plain(request: Request, reading: _Reading) -> bool:
-    return request.is_copy and reading.is_dense and not policy.comes_again((request, reading.key))
+def _is_new_dense_copy(request: Request, description: _Description) -> bool:
+    return (
+        request.is_copy
+        and description.is_dense
+        and not policy.seen_before((request, description.key))
+    )
 
 
-def _walk(library: Torch, parts: Sequence[Any], whole: Any) -> _Reading | None:
+def _walk(library: Torch, parts: Sequence[Any], whole: Any) -> _Description | None:
     """Reads plain tensors natively. The key tells their devices too."""
     torch, rank = loaded_torch(), parts[0].ndim
     if (read := load_walk(torch.Tensor, "cuda")) is None or is_torch_recording():
@@ -134,23 +144,25 @@ def _walk(library: Torch, parts: Sequence[Any], whole: Any) -> _Reading | None:
 
     is_dense, bits = table.item(walk.VARYING) >= 0, table.item(walk.ADDRESS_BITS)
     addresses = table[walk.FIRST_PART - _SLOTS.first_part : walk.FIRST_PART + len(parts)]
-    return _Reading(found, headers, overlaps(found), addresses, bits, {ALL_MEMORY: 0}, (), is_dense)
+    return _Description(
+        found, headers, overlaps(found), addresses, bits, {ALL_MEMORY: 0}, (), is_dense
+    )
 
 
-def _read(library: Library, parts: Sequence[DeviceArray], whole: Any) -> _Reading:
-    described, spans, addresses = zip(*[x.site or x.locate() for x in parts], strict=True)
+def _read(library: Library, parts: Sequence[DeviceArray], whole: Any) -> _Description:
+    described, spans, addresses = zip(*[x.location or x.locate() for x in parts], strict=True)
     banks = {bank: number for number, bank in enumerate(dict.fromkeys(spans))}
     bank_of = tuple(map(banks.__getitem__, spans)) if len(banks) > 1 else ()
 
-    def headers() -> Headers:
-        shapes, strides, dtypes = zip(*((x.shape, x.strides, x.dtype) for x in parts), strict=True)
-        return Headers.of(joining.shape_table(shapes), joining.shape_table(strides), dtypes)
+    headers = functools.partial(Headers.of_arrays, parts)
 
     out = None if whole is None else library.adopt(whole)
-    key = (*described, None if out is None else (out.site or out.locate())[0])
+    key = (*described, None if out is None else (out.location or out.locate())[0])
     overlap = out is not None and any(map(functools.partial(_may_overlap, out.span()), parts))
     table = np.array((0, 0, *addresses), np.int64)
-    return _Reading(key, headers, overlap, table, int(np.bitwise_or.reduce(table)), banks, bank_of)
+    return _Description(
+        key, headers, overlap, table, int(np.bitwise_or.reduce(table)), banks, bank_of
+    )
 
 
 def _may_overlap(span: Span, array: DeviceArray) -> bool:
@@ -160,25 +172,27 @@ def _may_overlap(span: Span, array: DeviceArray) -> bool:
     return offset < span.offset + span.nbytes and span.offset < offset + nbytes
 
 
-def _run(library: Library, request: Request, reading: _Reading, whole: Any) -> Any:
+def _run(library: Library, request: Request, description: _Description, whole: Any) -> Any:
     # Comparing a long key takes a tenth of the time that hashing it does.
-    sample = reading.key if len(reading.key) < _LONG_KEY else reading.key[::_SAMPLING_STEP]
+    sample = (
+        description.key if len(description.key) < _LONG_KEY else description.key[::_SAMPLING_STEP]
+    )
     backend, key = library.backend, (library, request, sample)
-    if (planned := policy.programs.get(key)) is None or planned.key != reading.key:
-        planned = _plan(library, request, reading, whole)
-        policy.keep(key, planned, len(planned.join.headers.types))
+    if (planned := policy.programs.get(key)) is None or planned.key != description.key:
+        planned = _plan(library, request, description, whole)
+        policy.keep(key, planned, len(planned.join.headers.dtype_indices))
     if type(library) is Torch and whole is None and has_odd_strides(request, planned.join):
         return None
     output, strides, result = planned.join.output, planned.strides, whole
-    if whole is None or reading.is_overlapping:
+    if whole is None or description.is_overlapping:
         strides = strides if whole is None else dense_strides(output.shape, output.dtype.itemsize)
         result = library.empty(output.shape, output.dtype, strides)
 
-    addresses, banks = reading.addresses, reading.banks
+    addresses, banks = description.addresses, description.banks
     bank, address = backend.bank(*library.start(result))
     addresses[_SLOTS.null], addresses[_SLOTS.whole] = 0, address
-    whole_bank, bits = banks.setdefault(bank, len(banks)), reading.address_bits | address | 16
-    situation = (strides, bits & -bits, whole_bank, reading.bank_of)
+    whole_bank, bits = banks.setdefault(bank, len(banks)), description.address_bits | address | 16
+    situation = (strides, bits & -bits, whole_bank, description.bank_of)
     if (program := planned.programs.get(situation)) is None:
         program = _program(library, request, planned.join, *situation)
         if len(planned.programs) >= _MOST_PROGRAMS:
@@ -186,41 +200,43 @@ def _run(library: Library, request: Request, reading: _Reading, whole: Any) -> A
         planned.programs[situation] = program
     program.run(list(banks), (), (), library.stream(), addresses.tobytes())
 
-    if reading.is_overlapping:
+    if description.is_overlapping:
         result = copy(library, library.adopt(result), whole)
-    return result if output.quant is None else Quantized(result, output.quant)
+    return with_quant(result, output.quant)
 
 
-def _plan(library: Library, request: Request, reading: _Reading, whole: Any) -> _Planned:
-    join = resolve(request, reading.headers(), spec_of(whole), type(library) is Torch)
-    output = join.output
-    if not is_kernel_type(output.dtype):
-        raise UnsupportedError(f"a GPU joins numbers in native byte order, not {output.dtype}")
-    return _Planned(reading.key, join, join.strides if whole is None else byte_strides(whole), {})
+def _plan(library: Library, request: Request, description: _Description, whole: Any) -> _CachedJoin:
+    join = resolve(request, description.headers(), spec_of(whole), type(library) is Torch)
+    check_types(join.output.dtype)
+    return _CachedJoin(
+        description.key, join, join.strides if whole is None else byte_strides(whole), {}
+    )
 
 
 def _program(
     library: Library,
     request: Request,
-    join: Join,
+    join: ResolvedJoin,
     strides: Shape,
     alignment: int,
     whole_bank: int,
     bank_of: tuple[int, ...],
 ) -> GpuProgram:
     """It takes the banks as its memories, and the slots' addresses as its table."""
-    device, count = library.backend.target, len(join.headers.types)
+    device, count = library.backend.target, len(join.headers.dtype_indices)
     banks = [Buffer(0) for _ in range(max(whole_bank, *bank_of, 0) + 1)]
     places = {bank: Place(number) for number, bank in enumerate(banks)}
     addresses = table_of(np.zeros(_SLOTS.first_part + count, np.int64))
     bank_numbers = np.array([len(banks), whole_bank, *(bank_of or [0] * count)])
-    sites = Sites(TARGET if request.splits else SOURCE, banks, bank_numbers, addresses, alignment)
+    layout = SlotLayout(
+        TARGET if request.splits else SOURCE, banks, bank_numbers, addresses, alignment
+    )
     steps = []
     for batch in input_moves(join, request, strides, _SLOTS):
-        steps += lower_batch(batch, sites, device)
+        steps += lower_batch(batch, layout, device)
     if (gaps := gap_moves(join, strides, _SLOTS)) and join.fill is not None:
         steps += lower_batch(
-            gaps, sites._replace(banks=[*banks, table_of(join.fill).buffer]), device
+            gaps, layout._replace(banks=[*banks, table_of(join.fill).buffer]), device
         )
     assert isinstance(addresses.buffer, Table)
     return library.backend.prepare(steps, places, addresses.buffer)

@@ -25,7 +25,7 @@ from abut.ir.joining import normalize_axis
 from abut.ir.spec import Array
 from abut.ir.view import dense_strides
 from abut.joins import devices, planned
-from abut.joins.inputs import bare, chosen_axis
+from abut.joins.inputs import chosen_axis, without_subclass
 from abut.joins.orders import shared_order
 from abut.joins.policy import policy
 from abut.joins.quantized import Quantized
@@ -49,7 +49,7 @@ def split(
             "split takes axis=, not dim=: its number is a count of parts, as in NumPy, where "
             "that of torch.split is their size"
         )
-    if _is_stand_in(array):
+    if _is_fx_proxy(array):
         parts = originals.of_torch().tensor_split(array, indices_or_sections, axis)
         count = (
             indices_or_sections
@@ -80,7 +80,7 @@ def unstack(
 ) -> tuple[Any, ...]:
     """The slices along an axis, without that axis, as `numpy.unstack`. `copy` is as in `split`."""
     axis = chosen_axis(axis, dim)
-    if _is_stand_in(array):
+    if _is_fx_proxy(array):
         return (array.clone() if copy else array).unbind(axis)  # type: ignore[no-any-return]
 
     def views(whole: Any, axis: int) -> Sequence[Any]:
@@ -116,29 +116,29 @@ def _cuts(indices_or_sections: Any, extent: int, axis: int) -> Sequence[int]:
 
 
 def _parts(
-    array: Any, axis: int, views: Callable[[Any, int], Sequence[Any]], undone_by: str, copy: bool
+    array: Any, axis: int, views: Callable[[Any, int], Sequence[Any]], inverse: str, copy: bool
 ) -> list[Any]:
     if isinstance(array, Quantized):
-        parts = _parts(array.values, axis, views, undone_by, copy)
+        parts = _parts(array.values, axis, views, inverse, copy)
         return [Quantized(part, array.quant) for part in parts]
-    tensors = is_tensor(array)
-    if not tensors and not _keeps_its_kind(array, undone_by):
+    is_torch = is_tensor(array)
+    if not is_torch and not _keeps_its_kind(array, inverse):
         array = as_array(array, "the array")
     axis = normalize_axis(axis, len(_shape(array)))
     if not copy or is_traced(array):
         return [view.clone() if copy else view for view in views(array, axis)]
     if is_on_device(array):
-        return devices.split(Request(undone_by, axis, splits=True), array, views(array, axis))
-    if tensors and (array.ndim == 1 or not is_plain_tensor(array)):
+        return devices.split(Request(inverse, axis, splits=True), array, views(array, axis))
+    if is_torch and (array.ndim == 1 or not is_plain_tensor(array)):
         return [view.clone() for view in views(array, axis)]
-    if not tensors and not isinstance(array, np.ndarray):
+    if not is_torch and not isinstance(array, np.ndarray):
         return [view.copy() if hasattr(view, "copy") else view for view in views(array, axis)]
-    whole = borrowed(array) if tensors else bare(array)
-    parts = _copies(Request(undone_by, axis, splits=True), whole, views(whole, axis))
-    return list(map(as_result, parts)) if tensors else parts
+    whole = borrowed(array) if is_torch else without_subclass(array)
+    parts = _copies(Request(inverse, axis, splits=True), whole, views(whole, axis))
+    return list(map(as_result, parts)) if is_torch else parts
 
 
-def _is_stand_in(array: Any) -> bool:
+def _is_fx_proxy(array: Any) -> bool:
     """FX's, which has no shape."""
     return not is_tensor(array) and is_traced(array)
 
@@ -147,11 +147,11 @@ def _shape(array: Any) -> Any:
     return array.shape if hasattr(array, "shape") else np.shape(array)
 
 
-def _keeps_its_kind(array: Any, undone_by: str) -> bool:
+def _keeps_its_kind(array: Any, inverse: str) -> bool:
     """Whether NumPy would cut it with its own methods, as it does pandas's and xarray's."""
     if hasattr(array, "__array_function__"):
         return True
-    hook = "__array__" if undone_by == "concatenate" else "swapaxes"
+    hook = "__array__" if inverse == "concatenate" else "swapaxes"
     return hasattr(array, hook) and not is_only_dlpack(array)
 
 
@@ -164,7 +164,7 @@ def _copies(request: Request, whole: Array, views: Sequence[Array]) -> list[Arra
     order = None
     if not whole.flags.c_contiguous:
         order = shared_order(np.array([whole.shape]), np.array([whole.strides]))
-    if order is not None and request.kind == "stack":
+    if order is not None and request.stacks:
         order = [axis - (axis > request.axis) for axis in order if axis != request.axis]
 
     def allocate(view: Array) -> Array:
@@ -172,7 +172,7 @@ def _copies(request: Request, whole: Array, views: Sequence[Array]) -> list[Arra
         return result_pool.allocate(view.shape, view.dtype, strides, view.nbytes)
 
     parts = tuple(map(allocate, views))
-    planned.load_compiler(request, parts)
+    planned.load_readers_if_due(request, parts)
     if planned.try_join(request, parts, whole) is None:
         for part, view in zip(parts, views, strict=True):
             part[...] = view

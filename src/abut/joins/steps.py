@@ -13,11 +13,11 @@ from abut.compute.move.convert import Conversion
 from abut.compute.move.lowering import is_large, lower_batch
 from abut.ir.boxes import Boxes
 from abut.ir.dtypes import DType, is_number
-from abut.ir.spec import Quant, Shape
+from abut.ir.spec import Shape
 from abut.ir.step import Step
 from abut.ir.target import Target
 from abut.ir.view import View
-from abut.joins.request import Join, Request
+from abut.joins.request import Request, ResolvedJoin
 
 
 class Slots(NamedTuple):
@@ -41,13 +41,13 @@ def is_kernel_type(dtype: DType) -> bool:
     return dtype.isnative and is_number(dtype)
 
 
-def has_kernels(join: Join, target: Target) -> bool:
+def has_kernels(join: ResolvedJoin, target: Target) -> bool:
     dtype, sources = join.output.dtype, join.headers.dtypes
     return is_kernel_type(dtype) and all(can_cast(source, dtype, target) for source in sources)
 
 
 def lower_join(
-    request: Request, join: Join, strides: Shape, operands: Operands, target: Target
+    request: Request, join: ResolvedJoin, strides: Shape, operands: Operands, target: Target
 ) -> list[Step]:
     """The steps that fill an output which has `strides`."""
     memory = operands.memory
@@ -61,7 +61,7 @@ def lower_join(
     return steps
 
 
-def gap_moves(join: Join, strides: Shape, slots: Slots) -> Batch | None:
+def gap_moves(join: ResolvedJoin, strides: Shape, slots: Slots) -> Batch | None:
     """Fills what no input covers, from one element at the null slot."""
     if join.layout.unfilled is None:
         return None
@@ -69,15 +69,17 @@ def gap_moves(join: Join, strides: Shape, slots: Slots) -> Batch | None:
     return _moves_into(join.layout.unfilled, strides, copy, Pair(slots.null, slots.whole), repeated)
 
 
-def input_moves(join: Join, request: Request, strides: Shape, slots: Slots) -> Iterator[Batch]:
+def input_moves(
+    join: ResolvedJoin, request: Request, strides: Shape, slots: Slots
+) -> Iterator[Batch]:
     """A batch for each conversion that some input needs."""
-    quants: Sequence[Quant | None] = request.quants
-    headers, output, count = join.headers, join.output, len(join.headers.types)
-    kinds, words = headers.types, []
-    if quants or output.quant:
-        quants = quants or [None] * count
+    headers, output, count = join.headers, join.output, len(join.headers.dtype_indices)
+    conversions, quants, words = headers.dtype_indices, request.input_quants(count), []
+    if request.quants or output.quant:
         # One number for each type, by whether it is plain and whether it has the output's quant.
-        kinds = kinds * 4 + [2 * (one is None) + (one == output.quant) for one in quants]
+        conversions = conversions * 4 + [
+            2 * (one is None) + (one == output.quant) for one in quants
+        ]
         table = np.array([quant_words(one) for one in quants])
         words = [*columns(table), *quant_words(output.quant)]
     places = Pair(column(np.arange(count) + slots.first_part), slots.whole)
@@ -85,9 +87,9 @@ def input_moves(join: Join, request: Request, strides: Shape, slots: Slots) -> I
     remaining = headers.shapes.all(axis=1)
     while np.count_nonzero(remaining):
         first = int(remaining.argmax())
-        chosen = remaining & (kinds == kinds[first])
+        chosen = remaining & (conversions == conversions[first])
         remaining ^= chosen
-        dtype, quant = headers.dtypes[headers.types[first]], quants[first] if quants else None
+        dtype, quant = headers.dtypes[headers.dtype_indices[first]], quants[first]
         conversion = conversion_of(dtype, output.dtype, quant, output.quant)
         batch = _moves_into(join.layout.inputs, strides, conversion, places, sources)
         batch = batch._replace(quants=words).only(chosen)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from abut.backends.cpu import compiler
+from abut.backends.cpu.elf import kept_forever
 from abut.ir.step import Kernel
 
 _METH_FASTCALL = 0x80
@@ -26,7 +27,7 @@ def builtin(routine: Kernel, context: Iterable[int]) -> Callable[..., Any]:
     """The routine takes the `context` words as a bytes object, its arguments, and their count."""
     address = compiler.load(routine).address
     definition = _MethodDefinition(routine.name.encode(), address, _METH_FASTCALL, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # the function only borrows it
+    kept_forever(definition)  # the function only borrows it
     pointer, instance = ctypes.c_void_p, ctypes.py_object
     signature = ctypes.PYFUNCTYPE(instance, pointer, instance, pointer)
     create = signature(("PyCFunction_NewEx", ctypes.pythonapi))

@@ -78,9 +78,9 @@ class CpuProgram:
         words, table = array.array("q", self._encoded), array.array("q", fields)
         for field in range(WORDS, len(table), RECORD_WORDS):
             table[field] += words.buffer_info()[0]
-        self._settle((words, table), table.buffer_info()[0], scratch)
+        self._finish((words, table), table.buffer_info()[0], scratch)
 
-    def _settle(self, owned: object, table: int, scratch: int) -> None:
+    def _finish(self, owned: object, table: int, scratch: int) -> None:
         self._memory, self._encoded = owned, []
         scratch = round_up(scratch + _SCRATCH_GAP, 128) if scratch else 0
         self._workspace_bytes = self._table_bytes + scratch * self._threads
@@ -110,16 +110,16 @@ class CpuProgram:
         tasks, flops, traffic = words[1 : self._others].reshape(-1, 3).T
         work = _nanoseconds(flops, traffic)
         teams = np.minimum(work // _NANOSECONDS_PER_THREAD, tasks).clip(1, self._most_threads)
-        table, twin = self._template.copy(), copy.copy(self)
+        table, bound = self._template.copy(), copy.copy(self)
         table[self._open_rows, STOP], table[self._open_rows, THREADS] = tasks, teams
         table[self._open_rows, NANOSECONDS] = work // teams + _LEAST_NANOSECONDS
         table[:, WORDS] += words.ctypes.data + 8 * self._others
         most = table.max(axis=0, initial=0).tolist()
         if most[NANOSECONDS] > _LONGEST_OPEN_STEP or tasks.max(initial=0) > MOST_TASKS:
             return None
-        twin._threads, twin._nanoseconds = most[THREADS], self._nanoseconds + int(work.sum())
-        twin._settle((words, table), table.ctypes.data, int(words[0]))
-        return twin
+        bound._threads, bound._nanoseconds = most[THREADS], self._nanoseconds + int(work.sum())
+        bound._finish((words, table), table.ctypes.data, int(words[0]))
+        return bound
 
     def _records_of(self, step: Step) -> list[_Record]:
         """A long step is cut into parts, between which the scheduler can look up."""

@@ -181,9 +181,8 @@ class GpuBackend(process.Holder, ABC):
                 return
             try:
                 self._with_transfers(commands, inbound, outbound, stream)
-            except (
-                BaseException
-            ):  # such as Ctrl-C, after which the device may still have the staging
+            except BaseException:
+                # After Ctrl-C, for example, the device may still be using the staging buffers.
                 self._staging.clear()
                 raise
             for is_upload, staging in list(self._staging.items()):

@@ -15,10 +15,10 @@ from abut.backends import cache
 from abut.backends.gpu.backend import Adapter, GpuBackend, SpanCopy, Staging
 from abut.backends.gpu.c import CudaC
 from abut.backends.gpu.executable import Sizing
-from abut.backends.gpu.memory import ALL_MEMORY, DeviceBlock, Span
+from abut.backends.gpu.memory import ALL_MEMORY, VECTOR_BYTES, DeviceBlock, Span
 from abut.backends.gpu.process import Holder
 from abut.backends.gpu.program import LARGEST_INDEX, Call, argument_table, recent_trace
-from abut.backends.gpu.render import ENTRY, WIDEST_BYTES
+from abut.backends.gpu.render import ENTRY
 from abut.ir.errors import DeviceError
 from abut.ir.spec import round_up
 from abut.ir.step import Kernel
@@ -119,7 +119,7 @@ def variant_of(call: Call, overlaps: bool = False) -> _Variant:
 
 def _room(view: Any) -> int:
     low, high = view.reach()
-    return round_up(high - low, WIDEST_BYTES)
+    return round_up(high - low, VECTOR_BYTES)
 
 
 def machine_code(variant: _Variant, architecture: str) -> tuple[bytes, int]:

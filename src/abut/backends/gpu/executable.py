@@ -56,12 +56,12 @@ class GpuExecutable:
 
     def bound(self, values: Array) -> GpuExecutable | None:
         assert isinstance(self._program, _OpenProgram)
-        twin, target, count = copy.copy(self), self._backend.target, 2 + 2 * len(self._edges)
-        twin.arena_bytes, twin._edges = int(values[1]), values[2:count].reshape(-1, 2).tolist()
-        twin._program = self._program.bound(values[count:])
+        bound, target, count = copy.copy(self), self._backend.target, 2 + 2 * len(self._edges)
+        bound.arena_bytes, bound._edges = int(values[1]), values[2:count].reshape(-1, 2).tolist()
+        bound._program = self._program.bound(values[count:])
         # A kernel's binding starts where its memory does, wherever its tensor has come to lie.
         is_in_reach = "long pointers" in target.features or values[0] <= target.binding_bytes
-        return twin if is_in_reach else None
+        return bound if is_in_reach else None
 
     def _compiled(self) -> GpuProgram:
         self._program = self._program or self._backend.prepare(self._steps, self._places)
@@ -145,9 +145,11 @@ class _OpenProgram(GpuProgram):
 
     def bound(self, values: Array) -> _OpenProgram:
         offsets, words, groups, costs = np.split(values.take(self._choices), self._ends)
-        (places, fields), twin = self._cells, copy.copy(self)
-        twin._sizing = Sizing((*places, offsets), (*fields, words), groups.tolist(), costs.tolist())
-        return twin
+        (places, fields), bound = self._cells, copy.copy(self)
+        bound._sizing = Sizing(
+            (*places, offsets), (*fields, words), groups.tolist(), costs.tolist()
+        )
+        return bound
 
     def _bind(self, calls: Sequence[Call]) -> process.Holder:
         return self._backend.bind(calls, None, is_open=True)

@@ -13,6 +13,7 @@ from abut.backends.idle import IdleBlocks
 from abut.ir.spec import round_up, size_class
 
 GRAIN = 256  # the size of every block, and the start of every array, is a multiple
+VECTOR_BYTES = 16  # the most that one thread reads or writes at once
 KEPT_STAGING_BYTES = 64 << 20
 _FIRST_SLAB_BYTES, _LARGEST_SLAB_BYTES = 16 << 20, 256 << 20
 _MOST_IN_SLAB = 4 << 20

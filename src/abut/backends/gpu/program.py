@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from abut.backends.gpu import process
-from abut.backends.gpu.memory import GRAIN, Span
-from abut.backends.gpu.render import GROUP_SIZE, WIDEST_BYTES
+from abut.backends.gpu.memory import GRAIN, VECTOR_BYTES, Span
+from abut.backends.gpu.render import GROUP_SIZE
 from abut.backends.interface import Place, Timing
 from abut.ir.errors import DeviceError
 from abut.ir.sizes import at_hand, is_multiple, is_open
@@ -203,4 +203,4 @@ def is_aligned(view: View) -> bool:
     """Whether every row starts on a vector. Kernels cut rows into vectors from their start."""
     rows = zip(view.shape[:-1], view.strides, strict=False)
     steps = [stride for extent, stride in rows if is_open([extent]) or extent > 1]
-    return all(is_multiple(nbytes, WIDEST_BYTES) for nbytes in (view.offset, *steps))
+    return all(is_multiple(nbytes, VECTOR_BYTES) for nbytes in (view.offset, *steps))

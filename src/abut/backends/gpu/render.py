@@ -15,11 +15,11 @@ import numpy as np
 
 from abut.backends.gpu import exact
 from abut.backends.gpu.dialect import Address, Dialect, held_as
+from abut.backends.gpu.memory import VECTOR_BYTES
 from abut.lang import BOOL, F32, F64, I32, U32, U64, Expr, Function, Instruction, Type
 
 ENTRY = "entry_point"
 GROUP_SIZE = 128  # for kernels whose threads do not work together
-WIDEST_BYTES = 16
 
 _OPERATORS = {
     "add": "+",
@@ -271,7 +271,7 @@ class Renderer(Dialect):
         """The accesses that a vector takes, each with its number of lanes."""
         itemsize = _itemsize(type)
         is_whole = not is_masked and address.root not in self._unaligned
-        lanes = min(type.lanes, WIDEST_BYTES // itemsize) if is_whole else 1
+        lanes = min(type.lanes, VECTOR_BYTES // itemsize) if is_whole else 1
         return [(address + first * itemsize, lanes) for first in range(0, type.lanes, lanes)]
 
     def _load(self, load: Instruction) -> list[str]:

@@ -129,9 +129,7 @@ class VulkanBackend(GpuBackend):
         super().__init__(name, target, 16 * target.binding_bytes)
         self._most_groups = limits["max-compute-workgroups-per-dimension"]
         self._spin_seconds = 0 if _is_software(adapter) else _SPIN_SECONDS
-        self._unmapped: list[
-            DeviceBlock
-        ] = []  # staging that the last submission took from the host
+        self._unmapped: list[DeviceBlock] = []  # staging buffers that the device is using
 
     def _buffer(self, nbytes: int, usage: int, is_mapped: bool = False) -> DeviceBlock:
         try:

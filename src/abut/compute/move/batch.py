@@ -51,6 +51,20 @@ class Batch(NamedTuple):
         size = int(np.count_nonzero(chosen))
         return self if size == self.size else self.map(size, lambda values: column(values[chosen]))
 
+    def total(self, values: Column) -> int:
+        """The sum of a column over all the moves."""
+        return int(values * self.size if is_uniform(values) else values.sum())
+
+    def is_woven(self, group: int, side: int) -> bool:
+        """Whether the rows of `group` moves alternate on `side` and are dense on the other."""
+        row, rows, *_ = self.axes
+        extents = [entry(row.extent, index) for index in range(group)]
+        return (
+            every(rows[side] == sum(extents) * row[side])
+            and every(rows[1 - side] == row.extent * row[1 - side])
+            and advances(self.offsets[side], group, np.multiply(extents[:-1], row[side]))
+        )
+
     def reversed(self) -> Batch:
         """Plain copies, the other way."""
         axes = [BatchAxis(target, source, extent) for source, target, extent in self.axes]
@@ -120,3 +134,11 @@ def smallest(values: Column) -> int:
 
 def entry(values: Column, index: int) -> int:
     return values if isinstance(values, int) else int(values[index])
+
+
+def advances(values: Column, group: int, steps: Column) -> bool:
+    """Whether, within each `group` moves, the values rise by `steps`."""
+    if is_uniform(values):
+        return False
+    groups = values.reshape(-1, group)
+    return every((groups[:, 1:] - groups[:, :-1] == steps).ravel())

@@ -12,6 +12,7 @@ from abut.compute.move.batch import (
     Batch,
     BatchAxis,
     Column,
+    advances,
     entry,
     every,
     is_uniform,
@@ -22,19 +23,18 @@ from abut.compute.move.convert import Conversion
 from abut.compute.move.rows import move_rows
 from abut.compute.move.table import SOURCE, TARGET
 from abut.compute.move.transpose import move_transposed
-from abut.compute.move.weave import move_woven
+from abut.compute.move.weave import MOST_WOVEN_WORDS, move_woven
 from abut.ir.spec import ceil_divide
 from abut.ir.step import Kernel
 from abut.ir.target import Target
 
 _SIDES = (SOURCE, TARGET)
-_WORD_SIZES = (1, 2, 4, 8)
+WORD_SIZES = (1, 2, 4, 8)
 _NARROWEST_TILE, _WIDEST_TILE = 4, 16
 _SHORT_AXIS = 4
 
 # Each step and each set of widths is a kernel of its own, so these bound how many there can be.
 _STEPS = (0, -1, 2, 3, 4)
-_MOST_WOVEN_WORDS = 8
 _MOST_UNEQUAL_STRANDS = 4
 
 
@@ -74,13 +74,13 @@ def choose(batch: Batch, target: Target, large: bool) -> list[Choice]:
 
 def woven_word(row_bytes: Sequence[int]) -> int:
     """The bytes in a word, if a few dense inputs with such rows can be woven. Otherwise 0."""
-    word = math.gcd(_WORD_SIZES[-1], *row_bytes)
+    word = math.gcd(WORD_SIZES[-1], *row_bytes)
     return word if row_bytes[1:] and _can_weave([one // word for one in row_bytes]) else 0
 
 
 def _can_weave(widths: Sequence[int]) -> bool:
     is_few = len(widths) <= _MOST_UNEQUAL_STRANDS or max(widths) == 1
-    return is_few and sum(widths) <= _MOST_WOVEN_WORDS
+    return is_few and sum(widths) <= MOST_WOVEN_WORDS
 
 
 def _rows(batch: Batch, target: Target, step: int, large: bool) -> Choice:
@@ -106,7 +106,7 @@ def _in_words(batch: Batch) -> Batch | None:
     row, *axes = batch.axes
     if not axes or not is_uniform(row.extent):
         return None
-    if batch.conversion.is_copy and row.extent in _WORD_SIZES:
+    if batch.conversion.is_copy and row.extent in WORD_SIZES:
         return batch._replace(conversion=Conversion.of_words(row.extent), axes=axes)
     return batch._replace(axes=axes) if row.extent == 1 else None
 
@@ -139,7 +139,7 @@ def _transposed(words: Batch, target: Target, large: bool) -> Choice | None:
     others = [axis for position, axis in enumerate(words.axes) if position not in dense]
 
     for short, long in ((columns, rows), (rows, columns)):
-        if listed is None and _is_short(short, _MOST_WOVEN_WORDS):
+        if listed is None and _is_short(short, MOST_WOVEN_WORDS):
             strands = words._replace(axes=[BatchAxis(*sizes, 1), short, long, *others]).unrolled(1)
             if choice := _woven(strands, short.extent, target):
                 return choice
@@ -169,20 +169,20 @@ def _are_neighbours(words: Batch, side: int) -> bool:
     return (
         words.size > 1
         and all(map(is_uniform, alike))
-        and _advances(words.slots[other], words.size, 1)
-        and _advances(words.offsets[side], words.size, size)
+        and advances(words.slots[other], words.size, 1)
+        and advances(words.offsets[side], words.size, size)
     )
 
 
 def _woven(batch: Batch, group: int, target: Target) -> Choice | None:
     """For each `group` moves whose narrow rows alternate on one side and are dense on the other."""
-    if not 1 < group <= _MOST_WOVEN_WORDS or len(batch.axes) < 2:
+    if not 1 < group <= MOST_WOVEN_WORDS or len(batch.axes) < 2:
         return None
     row, rows, *outer = batch.axes
     conversion, unit = batch.conversion, 1
     extents = [entry(row.extent, index) for index in range(group)]
     if conversion.is_copy:
-        word = math.gcd(_WORD_SIZES[-1], *(extent * row.target for extent in extents))
+        word = math.gcd(WORD_SIZES[-1], *(extent * row.target for extent in extents))
         conversion, unit = Conversion.of_words(word), word // row.target
     widths = tuple(extent // unit for extent in extents)
     if not _can_weave(widths):
@@ -194,24 +194,12 @@ def _woven(batch: Batch, group: int, target: Target) -> Choice | None:
 
     if not all(map(is_shared, [rows.extent, *(axis.extent for axis in outer), *batch.quants])):
         return None
-    for woven, other in ((TARGET, SOURCE), (SOURCE, TARGET)):
-        if (
-            every(rows[woven] == sum(extents) * row[woven])
-            and every(rows[other] == row.extent * row[other])
-            and all(map(is_shared, [batch.slots[woven], *(axis[woven] for axis in outer)]))
-            and _advances(batch.offsets[woven], group, np.multiply(extents[:-1], row[woven]))
-        ):
+    for woven in (TARGET, SOURCE):
+        is_one_array = all(map(is_shared, [batch.slots[woven], *(axis[woven] for axis in outer)]))
+        if is_one_array and batch.is_woven(group, woven):
             # Many short runs, as in a shuffle of channels, would each be too short for a vector.
             is_short = outer and largest(rows.extent) < conversion.lanes(target.vector_bytes)
             vector_bytes = 16 if is_short else target.vector_bytes
             kernel = move_woven(conversion, vector_bytes, widths, woven)
             return Choice(kernel, batch, group, tile=(64, max(extents)))
     return None
-
-
-def _advances(values: Column, group: int, steps: Column) -> bool:
-    """Whether, within each `group` moves, the values rise by `steps`."""
-    if is_uniform(values):
-        return False
-    groups = values.reshape(-1, group)
-    return every((groups[:, 1:] - groups[:, :-1] == steps).ravel())

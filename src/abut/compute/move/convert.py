@@ -40,8 +40,12 @@ class Conversion(NamedTuple):
         return Conversion(word, word)
 
     @property
+    def is_quantized(self) -> bool:
+        return self.dequantizes or self.quantizes
+
+    @property
     def is_copy(self) -> bool:
-        return self.source == self.target and not self.dequantizes and not self.quantizes
+        return self.source == self.target and not self.is_quantized
 
     @property
     def types(self) -> tuple[Type, Type]:

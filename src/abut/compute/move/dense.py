@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from abut.compute.move.convert import Conversion
-from abut.compute.move.interleave import Bands, Parts
+from abut.compute.move.interleave import Interleaver, Parts
 from abut.compute.move.lanes import transposed
 from abut.compute.move.rows import LINE_BYTES, LONG_ROW_BYTES, RowMover
 from abut.compute.move.weave import weave
@@ -27,9 +27,9 @@ def move_dense(k: Builder, vector_bytes: int, shuffle_bytes: int, large: bool) -
     is_narrow = (row_bytes < parts.size * _NARROW_BYTES) & (parts.rows >= 2 * _BAND_ROWS)
     for narrow in k.either(is_narrow):
         if narrow:
-            bands = Bands(mover, parts, shuffle_bytes)
+            interleaver = Interleaver(mover, parts, shuffle_bytes)
             for first, stop in _shares(k, parts.rows, 1, _BAND_ROWS):
-                bands.move(first, stop)
+                interleaver.move(first, stop)
             continue
         for first, stop in _shares(k, parts.rows * row_bytes, LINE_BYTES):
             for staged in k.either(row_bytes < parts.size * LONG_ROW_BYTES) if large else [False]:
@@ -71,7 +71,9 @@ def move_dense_woven(k: Builder, word: int, vector_bytes: int, widths: tuple[int
 
 
 @kernel
-def move_dense_columns(k: Builder, word: int, side: int, vector_bytes: int, large: bool) -> None:
+def move_dense_columns(
+    k: Builder, word: int, tile_width: int, vector_bytes: int, large: bool
+) -> None:
     """For `side` or more inputs whose rows are one word, in bands that stay in the cache."""
     parts, words = _parts(k, k.reads("table", INDEX).pointer), Conversion.of_words(word)
     type, cpu, lanes = words.types[0], Cpu(k), words.lanes(vector_bytes)
@@ -88,9 +90,11 @@ def move_dense_columns(k: Builder, word: int, side: int, vector_bytes: int, larg
             top, bottom = minimum(next_top, stop - lanes), minimum(next_top + height, stop)
             output = parts.output + top * row_bytes
             band = cpu.pointer(select(is_staged, stage, cpu.address(output)), type)
-            for next_left in k.range(0, parts.size, side):
-                left = minimum(next_left, parts.size - side)
-                columns = [cpu.pointer(parts.addresses[left + n], type) + top for n in range(side)]
+            for next_left in k.range(0, parts.size, tile_width):
+                left = minimum(next_left, parts.size - tile_width)
+                columns = [
+                    cpu.pointer(parts.addresses[left + n], type) + top for n in range(tile_width)
+                ]
                 for next_row in k.range(0, bottom - top, lanes):
                     row = minimum(next_row, bottom - top - lanes)
                     for column in columns if large else ():

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from abut.backends.gpu.memory import VECTOR_BYTES
 from abut.compute.digits import digits, divide
 from abut.compute.move.convert import Conversion
 from abut.compute.move.lanes import pick
@@ -17,7 +18,6 @@ from abut.compute.move.weave import weaving_order
 from abut.lang import F32, I32, I64, INDEX, U8, U32, Builder, Expr, Pointer, Type, kernel, minimum
 
 THREADS = 128
-VECTOR_BYTES = 16
 WARP = 32
 
 # The columns that describe moves. Offsets and strides count bytes, and axis 0 runs along a row.
@@ -48,7 +48,7 @@ class _Moves:
     def axis(self, number: int, move: Expr | int) -> list[Expr]:
         return [self.column(AXES + number * AXIS_COLUMNS + n, move) for n in range(AXIS_COLUMNS)]
 
-    def with_group(self, group: Expr) -> Expr:
+    def move_of_group(self, group: Expr) -> Expr:
         """The move that a group works on. Unless each has just one, this takes a search."""
         k = self.k
         low, high = k.variable(group), k.variable(k.size("count"))
@@ -91,7 +91,7 @@ class _Moves:
         return (self.k.writes if is_written else self.k.reads)(name, U8).pointer
 
 
-class Rows(NamedTuple):
+class RowForm(NamedTuple):
     rank: int
     lanes: int
     is_ragged: bool = False  # rows start anywhere: vectors are the target's, cut at the ends
@@ -99,12 +99,12 @@ class Rows(NamedTuple):
 
 
 @kernel
-def move_rows(k: Builder, sides: Sides, conversion: Conversion, rows: Rows) -> None:
+def move_rows(k: Builder, sides: Sides, conversion: Conversion, rows: RowForm) -> None:
     """In each turn every move advances by the same fraction, so that interleaved ones meet."""
     k.is_exact = True
     moves, lanes = _Moves(k, sides), rows.lanes
     for (turn, group), thread in k.groups(2, THREADS):
-        move = moves.with_group(group)
+        move = moves.move_of_group(group)
         (_, _, width), *axes = (moves.axis(number, move) for number in range(rows.rank))
         vectors = divide(width + rows.is_ragged * (2 * lanes - 2), lanes)[0]
         total = vectors
@@ -114,10 +114,8 @@ def move_rows(k: Builder, sides: Sides, conversion: Conversion, rows: Rows) -> N
         share = (divide(total - 1, k.grid(0) * groups)[0] + WARP) & -WARP
         first = (turn * groups + group - moves.column(FIRST_GROUP, move)) * share
         starts = [moves.start(side, move) for side in (SOURCE, TARGET)]
-        is_quantized = conversion.dequantizes or conversion.quantizes
-        quants = [
-            moves.column(QUANTS + n, move).cast(I32).bitcast(F32) for n in range(4 * is_quantized)
-        ]
+        words = range(QUANTS, AXES) if conversion.is_quantized else ()
+        quants = [moves.column(word, move).cast(I32).bitcast(F32) for word in words]
 
         for bank in moves.bank_of(move):
             memories = (bank, moves.whole()) if sides.listed == SOURCE else (moves.whole(), bank)
@@ -162,7 +160,11 @@ def move_woven(k: Builder, sides: Sides, word: Type, widths: tuple[int, ...]) ->
         ]
         in_parts = [s + n * lanes for s, w in zip(strands, widths, strict=True) for n in range(w)]
         in_shared = [shared + thread * (total * lanes) + n * lanes for n in range(total)]
-        whole = moves.whole() + moves.start(1 - sides.listed, 0) + group * (THREADS * total * 16)
+        whole = (
+            moves.whole()
+            + moves.start(1 - sides.listed, 0)
+            + group * (THREADS * total * VECTOR_BYTES)
+        )
 
         def rearrange(sources: list[Pointer], targets: list[Pointer]) -> None:
             with k.when(item < items):

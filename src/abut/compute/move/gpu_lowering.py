@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from abut.backends.gpu.memory import VECTOR_BYTES
 from abut.compute.limits import BINDING_SLACK, TypeRefusal, check_type
 from abut.compute.move import gpu_kernel as kernels
 from abut.compute.move.batch import (
@@ -27,8 +28,9 @@ from abut.compute.move.batch import (
 )
 from abut.compute.move.conversions import can_cast, conversion_of, quant_words
 from abut.compute.move.convert import Conversion
-from abut.compute.move.gpu_kernel import THREADS, VECTOR_BYTES, WARP, Rows, Sides
+from abut.compute.move.gpu_kernel import THREADS, WARP, RowForm, Sides
 from abut.compute.move.table import SOURCE, TARGET
+from abut.compute.move.weave import MOST_WOVEN_WORDS
 from abut.ir.move import Move
 from abut.ir.spec import Array, ceil_divide, round_up
 from abut.ir.step import Argument, Kernel, Step
@@ -38,13 +40,13 @@ from abut.lang import Type
 
 _BYTE, _ADDRESS = np.dtype(np.uint8), np.dtype(np.int64)
 _LONGEST_REACH = 1 << 30  # kernels count bytes in 32 bits
-_MOST_BANKS = _MOST_WOVEN_WORDS = 8
+_MOST_BANKS = 8
 _ITEMS_PER_GROUP, _MOST_ITEMS_PER_GROUP = 2 * THREADS, 16 * THREADS
 _GROUPS_PER_MULTIPROCESSOR = 8  # with fewer, threads get less work each
 _LEAST_REARRANGED_ROWS = 256
 
 
-class Sites(NamedTuple):
+class SlotLayout(NamedTuple):
     """Where a batch's slots lie. On the side that is not listed, the moves share one slot."""
 
     listed: int
@@ -76,8 +78,8 @@ def lower_moves(moves: Sequence[Move], device: Target) -> list[Step]:
         axes = [BatchAxis(*words[first : first + 3]) for first in range(6, len(words), 3)]
         batch = Batch(conversion, len(chosen), Pair(slot, 0), Pair(*words[:2]), axes, words[2:6])
         origins = table_of(np.zeros(len(banks), _ADDRESS))
-        sites = Sites(SOURCE, banks, np.arange(len(banks)), origins, VECTOR_BYTES)
-        steps += lower_batch(batch, sites, device)
+        layout = SlotLayout(SOURCE, banks, np.arange(len(banks)), origins, VECTOR_BYTES)
+        steps += lower_batch(batch, layout, device)
     return steps
 
 
@@ -87,18 +89,20 @@ def _words(move: Move) -> tuple[int, ...]:
     return source.offset, target.offset, *itertools.chain(*map(quant_words, quants), *axes)
 
 
-def lower_batch(batch: Batch, sites: Sites, device: Target) -> list[Step]:
+def lower_batch(batch: Batch, layout: SlotLayout, device: Target) -> list[Step]:
     _check_conversion(batch.conversion, device)
     batch = batch.simplified()
     # A kernel serves every rank up to its own, so that few need compiling.
     rank = 2 if len(batch.axes) <= 2 else max(len(batch.axes), 4)
     batch = batch._replace(axes=[*batch.axes, *[BatchAxis(0, 0, 1)] * (rank - len(batch.axes))])
     limit = min(device.binding_bytes - BINDING_SLACK, _LONGEST_REACH)
-    return [step for piece in _within(batch, limit) for step in _choose(piece, sites, device)]
+    return [
+        step for piece in _split_to_limit(batch, limit) for step in _choose(piece, layout, device)
+    ]
 
 
 def _check_conversion(conversion: Conversion, device: Target) -> None:
-    source, target = conversion[:2]
+    source, target = conversion.source, conversion.target
     if not can_cast(source, target, device):
         raise TypeRefusal(f"a {device.kind} device cannot cast {source} to {target}")
     if not conversion.is_copy:
@@ -111,21 +115,21 @@ def _check_conversion(conversion: Conversion, device: Target) -> None:
 def _reach(batch: Batch, side: int) -> tuple[Column, Column]:
     """Each move's lowest byte on one side, and the one after its highest."""
     low = batch.offsets[side]
-    high = low + batch.conversion[side].itemsize  # type: ignore[union-attr]
+    high = low + batch.conversion.itemsizes[side]
     for axis in batch.axes:
         length = (axis.extent - 1) * axis[side]
         low, high = low + length * (length < 0), high + length * (length > 0)
     return low, high
 
 
-def _within(batch: Batch, limit: int) -> Iterator[Batch]:
+def _split_to_limit(batch: Batch, limit: int) -> Iterator[Batch]:
     """Pieces that each reach over at most `limit` bytes on either side."""
     reaches = [_reach(batch, side) for side in (SOURCE, TARGET)]
     if all(largest(high) - smallest(low) <= limit for low, high in reaches):
         yield batch
         return
     if all(largest(high - low) <= limit // 2 for low, high in reaches):
-        pieces = _runs(batch, 2)
+        pieces = _split_evenly(batch, 2)
     else:
         lengths = [
             max(largest(abs(x[side]) * (x.extent - 1)) for side in (0, 1)) for x in batch.axes
@@ -135,7 +139,7 @@ def _within(batch: Batch, limit: int) -> Iterator[Batch]:
         half = (extent + 1) // 2
         pieces = _cut(batch, longest, half - half % 256 * (half > 256))  # vectors stay aligned
     for piece in pieces:
-        yield from _within(piece, limit)
+        yield from _split_to_limit(piece, limit)
 
 
 def _cut(batch: Batch, number: int, position: Column) -> list[Batch]:
@@ -150,15 +154,15 @@ def _cut(batch: Batch, number: int, position: Column) -> list[Batch]:
     return pieces
 
 
-def _runs(batch: Batch, count: int) -> list[Batch]:
+def _split_evenly(batch: Batch, count: int) -> list[Batch]:
     run_of = np.arange(batch.size) * count // batch.size
     return [batch.only(run_of == run) for run in range(min(count, batch.size))]
 
 
-def _choose(batch: Batch, sites: Sites, device: Target) -> Iterator[Step]:
+def _choose(batch: Batch, layout: SlotLayout, device: Target) -> Iterator[Step]:
     row, rows, *_ = batch.axes
     starts = [*batch.offsets, *(stride for axis in batch.axes[1:] for stride in axis[:2])]
-    grain = _divisor(VECTOR_BYTES, sites.alignment, *starts, row.extent)
+    grain = _divisor(VECTOR_BYTES, layout.alignment, *starts, row.extent)
     is_rearranged = (
         batch.conversion.is_copy
         and batch.size > 1
@@ -167,87 +171,86 @@ def _choose(batch: Batch, sites: Sites, device: Target) -> Iterator[Step]:
         and rows.extent >= _LEAST_REARRANGED_ROWS
     )
     word = Type("uint", 8 * min(grain, 4))
-    if is_rearranged and (widths := _woven_widths(batch, sites, word.itemsize, device)):
+    if is_rearranged and (widths := _woven_widths(batch, layout, word.itemsize, device)):
         items, rest = divmod(rows.extent, VECTOR_BYTES // word.itemsize)
         woven, *others = _cut(batch, 1, rows.extent - rest)
-        banks = sites.bank_of[batch.slots[sites.listed]] + np.zeros(batch.size, int)
-        kernel = kernels.move_woven(_sides(sites, len(banks), device), word, widths)
-        yield _step(kernel, (ceil_divide(items, THREADS),), woven, sites, banks, {"items": items})
+        banks = layout.bank_of[batch.slots[layout.listed]] + np.zeros(batch.size, int)
+        kernel = kernels.move_woven(_sides(layout, len(banks), device), word, widths)
+        yield _step(kernel, (ceil_divide(items, THREADS),), woven, layout, banks, {"items": items})
         for other in others:
-            yield from _choose(other, sites, device)
+            yield from _choose(other, layout, device)
         return
 
     lanes = grain // word.itemsize
     height = 64 if lanes == 1 else 32
     fits = WARP * (height + 1) * lanes * 4 <= device.group_bytes
-    interleaves = largest(abs(rows[1 - sites.listed])) > grain
+    interleaves = largest(abs(rows[1 - layout.listed])) > grain
     if is_rearranged and every(row.extent == grain) and interleaves and fits:
-        for piece, banks in _launches(batch, sites, device):
-            kernel = kernels.move_transposed(_sides(sites, len(banks), device), word, lanes, height)
+        for piece, banks in _launches(batch, layout, device):
+            kernel = kernels.move_transposed(
+                _sides(layout, len(banks), device), word, lanes, height
+            )
             grid = (ceil_divide(rows.extent, height), ceil_divide(piece.size, WARP))
-            yield _step(kernel, grid, piece, sites, banks, {"extent": rows.extent})
+            yield _step(kernel, grid, piece, layout, banks, {"extent": rows.extent})
         return
 
     batch, form = _by_rows(batch, grain)
-    for piece, banks in _launches(batch, sites, device):
+    for piece, banks in _launches(batch, layout, device):
         turns, groups = _shares(piece, form, device)
         firsts = np.cumsum(np.broadcast_to(groups, piece.size)) - groups
-        kernel = kernels.move_rows(_sides(sites, len(banks), device), piece.conversion, form)
+        kernel = kernels.move_rows(_sides(layout, len(banks), device), piece.conversion, form)
         grid = (turns, int(firsts[-1]) + entry(groups, -1))
-        yield _step(kernel, grid, piece, sites, banks, {}, (firsts, groups))
+        yield _step(kernel, grid, piece, layout, banks, {}, (firsts, groups))
 
 
 def _divisor(*values: Column) -> int:
     return math.gcd(*(x if is_uniform(x) else int(np.gcd.reduce(x)) for x in values))
 
 
-def _total(values: Column, batch: Batch) -> int:
-    return int(values * batch.size if is_uniform(values) else values.sum())
+def _sides(layout: SlotLayout, banks: int, device: Target) -> Sides:
+    return Sides(layout.listed, banks, "long pointers" in device.features)
 
 
-def _sides(sites: Sites, banks: int, device: Target) -> Sides:
-    return Sides(sites.listed, banks, "long pointers" in device.features)
-
-
-def _woven_widths(batch: Batch, sites: Sites, itemsize: int, device: Target) -> tuple[int, ...]:
-    """In words, if the moves' narrow rows alternate in the whole and are dense in the parts."""
-    (row, rows), whole = batch.axes, 1 - sites.listed
-    if batch.size > min(_MOST_WOVEN_WORDS, device.bindings - 2):
-        return ()
-    widths, origin = np.broadcast_to(row.extent, batch.size), entry(batch.offsets[whole], 0)
-    total = int(widths.sum())
+def _woven_widths(
+    batch: Batch, layout: SlotLayout, itemsize: int, device: Target
+) -> tuple[int, ...]:
+    """The width of each move's rows in words, or () if the woven kernel cannot take the batch."""
+    extent, whole = batch.axes[0].extent, 1 - layout.listed
+    starts = (layout.alignment, entry(batch.offsets[whole], 0), batch.offsets[layout.listed])
     weaves = (
-        total <= _MOST_WOVEN_WORDS * itemsize
-        and _divisor(sites.alignment, origin, batch.offsets[sites.listed]) % VECTOR_BYTES == 0
-        and every(rows[whole] == total)
-        and every(rows[sites.listed] == row.extent)
-        and every(batch.offsets[whole] == origin + widths.cumsum() - widths)
+        batch.size <= min(MOST_WOVEN_WORDS, device.bindings - 2)
+        and batch.total(extent) <= MOST_WOVEN_WORDS * itemsize
+        and _divisor(*starts) % VECTOR_BYTES == 0
+        and batch.is_woven(batch.size, whole)
     )
-    return tuple((widths // itemsize).tolist()) if weaves else ()
+    return tuple(entry(extent, move) // itemsize for move in range(batch.size)) if weaves else ()
 
 
-def _by_rows(batch: Batch, grain: int) -> tuple[Batch, Rows]:
+def _by_rows(batch: Batch, grain: int) -> tuple[Batch, RowForm]:
     """The batch with its rows counted in the kernel's elements, and the kernel's form."""
     (row, *axes), rank = batch.axes, len(batch.axes)
     if not batch.conversion.is_copy:
         is_long = largest(row.extent) >= 8
-        return batch, Rows(rank, 4, is_ragged=True) if is_long else Rows(rank, 1)
+        return batch, RowForm(rank, 4, is_ragged=True) if is_long else RowForm(rank, 1)
     itemsize = min(grain, 4)
-    row, widest = BatchAxis(itemsize, itemsize, row.extent // itemsize), min(16 // itemsize, 8)
+    row, widest = (
+        BatchAxis(itemsize, itemsize, row.extent // itemsize),
+        min(VECTOR_BYTES // itemsize, 8),
+    )
     batch = batch._replace(conversion=Conversion.of_words(itemsize), axes=[row, *axes])
     if every((row.extent == 1) & (axes[0].source == 0) & (axes[0].target == itemsize)):
-        return batch._replace(axes=[*axes, row]), Rows(rank, widest, is_ragged=True, repeats=True)
+        return batch._replace(axes=[*axes, row]), RowForm(
+            rank, widest, is_ragged=True, repeats=True
+        )
     if grain < 8 and largest(row.extent) >= 4 * widest:
-        return batch, Rows(rank, widest, is_ragged=True)
-    return batch, Rows(rank, grain // itemsize)
+        return batch, RowForm(rank, widest, is_ragged=True)
+    return batch, RowForm(rank, grain // itemsize)
 
 
-def _shares(batch: Batch, form: Rows, device: Target) -> tuple[int, Column]:
+def _shares(batch: Batch, form: RowForm, device: Target) -> tuple[int, Column]:
     """How many turns the moves take, and how many groups each has in a turn."""
     items = math.prod(axis.extent for axis in batch.axes) // form.lanes + 1
-    is_large = (
-        _total(items, batch) >= _ITEMS_PER_GROUP * _GROUPS_PER_MULTIPROCESSOR * device.threads
-    )
+    is_large = batch.total(items) >= _ITEMS_PER_GROUP * _GROUPS_PER_MULTIPROCESSOR * device.threads
     each = _ITEMS_PER_GROUP if is_large else THREADS
     if batch.size > device.threads and largest(items) <= _MOST_ITEMS_PER_GROUP:
         return 1, 1  # which spares the table two columns, and the kernel its search
@@ -256,10 +259,10 @@ def _shares(batch: Batch, form: Rows, device: Target) -> tuple[int, Column]:
     return turns, column(np.maximum(np.atleast_1d(groups), 1))
 
 
-def _launches(batch: Batch, sites: Sites, device: Target) -> Iterator[tuple[Batch, Array]]:
+def _launches(batch: Batch, layout: SlotLayout, device: Target) -> Iterator[tuple[Batch, Array]]:
     """Pieces that one launch can bind and describe, each with the banks that it reaches."""
-    slots = batch.slots[sites.listed]
-    bank_of = np.broadcast_to(sites.bank_of[slots], batch.size)
+    slots = batch.slots[layout.listed]
+    bank_of = np.broadcast_to(layout.bank_of[slots], batch.size)
     banks = np.unique(bank_of)
     # A bank can take two bindings, as can the whole; the tables take one.
     most = min(_MOST_BANKS, (device.bindings - 3) // 2)
@@ -271,12 +274,12 @@ def _launches(batch: Batch, sites: Sites, device: Target) -> Iterator[tuple[Batc
         ranks = np.searchsorted(banks, bank_of) // most
         pieces = [batch.only(ranks == rank) for rank in range(ceil_divide(len(banks), most))]
     elif nbytes > device.table_bytes:
-        pieces = _runs(batch, min(ceil_divide(nbytes, device.table_bytes), batch.size))
+        pieces = _split_evenly(batch, min(ceil_divide(nbytes, device.table_bytes), batch.size))
     else:
         yield batch, banks
         return
     for piece in pieces:
-        yield from _launches(piece, sites, device)
+        yield from _launches(piece, layout, device)
 
 
 def _as_ramp(values: Column) -> tuple[int, int] | None:
@@ -293,17 +296,17 @@ def _step(
     kernel: Kernel,
     grid: tuple[int, ...],
     batch: Batch,
-    sites: Sites,
+    layout: SlotLayout,
     banks: Array,
     sizes: dict[str, int],
     groups: tuple[Column, Column] = (0, 1),
 ) -> Step:
     """Views start where the batch does, so that its offsets are small."""
     arguments: dict[str, Argument] = {"count": batch.size, **sizes}
-    slots, whole_slot = batch.slots[sites.listed], batch.slots[1 - sites.listed]
+    slots, whole_slot = batch.slots[layout.listed], batch.slots[1 - layout.listed]
     first_slot, offsets = smallest(slots), []
-    arguments["origin"] = sites.addresses.window((whole_slot,), (1,))
-    arguments["addresses"] = sites.addresses.window(
+    arguments["origin"] = layout.addresses.window((whole_slot,), (1,))
+    arguments["addresses"] = layout.addresses.window(
         (first_slot,), (largest(slots) + 1 - first_slot,)
     )
     for side in (SOURCE, TARGET):
@@ -312,13 +315,13 @@ def _step(
         offsets.append(batch.offsets[side] - start)
         named = {f"bank{number}": bank for number, bank in enumerate(banks)}
         for name, bank in (
-            named if side == sites.listed else {"whole": sites.bank_of[whole_slot]}
+            named if side == layout.listed else {"whole": layout.bank_of[whole_slot]}
         ).items():
             arguments[name] = View(
-                sites.banks[int(bank)], start, (largest(high) - start,), (1,), _BYTE
+                layout.banks[int(bank)], start, (largest(high) - start,), (1,), _BYTE
             )
 
-    bank = np.searchsorted(banks, np.atleast_1d(sites.bank_of[slots]))
+    bank = np.searchsorted(banks, np.atleast_1d(layout.bank_of[slots]))
     quants = [np.array(word, np.uint32, ndmin=1).view(np.int32) for word in batch.quants or [0] * 4]
     axes = [BatchAxis(0, 0, 1) if every(axis.extent == 1) else axis for axis in batch.axes]
     tabled: list[Array] = []
@@ -329,6 +332,5 @@ def _step(
         if ramp is None:
             tabled.append(values)
     arguments["table"] = table_of(np.concatenate([*tabled, [0]]).astype(np.int32))
-    count = _total(math.prod(axis.extent for axis in batch.axes), batch)
-    itemsizes = batch.conversion.source.itemsize + batch.conversion.target.itemsize
-    return Step(kernel, grid, arguments, traffic=count * itemsizes)
+    count = batch.total(math.prod(axis.extent for axis in batch.axes))
+    return Step(kernel, grid, arguments, traffic=count * sum(batch.conversion.itemsizes))

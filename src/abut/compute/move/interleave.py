@@ -32,7 +32,7 @@ class Parts(NamedTuple):
         return self.edges[part + 1] - self.edges[part]
 
 
-class Bands:
+class Interleaver:
     """`lanes` is how many bytes the processor can shuffle at once. Addresses are plain numbers."""
 
     def __init__(self, mover: RowMover, parts: Parts, lanes: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from abut.compute.move.batch import Batch, BatchAxis, Column, Pair, entry, is_uniform, largest
-from abut.compute.move.choice import Choice, choose, woven_word
+from abut.compute.move.choice import WORD_SIZES, Choice, choose, woven_word
 from abut.compute.move.conversions import can_cast, conversion_of, quant_words
 from abut.compute.move.dense import move_dense, move_dense_columns, move_dense_woven, move_padded
 from abut.compute.move.table import MOST_PARTS
@@ -48,7 +48,7 @@ def lower_batch(
 
     A `large` batch is part of a job whose data does not fit in the caches.
     """
-    source_type, target_type = batch.conversion[:2]
+    source_type, target_type = batch.conversion.source, batch.conversion.target
     if not can_cast(source_type, target_type, target):
         raise UnsupportedError(f"the {target.kind} cannot cast {source_type} to {target_type}")
     return [_step(choice, views) for choice in choose(batch, target, large)]
@@ -73,9 +73,9 @@ def dense_step(
         kernel = move_padded(fill_size, vector_bytes, large)
     elif all(widths) and (word := woven_word(widths)):
         kernel = move_dense_woven(word, vector_bytes, tuple(width // word for width in widths))
-    elif len(set(widths)) == 1 and widths[0] in (1, 2, 4, 8) and widths[1:]:
-        side = min(1 << len(widths).bit_length() - 1, vector_bytes // widths[0])
-        kernel = move_dense_columns(widths[0], side, vector_bytes, large)
+    elif len(set(widths)) == 1 and widths[0] in WORD_SIZES and widths[1:]:
+        tile_width = min(1 << len(widths).bit_length() - 1, vector_bytes // widths[0])
+        kernel = move_dense_columns(widths[0], tile_width, vector_bytes, large)
     shares = min(most_bytes // (2 * _TASK_BYTES), target.threads)
     tasks = min(max(shares, most_bytes // _DENSE_TASK_BYTES, 1), MOST_PARTS)
     return Step(kernel, (tasks,), {"table": table}, traffic=2 * usual)
@@ -86,7 +86,7 @@ def _step(choice: Choice, views: dict[str, View]) -> Step:
     source_size, target_size = batch.conversion.itemsizes
     rows = math.prod(axis.extent for axis in batch.axes[1:])
     sizes = rows * batch.axes[0].extent * target_size
-    total = sizes * batch.size if is_uniform(sizes) else int(sizes.sum())
+    total = batch.total(sizes)
 
     rows_first = _interleaves(batch)
     is_narrow = rows_first and total < largest(rows) * batch.size * _NARROW_ROW_BYTES

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from abut.compute.move.convert import Conversion
 from abut.compute.move.lanes import pick
 from abut.compute.move.table import SOURCE, TARGET, MoveTable
+from abut.ir.view import ALIGNMENT
 from abut.lang import Builder, Cpu, Expr, Pointer, kernel, select
 
-LINE_BYTES = 64
+LINE_BYTES = ALIGNMENT  # a cache line
 # A long row repays a call, or the two lines at its ends that streaming has to read after all.
 LONG_ROW_BYTES = 2048
 _LEAST_PREFETCHED_BYTES = 16
@@ -64,7 +65,7 @@ class RowMover:
     def move(
         self, row: Sequence[Pointer], width: Expr, lanes: int, exact: bool, quants: Sequence[Expr]
     ) -> None:
-        k, host, itemsize = self.k, Cpu(self.k), self.conversion.target.itemsize
+        k, cpu, itemsize = self.k, Cpu(self.k), self.conversion.target.itemsize
         source, target = map(Pointer.reinterpret, row, self.conversion.types)
 
         def read(column: Expr | int) -> Expr:
@@ -76,7 +77,7 @@ class RowMover:
             return
         last = width - lanes
         if lanes == self._widest:
-            address = host.address(target)
+            address = cpu.address(target)
             aligned = lanes - (address & (lanes * itemsize - 1)) // itemsize
             is_long = (last * itemsize >= LONG_ROW_BYTES) & (address & (itemsize - 1)).equals(0)
             calls = self.conversion.is_copy and self.step == 1
@@ -89,10 +90,10 @@ class RowMover:
                     head, tail = aligned & (lanes - 1), last - ((last - aligned) & (lanes - 1))
                     target.store(head, read(head))
                     for column in k.range(head + lanes, tail, lanes):
-                        host.stream(target + column, read(column))
+                        cpu.stream(target + column, read(column))
                     target.store(tail, read(tail))
                 else:
-                    host.call("memcpy", address, host.address(source), last * itemsize)
+                    cpu.call("memcpy", address, cpu.address(source), last * itemsize)
         target.store(last, read(last))
 
     def move_any(self, row: Sequence[Pointer], width: Expr) -> None:

@@ -54,7 +54,7 @@ class MoveTable:
         return self._moves.at(move)[_AXES + axis * _AXIS_WORDS + side]
 
     def quants(self, move: Expr) -> list[Expr]:
-        if not (self._conversion.dequantizes or self._conversion.quantizes):
+        if not self._conversion.is_quantized:
             return []
         words = self._moves.at(move) + (_AXES + self._rank * _AXIS_WORDS)
         return [words[index].cast(U32).bitcast(F32) for index in range(4)]

@@ -10,6 +10,8 @@ from abut.compute.move.lanes import pick
 from abut.compute.move.table import SOURCE, TARGET, MoveTable
 from abut.lang import Builder, Expr, Pointer, kernel, minimum
 
+MOST_WOVEN_WORDS = 8  # in one row of all the strands together
+
 
 @kernel
 def move_woven(

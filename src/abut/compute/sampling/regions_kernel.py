@@ -14,7 +14,7 @@ from abut.lang import INDEX, Builder, Expr, Type, fma, kernel, maximum, minimum,
 _MOST_SAMPLES = 1 << 20  # along a side of a bin. Only a region far beyond any image has more
 
 
-class _Side(NamedTuple):
+class _Samples(NamedTuple):
     """The samples of one bin along one axis."""
 
     first: Expr  # the position of sample 0
@@ -24,23 +24,25 @@ class _Side(NamedTuple):
     stop: Expr  # up to here may be near enough to the image to count
 
 
-def _side(k: Builder, origin: Expr, size: Expr, bins: Expr, number: Expr, extent: Expr) -> _Side:
-    def whole(x: Expr, most: Expr | int) -> Expr:
+def _bin_samples(
+    k: Builder, origin: Expr, size: Expr, bins: Expr, number: Expr, extent: Expr
+) -> _Samples:
+    def to_index(x: Expr, most: Expr | int) -> Expr:
         """NaN fails the comparison, so only numbers that an index can hold are converted."""
         bound = most.cast(x.type) if isinstance(most, Expr) else float(most)
         return select(x > 0.0, minimum(x, bound), 0.0).cast(INDEX)
 
     length, samples = size / bins.cast(size.type), k.size("samples")
-    count = select(samples > 0, samples, whole(length.apply("ceil"), _MOST_SAMPLES))
+    count = select(samples > 0, samples, to_index(length.apply("ceil"), _MOST_SAMPLES))
     step = length / count.cast(size.type)
     first = origin + number.cast(size.type) * length + step * 0.5
     # The time must not grow with a region that lies mostly outside the image.
-    start = select(step > 0.0, whole((-2.0 - first) / step, count), 0)
-    stop = select(step > 0.0, whole((extent.cast(size.type) - first) / step + 2.0, count), count)
-    return _Side(first, step, count, start, stop)
+    start = select(step > 0.0, to_index((-2.0 - first) / step, count), 0)
+    stop = select(step > 0.0, to_index((extent.cast(size.type) - first) / step + 2.0, count), count)
+    return _Samples(first, step, count, start, stop)
 
 
-def _cells(side: _Side, sample: Expr, extent: Expr) -> tuple[Expr, list[tuple[Expr, Expr]]]:
+def _cells(side: _Samples, sample: Expr, extent: Expr) -> tuple[Expr, list[tuple[Expr, Expr]]]:
     """Whether a sample counts, and the two cells that it lies between, each with its weight."""
     position = side.first + sample.cast(side.step.type) * side.step
     is_near = (position >= -1.0) & (position <= extent.cast(position.type))
@@ -65,8 +67,8 @@ def pool_regions(
         indexer.start(1)
         image = indexer.offset(Strip(k, k.constant(0, INDEX), 1), [region])
         left, top, width, height = (regions.at(region, field)[0] for field in range(4))
-        down = _side(k, top, height, target.extent(1), y, source.extent(0))
-        across = _side(k, left, width, target.extent(2), x, source.extent(1))
+        down = _bin_samples(k, top, height, target.extent(1), y, source.extent(0))
+        across = _bin_samples(k, left, width, target.extent(2), x, source.extent(1))
         samples = down.samples.cast(type) * across.samples.cast(type)
         start = part * k.size("span")
         stop = minimum(start + k.size("span"), target.extent(3))

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from abut.compute.map.functions import evaluate
+from abut.compute.sampling.runs import pixel_runs
 from abut.compute.strips import ChainForm, Strip, strips
-from abut.lang import I32, INDEX, Builder, Expr, fma, kernel, minimum
+from abut.lang import I32, INDEX, Builder, Expr, fma, kernel
 
 
 @kernel
@@ -31,14 +32,12 @@ def resample(
         rest = 1.0 - share
         return lambda first, second: fma(second, share, first * rest)
 
-    for image, y, piece, part in k.tasks(4):
+    for image, y, run, channels in pixel_runs(k, target):
         rows, down = [source.at(image, row) for row in neighbours("y", y)], blender("y", y)
-        start, left = part * k.size("span"), piece * k.size("run")
-        stop = minimum(start + k.size("span"), target.extent(3))
-        for x in k.range(left, minimum(left + k.size("run"), target.extent(2))):
+        for x in k.range(*run):
             offsets = [column * source.stride(2) for column in neighbours("x", x)]
             across, lone = blender("x", x), Strip(k, k.constant(0, INDEX), 1)
-            for strip in strips(k, start, stop, lanes, is_ragged) if lanes > 1 else [lone]:
+            for strip in strips(k, *channels, lanes, is_ragged) if lanes > 1 else [lone]:
                 cells = [[strip.load(row + one) for one in offsets] for row in rows]
                 lines = (across(*(evaluate(before.formula, [x]) for x in row)) for row in cells)
                 strip.store(target.at(image, y, x), evaluate(after.formula, [down(*lines)]))

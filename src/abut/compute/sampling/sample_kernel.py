@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from abut.compute.sampling.runs import pixel_runs
 from abut.compute.strips import strips
 from abut.lang import F32, INDEX, Builder, Expr, fma, kernel, maximum, minimum, select
 
@@ -32,10 +33,8 @@ def sample(k: Builder, lanes: int, is_ragged: bool, is_linear: bool) -> None:
     """A task is `pixels` neighbours in a row of the target, and `span` of their channels."""
     source, target = k.reads("source"), k.writes("target")
     ys, xs, sides = k.reads("ys"), k.reads("xs"), 2 if is_linear else 1
-    for image, y, run, part in k.tasks(4):
-        start, first = part * k.size("span"), run * k.size("pixels")
-        stop = minimum(start + k.size("span"), target.extent(3))
-        for x in k.range(first, minimum(first + k.size("pixels"), target.extent(2))):
+    for image, y, run, channels in pixel_runs(k, target):
+        for x in k.range(*run):
             rows = _cells(ys.at(image, y, x)[0], source.extent(1))[:sides]
             columns = _cells(xs.at(image, y, x)[0], source.extent(2))[:sides]
             corners = [
@@ -47,7 +46,7 @@ def sample(k: Builder, lanes: int, is_ragged: bool, is_linear: bool) -> None:
                 for row in rows
                 for column in columns
             ]
-            for strip in strips(k, start, stop, lanes, is_ragged):
+            for strip in strips(k, *channels, lanes, is_ragged):
                 total = None
                 for address, is_inside, share in corners:
                     value = select(is_inside, strip.load(address), 0.0)

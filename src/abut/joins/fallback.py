@@ -10,23 +10,29 @@ from typing import Any
 import numpy as np
 
 from abut.interop import casts, result_pool
-from abut.interop.headers import Headers
 from abut.interop.host import (
+    are_plain_tensors,
     as_bare,
-    byte_strides,
     is_plain_tensor,
     is_tensor,
     is_torch_compiling,
     overrides_numpy,
 )
 from abut.interop.storage import as_result, borrowed
-from abut.ir import joining, originals
-from abut.ir.dtypes import DType, loaded_torch, numpy_dtype
+from abut.ir import originals
+from abut.ir.dtypes import loaded_torch, numpy_dtype
 from abut.ir.errors import Error, as_torchs
-from abut.ir.spec import FLOAT32, Array, Quant, Spec
-from abut.joins import recorded
-from abut.joins.quantized import Quantized, requantize
-from abut.joins.request import Join, Request, regions, resolve
+from abut.ir.spec import Array, Spec
+from abut.joins import torch_ops
+from abut.joins.quantized import requantize, with_quant
+from abut.joins.request import (
+    Request,
+    ResolvedJoin,
+    cast_types,
+    regions,
+    resolve_arrays,
+    spec_of,
+)
 
 _TORCH_CASTINGS = ("same_kind", "unsafe")  # the rules that its promotion always satisfies
 _OVERLAP_WORK = 1000  # steps to spend on showing that interleaved arrays share no element
@@ -34,21 +40,21 @@ _OVERLAP_WORK = 1000  # steps to spend on showing that interleaved arrays share 
 
 def join(request: Request, arrays: Sequence[Any], out: Any) -> Any:
     """`arrays` are all tensors, or none is."""
-    tensors = is_tensor(arrays[0])
-    if tensors:
+    is_torch = is_tensor(arrays[0])
+    if is_torch:
         if not request.is_copy or out is not None or request.casting not in _TORCH_CASTINGS:
             return _join_tensors(request, arrays, out)
-    elif not request.is_plain:
+    elif not request.is_numpy_call:
         return _join_arrays(request, bare_inputs(arrays), out)
     elif out is not None and not _suits_numpy(arrays, out):
         return _join_arrays(request, list(map(np.asarray, arrays)), out)
     try:
-        if tensors:
-            result = _call_torch(arrays, request.axis, request.kind == "stack", None)
+        if is_torch:
+            result = _call_torch(arrays, request.axis, request.stacks, None)
         else:
             result = _call_numpy(request, arrays, out)
     except (ValueError, TypeError, IndexError, RuntimeError):
-        _find_fault(request, arrays, out)
+        _raise_if_invalid(request, arrays, out)
         raise
     return _in_order(result, request, arrays) if out is None else result
 
@@ -68,44 +74,24 @@ def call_torch(tensors: Any, axis: Any, stacks: bool, out: Any) -> Any:
         return _call_torch(tensors, axis, stacks, out)
     except (ValueError, IndexError, RuntimeError):
         try:
-            _find_fault(Request("stack" if stacks else "concatenate", axis), tensors, None)
+            _raise_if_invalid(Request("stack" if stacks else "concatenate", axis), tensors, None)
         except Error as error:
             raise as_torchs(error) from None
         raise
 
 
-def make_room(request: Request, tensors: Sequence[Any], out: Any) -> bool:
+def resize_empty_out(request: Request, tensors: Sequence[Any], out: Any) -> bool:
     """Resizes an `out` that is an empty tensor, as PyTorch does, if the join is valid."""
     if not is_tensor(out) or out.numel():
         return False
-    shape = resolve_arrays(
-        request._replace(dtype=None, casting="unsafe"), tensors, None
-    ).output.shape
+    any_type = request._replace(dtype=None, casting="unsafe")
+    shape = resolve_arrays(any_type, tensors, None).output.shape
     if out.shape == shape:
         return False
-    join = _resolve(request, tensors, Spec(shape, numpy_dtype(out.dtype)))
+    join = resolve_arrays(request, tensors, Spec(shape, numpy_dtype(out.dtype)))
     out.resize_(math.prod(shape))
     out.as_strided_(shape, [stride // out.itemsize for stride in join.strides])
     return True
-
-
-def has_odd_strides(request: Request, join: Join) -> bool:
-    """Whether PyTorch has its own way with the strides of a result's empty or unit axes."""
-    shape, is_view = join.output.shape, request.kind == "stack" and join.order is not None
-    return request.is_copy and request.order is None and (0 in shape or (is_view and 1 in shape))
-
-
-def resolve_arrays(request: Request, arrays: Sequence[Any], out: Any) -> Join:
-    return _resolve(request, arrays, spec_of(out))
-
-
-def _resolve(request: Request, arrays: Sequence[Any], out: Spec | None) -> Join:
-    tensors = is_tensor(arrays[0])
-    arrays = arrays if tensors else list(map(_described, arrays))
-    shapes = joining.shape_table([array.shape for array in arrays])
-    strides = joining.shape_table([byte_strides(array) for array in arrays])
-    headers = Headers.of(shapes, strides, [array.dtype for array in arrays])
-    return resolve(request, headers, out, tensors)
 
 
 def bare_inputs(arrays: Sequence[Any]) -> list[Array]:
@@ -116,48 +102,28 @@ def bare_inputs(arrays: Sequence[Any]) -> list[Array]:
     ]
 
 
-def _described(array: Any) -> Array:
-    """An array with its shape and type. Converting a lazy one would compute it, or read a file."""
-    if isinstance(array, np.ndarray):
-        return array
-    if isinstance(getattr(array, "dtype", None), np.dtype) and hasattr(array, "shape"):
-        return np.broadcast_to(np.empty((), array.dtype), array.shape)
-    return np.asarray(array)
-
-
-def _find_fault(request: Request, arrays: Sequence[Any], out: Any) -> None:
+def _raise_if_invalid(request: Request, arrays: Sequence[Any], out: Any) -> None:
     """The rules name the input at fault. If they find none, the library's error has to do."""
     try:
-        resolve_arrays(request, arrays, out)
+        resolve_arrays(request, arrays, spec_of(out))
     except Error as error:
         raise error from None
     except (TypeError, ValueError):  # such as a lazy array whose extents are not known yet
         return
 
 
-def spec_of(array: Any) -> Spec | None:
-    return None if array is None else Spec(array.shape, numpy_dtype(array.dtype))
-
-
-def fill_gaps(join: Join, whole: Array) -> None:
+def fill_gaps(join: ResolvedJoin, whole: Array) -> None:
     for origin, shape in join.layout.gaps():
         index: Any = tuple(map(slice, origin, map(operator.add, origin, shape)))
         whole[index] = join.fill
 
 
-def cast_types(join: Join, request: Request) -> list[DType]:
-    """Those that are cast as NumPy casts them. Quantizing has a rule for every value."""
-    if join.output.quant is not None:
-        return []
-    return [*join.headers.dtypes, FLOAT32] if request.quants else join.headers.dtypes
-
-
-def rehearse(join: Join, request: Request, arrays: Sequence[Array]) -> None:
+def check_cast_values(join: ResolvedJoin, request: Request, arrays: Sequence[Array]) -> None:
     """Raises whatever NumPy would over the values that the join casts, and writes nothing."""
     dtype = join.output.dtype
     if not any(casts.may_fail(source, dtype) for source in cast_types(join, request)):
         return
-    for array, quant in zip(arrays, request.quants or [None] * len(arrays), strict=True):
+    for array, quant in zip(arrays, request.input_quants(len(arrays)), strict=True):
         for piece in casts.pieces(array):
             requantize(piece, quant, None, dtype).astype(dtype)
 
@@ -175,7 +141,7 @@ def _overlaps(array: Array, whole: Array) -> bool:
 
 
 def _call_numpy(request: Request, arrays: Sequence[Any], out: Any) -> Any:
-    function: Any = originals.stack if request.kind == "stack" else originals.concatenate
+    function: Any = originals.stack if request.stacks else originals.concatenate
     # Other libraries' arrays take few of the keywords, so only those that matter are passed.
     options: dict[str, Any] = {} if out is None else {"out": out}
     if request.dtype is not None or request.casting != "same_kind":
@@ -191,9 +157,7 @@ def _call_torch(tensors: Any, axis: Any, stacks: bool, out: Any) -> Any:
 def _in_order(result: Any, request: Request, arrays: Sequence[Any]) -> Any:
     """The libraries have their own rules for the order in memory, which agree with ours for C."""
     if is_tensor(result):
-        if result.layout is not loaded_torch().strided:
-            return result
-        if request.order is None:
+        if result.layout is not loaded_torch().strided or request.order is None:
             return result
         if request.order == "C" or all(tensor.is_contiguous() for tensor in arrays):
             return result.contiguous()
@@ -201,7 +165,7 @@ def _in_order(result: Any, request: Request, arrays: Sequence[Any]) -> Any:
             return result
     elif type(result) is not np.ndarray or result.flags.c_contiguous:
         return result
-    join, values = resolve_arrays(request, arrays, None), result
+    join = resolve_arrays(request, arrays, None)
     values = borrowed(result) if is_tensor(result) else result
     if (values if join.order is None else values.transpose(join.order)).flags.c_contiguous:
         return result
@@ -212,32 +176,34 @@ def _in_order(result: Any, request: Request, arrays: Sequence[Any]) -> Any:
 
 def _join_tensors(request: Request, tensors: Sequence[Any], out: Any) -> Any:
     """By PyTorch if it has to see the join, and otherwise by NumPy."""
-    join, operands = resolve_arrays(request, tensors, out), [*tensors, *[out] * (out is not None)]
+    join = resolve_arrays(request, tensors, spec_of(out))
     quant = join.output.quant
-    if quant is None and not all(map(is_plain_tensor, operands)):
-        result = recorded.join(request, join, tensors)
+    if quant is None and not are_plain_tensors(tensors, out):
+        result = torch_ops.join(request, join, tensors)
         return _in_order(result, request, tensors) if out is None else out.copy_(result)
     whole = _allocate(join) if out is None else borrowed(out)
-    arrays = list(map(borrowed, tensors))
+    arrays: Sequence[Array] = list(map(borrowed, tensors))
+    if out is not None:
+        arrays = _without_overlap(request, join, arrays, whole)
     with np.errstate(all="ignore"):  # as in PyTorch's own casts
-        _assign(
-            request, join, arrays if out is None else _apart(request, join, arrays, whole), whole
-        )
+        _assign(request, join, arrays, whole)
     result = as_result(whole) if out is None else out
-    return result if quant is None else Quantized(result, quant)
+    return with_quant(result, quant)
 
 
 def _join_arrays(request: Request, arrays: Sequence[Array], out: Any) -> Any:
-    join = resolve_arrays(request, arrays, out)
+    join = resolve_arrays(request, arrays, spec_of(out))
     if out is None:
         _assign(request, join, arrays, out := _allocate(join))
     else:
-        rehearse(join, request, arrays)
-        _assign(request, join, _apart(request, join, arrays, out), out)
-    return out if join.output.quant is None else Quantized(out, join.output.quant)
+        check_cast_values(join, request, arrays)
+        _assign(request, join, _without_overlap(request, join, arrays, out), out)
+    return with_quant(out, join.output.quant)
 
 
-def _apart(request: Request, join: Join, arrays: Sequence[Array], out: Array) -> Sequence[Array]:
+def _without_overlap(
+    request: Request, join: ResolvedJoin, arrays: Sequence[Array], out: Array
+) -> Sequence[Array]:
     """With a copy of each input that overlaps `out`, unless it lies in its own place already."""
     whole = np.asarray(out)
     return [
@@ -255,10 +221,10 @@ def _coincide(one: Array, other: Array) -> bool:
     )
 
 
-def _assign(request: Request, join: Join, arrays: Sequence[Array], whole: Array) -> None:
+def _assign(request: Request, join: ResolvedJoin, arrays: Sequence[Array], whole: Array) -> None:
     """Input by input, and with no large temporary."""
     dtype, target = join.output.dtype, join.output.quant
-    sources: Sequence[Quant | None] = request.quants or [None] * len(arrays)
+    sources = request.input_quants(len(arrays))
     fill_gaps(join, whole)
     for index, array, source in zip(regions(join, request), arrays, sources, strict=True):
         if source is None and target is None:
@@ -268,6 +234,6 @@ def _assign(request: Request, join: Join, arrays: Sequence[Array], whole: Array)
             place[...] = requantize(piece, source, target, dtype)
 
 
-def _allocate(join: Join) -> Array:
+def _allocate(join: ResolvedJoin) -> Array:
     output = join.output
     return result_pool.allocate(output.shape, output.dtype, join.strides, output.nbytes)

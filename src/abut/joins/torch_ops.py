@@ -12,20 +12,22 @@ from typing import Any
 from abut.ir import originals
 from abut.ir.dtypes import loaded_torch, torch_dtype
 from abut.ir.spec import Quant, Shape, round_up
-from abut.joins.request import Join, Request, regions
+from abut.joins.request import Request, ResolvedJoin, regions
 
 
-def join(request: Request, join: Join, tensors: Sequence[Any]) -> Any:
+def join(request: Request, join: ResolvedJoin, tensors: Sequence[Any]) -> Any:
     """The output is not quantized."""
-    dtype, quants = torch_dtype(join.output.dtype), request.quants or [None] * len(tensors)
+    dtype, quants = torch_dtype(join.output.dtype), request.input_quants(len(tensors))
     parts = [_real(one, quant).to(dtype) for one, quant in zip(tensors, quants, strict=True)]
     fill = 0 if join.fill is None else join.fill.item()
     if request.kind == "assemble":
         return _scattered(request, join, parts, fill)
-    return along(parts, request.axis, request.kind == "stack", request.pad, fill, request.multiples)
+    return join_along_axis(
+        parts, request.axis, request.stacks, request.pad, fill, request.multiples
+    )
 
 
-def along(
+def join_along_axis(
     parts: Sequence[Any], axis: int, stacks: bool, pad: str | None, fill: Any, multiples: Shape = ()
 ) -> Any:
     """It does without NumPy, so that `torch.compile` can trace it."""
@@ -55,7 +57,7 @@ def _padded(part: Any, shape: list[int], own_axis: int | None, pad: str, fill: A
     return loaded_torch().constant_pad_nd(part, margins, fill)
 
 
-def _scattered(request: Request, join: Join, parts: Sequence[Any], fill: Any) -> Any:
+def _scattered(request: Request, join: ResolvedJoin, parts: Sequence[Any], fill: Any) -> Any:
     torch, shape = loaded_torch(), join.output.shape
     values, size = originals.of_torch().cat([part.reshape(-1) for part in parts]), math.prod(shape)
     places = torch.arange(size, device=values.device).reshape(shape)

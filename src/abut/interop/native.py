@@ -61,13 +61,13 @@ def load_guest(array_type: type) -> Any:
 
 
 def _load(routine: Kernel, array_type: type, device: str) -> Callable[..., Any] | None:
-    particulars = () if array_type is np.ndarray else _torch_particulars(device)
-    if not (_has_usual_objects() and all(particulars)):
+    torch_context = () if array_type is np.ndarray else _torch_context(device)
+    if not (_has_usual_objects() and all(torch_context)):
         return None
     from abut.backends.cpu.builtin import builtin
 
     basics = (id(None), id(True), id(array_type), tuple.__basicsize__, id(_EMPTY))
-    return builtin(routine, reader.ReadContext(*basics, *particulars))
+    return builtin(routine, reader.ReadContext(*basics, *torch_context))
 
 
 def _words(address: int, first: int, count: int) -> list[int]:
@@ -92,7 +92,7 @@ def _has_usual_objects() -> bool:
     )
 
 
-def _torch_particulars(device: str) -> tuple[int, ...]:
+def _torch_context(device: str) -> tuple[int, ...]:
     """The rest of a `Context`. None of it is public, and a zero stands for what is missing."""
     try:
         return (*_dispatch_keys(device), *map(_torch_function, _TORCH_FUNCTIONS))
