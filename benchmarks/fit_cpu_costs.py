@@ -102,7 +102,7 @@ def choices(layer, device):
 def predicted(layer, choice, device):
     work = convolution(layer)
     if not isinstance(choice, Sharing):
-        own = winograd._cycles(work, choice, device) / device.threads
+        own = winograd.method_cycles(work, choice, device) / device.threads
     elif choice.panels.chunk:
         own = sparse_cycles(costs.DENSITY, device, choice) * layer.channels
     else:

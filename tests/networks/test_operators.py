@@ -146,7 +146,8 @@ def test_float16_model(device):
         {"w": weights(3, 4, 1, 1).astype(np.float16)},
     )
     model = model_of(nodes, inputs, "y", constants)
-    assert "float32" in " ".join(check(model, inputs, device, tolerance=1e-3).notes)
+    (product,) = check(model, inputs, device, tolerance=1e-3).products
+    assert product.operands == "float32"  # a sum of four terms is not worth rounding
 
 
 def test_shape_arithmetic_is_folded_for_each_shape(device):

@@ -229,9 +229,10 @@ def _check_casts(headers: Headers, dtype: DType, casting: Casting, is_torch: boo
         if not allowed and is_torch and casting == "same_kind":
             allowed = loaded_torch().can_cast(torch_dtype(source), torch_dtype(dtype))
         if not allowed:
+            index = (headers.dtype_indices == number).argmax()
             raise DTypeError(
-                f"input {(headers.dtype_indices == number).argmax()} has type {source}, which the rule "
-                f"{casting!r} does not cast to {dtype}"
+                f"input {index} has type {source}, which the rule {casting!r} does not cast to "
+                f"{dtype}"
             )
 
 

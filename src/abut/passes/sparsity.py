@@ -35,8 +35,8 @@ def mark_sparse(program: Block[Operation]) -> None:
 
 
 def _is_zero(view: View) -> bool:
-    is_single = view.is_constant and view.buffer.nbytes == view.dtype.itemsize
-    return is_single and not view.buffer.constant.any()
+    values = view.buffer.constant if view.is_constant else None
+    return values is not None and values.nbytes == view.dtype.itemsize and not values.any()
 
 
 @functools.lru_cache(1024)

@@ -40,6 +40,16 @@ FEW_TILES = 8  # of an open number of rows, which stay in one block
 WIDENING_ROWS = 32  # from which a task widens 16-bit weights once, instead of in each tile
 SCRATCH_SHARE = 0.5  # of a core's cache, that a block's transformed inputs can count on
 CHUNK_SHARE = 0.75  # of the first cache, for the weights that sparse tiles read
+ROUNDING_ROWS = 128  # beyond which weights in 16 bits save less than it costs to widen them
+
+# Dot products of bytes and of bfloat16. These are estimates from profiles, and are not fitted.
+DOT_GAIN = 2.0  # of AVX-512's bfloat16 dot product over direct convolution in float32
+AMX_CYCLES = 1 / 16  # for one vector of sums and one word of terms
+DOT_FETCH_CYCLES_PER_BYTE = 0.06  # of weights
+DOT_TASK_CYCLES = 150
+DOT_EPILOGUE_CYCLES = 3  # for each vector
+STAGING_CYCLES = 0.05  # to copy a byte into a patch
+PROLOGUE_CYCLES = 0.02  # more, for each term of a prologue
 
 # Pools.
 PASS_TAPS = 16  # take as long as another pass over a map

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from abut.compute.context import Context
+from abut.compute.costs import cpu as costs
 from abut.compute.dot.instruction import Dot
 from abut.compute.halves import is_layer, multiplies_halves
-from abut.compute.winograd.lowering import _cycles, choose_method
+from abut.compute.winograd.lowering import choose_method, method_cycles
 from abut.ir.operations import Convolution
 from abut.ir.spec import round_up
 from abut.lang import FRAGMENT_WORDS
-
-_DOT_GAIN, _AMX_GAIN = 2.0, 6.0  # over direct convolution in float32
 
 
 def choose_dot(context: Context, work: Convolution) -> Dot | None:
@@ -24,7 +23,7 @@ def choose_dot(context: Context, work: Convolution) -> Dot | None:
     if channels == 1:
         return None
     if context.may_smear and (method := choose_method(context, work)):
-        gain = _DOT_GAIN * channels / round_up(channels, 2)
-        if _cycles(work, method, device) * gain < _cycles(work, None, device):
+        gain = costs.DOT_GAIN * channels / round_up(channels, 2)
+        if method_cycles(work, method, device) * gain < method_cycles(work, None, device):
             return None
     return instruction

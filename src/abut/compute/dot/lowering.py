@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from abut.compute.context import Context, access, chain_form, traffic, zeros
+from abut.compute.costs import cpu as costs
 from abut.compute.dot.instruction import Dot
 from abut.compute.dot.kernel import OVERHANG, Loop, convolve_words
 from abut.compute.dot.patch import SLACK, StagedForm
@@ -29,7 +30,6 @@ _Product = TypeVar("_Product", bound=Convolution)
 
 _FEW_CHANNELS, _FEW_ROWS = 4, 4
 _SHORT_RUN = 24  # vectors of weights, that are unrolled
-_COPY_CYCLES, _TERM_CYCLES = 0.05, 0.02  # to stage a byte, and for each term of a prologue
 
 
 def lower_in_words(context: Context, work: Convolution, instruction: Dot) -> None:
@@ -80,7 +80,7 @@ def lower_in_words(context: Context, work: Convolution, instruction: Dot) -> Non
     weights = context.pack(work.weights, layout, lambda x: packed(x, panels, in_words))
 
     pixel_bytes, halo = down.stride * across.stride * pitch * size, (down.reach - 1) // down.stride
-    cycles = _COPY_CYCLES + _TERM_CYCLES * len(before.formula.terms)
+    cycles = costs.STAGING_CYCLES + costs.PROLOGUE_CYCLES * len(before.formula.terms)
     layer = Layer._make([*target.shape, runs * words, pixel_bytes, halo, cycles])
     lines, columns = choose_block(layer, panels, instruction, device)
     patch_columns = columns + (across.reach - 1) // across.stride

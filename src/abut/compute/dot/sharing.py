@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from abut.compute.costs import cpu as costs
 from abut.compute.dot.instruction import Dot
 from abut.compute.product.tile import MOST_ROWS, Panels
 from abut.ir.sizes import derived, typical
@@ -17,10 +18,6 @@ from abut.lang import FRAGMENT_ROWS, I32
 _MOST_ROWS = 8  # of a register tile. Each takes an address register
 _SUMS_BYTES = 24 << 10  # of a block whose weights stay in cache, so that its sums stay in the first
 _FEW_LINES = 4  # over which a block spreads the rows that it shares with its neighbours
-# The cost model, in cycles of one core.
-_FETCH_CYCLES_PER_BYTE = 0.06
-_TASK_CYCLES = 150
-_EPILOGUE_CYCLES = 3  # for each vector
 
 
 class Layer(NamedTuple):
@@ -84,7 +81,7 @@ def _limits(layer: Layer, panels: Panels, instruction: Dot, device: Target) -> t
     is_cached = layer.groups * count * panel_bytes < device.core_cache // 2
     most = max(device.core_cache // 3 // (layer.pixel_bytes + 4 * panels.width), 2 * FRAGMENT_ROWS)
     most = min(most, _SUMS_BYTES // 4 // panels.width) if is_cached else most
-    pace = 1 / 16 if instruction.has_fragments else 1 / 2
+    pace = costs.AMX_CYCLES if instruction.has_fragments else 1 / costs.PRODUCTS_PER_CYCLE
 
     def cycles(ways: int) -> float:
         lines, columns = (_side(n, *layer[1:3], layer.halo, most, unit, ways) for n in (0, 1))
@@ -93,9 +90,10 @@ def _limits(layer: Layer, panels: Panels, instruction: Dot, device: Target) -> t
         vectors = round_up(lines * columns, unit) * panels.vectors
         fetched = min(tasks, layer.groups * count) if is_cached else tasks
         staged = ceil_divide(tasks, count) * (lines + layer.halo) * columns * layer.pixel_bytes
+        each = vectors * (layer.words * pace + costs.DOT_EPILOGUE_CYCLES) + costs.DOT_TASK_CYCLES
         return (
-            tasks * (vectors * (layer.words * pace + _EPILOGUE_CYCLES) + _TASK_CYCLES)
-            + fetched * panel_bytes * _FETCH_CYCLES_PER_BYTE
+            tasks * each
+            + fetched * panel_bytes * costs.DOT_FETCH_CYCLES_PER_BYTE
             + staged * layer.staging_cycles
         )
 

@@ -97,10 +97,14 @@ def _share(context: Context, work: Convolution) -> Sharing:
     dense = [panels for panels in held if not panels.chunk]
     if sparse and can_skip(device, work):
         return share_sparse(device, work, sparse)
-    stored = dense[0].stored if dense else type_of(narrowest(weights, device, context.precision))
-    # A sparse tile would widen a weight for every product.
-    if not dense and stored == F32 and sparse_speed(device, work) > 1 and is_finite(weights):
+    # A sparse tile would widen a weight for every product, so those that narrow stay dense.
+    is_sparse = not dense and sparse_speed(device, work) > 1
+    if is_sparse and narrowest(weights, device) == FLOAT32 and is_finite(weights):
         return share_sparse(device, work, ())
+    # Only a layer with few rows waits for its weights, and so gains by having them rounded.
+    is_short = mean(math.prod(work.target.shape[:3])) <= costs.ROUNDING_ROWS
+    precision = context.precision if is_short else FLOAT32
+    stored = dense[0].stored if dense else type_of(narrowest(weights, device, precision))
     narrow = replace(device, vector_bytes=device.vector_bytes * 4 // weights.dtype.itemsize)
     panels, block, grid = share(dense_product(device, work), narrow, dense)
     return Sharing(panels._replace(type=type_of(weights.dtype), stored=stored), block, grid)
@@ -130,7 +134,7 @@ def dense_product(device: Target, work: Convolution) -> Product:
 
 
 def _padding_bytes(work: Convolution) -> int:
-    """How far the groups and channels of one pixel reach, which a padding pixel's must too."""
+    """The zeros that stand for a pixel in the padding span as many bytes as a real pixel."""
     if is_pointwise(work):
         return 0
     shape, strides = work.source.shape, work.source.strides

@@ -42,7 +42,9 @@ def choose_method(context: Context, work: Convolution) -> Method | None:
     speed = sparse_speed(context.device, work)
     return min(
         [None, *methods],
-        key=lambda one: _cycles(work, one, context.device, speed) + _rent(work, one, held),
+        key=lambda one: (
+            method_cycles(work, one, context.device, speed) + _memory_cost(work, one, held)
+        ),
     )
 
 
@@ -51,7 +53,7 @@ def _form(method: Method | None) -> Hashable:
     return "taps" if method and method.transforms_weights else method
 
 
-def _rent(work: Convolution, method: Method | None, held: Collection[Hashable]) -> float:
+def _memory_cost(work: Convolution, method: Method | None, held: Collection[Hashable]) -> float:
     """What one group's weights cost in the method's form, in cycles, beside the forms `held`."""
     if _form(method) in held:
         return 0
@@ -63,7 +65,9 @@ def _rent(work: Convolution, method: Method | None, held: Collection[Hashable]) 
     return (nbytes - plain) * costs.GROWTH_PRICE if nbytes - plain >= costs.LARGE_GROWTH else 0
 
 
-def _cycles(work: Convolution, method: Method | None, device: Target, speed: float = 1) -> float:
+def method_cycles(
+    work: Convolution, method: Method | None, device: Target, speed: float = 1
+) -> float:
     """For one group, summed over the threads. Skipping zeros gives direct convolution `speed`."""
     groups, height, width, channels, outputs = work.weights.shape
     inputs, results = ceil_divide(channels, device.lanes), ceil_divide(outputs, device.lanes)
