@@ -1,6 +1,6 @@
 """What work costs on a GPU, in cycles of one multiprocessor.
 
-`benchmarks/fit_gpu_costs.py` fits these on an H100. Each class also counts a kernel's work.
+`benchmarks/fit_gpu_costs.py` fitted these on an H200. Each class also counts a kernel's work.
 """
 
 from __future__ import annotations

@@ -80,7 +80,7 @@ def best_cut(product: Product, device: Target) -> tuple[float, Sharing]:
 
 
 def _typical(product: Product) -> Product:
-    return Product(*map(typical, product[:4]), *product[4:])  # type: ignore[arg-type]
+    return Product._make([*map(typical, product[:4]), *product[4:]])
 
 
 def _block(rows: int, most: int, fewest: int, tallest: int, lowest: int, ways: int) -> int:
