@@ -18,22 +18,19 @@ PAGE = """\
 
 <!-- Written by tools/operators_page.py. Change that, not this. -->
 
-A node is folded at load if its inputs are constants, or for each input shape if they follow from
-shapes. Any other runs as this page says. A model's own functions are written out, and so are
-standard operators that ONNX defines by a function, such as CenterCropPad and SequenceMap. Every
-other operator is an `UnsupportedError` that names it.
+abut runs the operators on this page, a model's own functions, and standard operators that ONNX
+defines by a function, such as CenterCropPad. Any other is an `UnsupportedError` that names it.
 
 Every opset loads, from 1 on. Only the first opset's Tile, and its Split with sizes as an input, are
 refused.
 
 ## Types
 
-Kernels compute with booleans, integers and floats of every width. float16 and bfloat16 are moved as
-they are but computed in float32, which `explain` says. Complex and narrow types can be moved and
-gathered. Strings can also be compared, on the host.
+Kernels compute with booleans, integers and floats of every width. For float16 and bfloat16, see
+[16-bit precision](precision.md). Complex and narrow types can be moved and gathered. Strings can
+also be compared, on the host.
 
 Integer division rounds towards zero, and a divisor of 0 gives 0. Integers wrap when they overflow.
-A node [runs on the CPU](devices.md#choosing-a-device) if a GPU lacks its type.
 
 ## Data movement
 
@@ -44,7 +41,7 @@ and a bad one is a `ShapeError`.
 
 ## Elementwise
 
-With broadcasting. Neighbours fuse into one pass, or into the kernel beside them.
+These broadcast. Neighbours fuse into one pass, or into the kernel beside them.
 
 {elementwise}
 
@@ -52,14 +49,12 @@ With broadcasting. Neighbours fuse into one pass, or into the kernel beside them
 
 {kernels}
 
-[If, Loop and Scan](models.md#control-flow) run their bodies through abut. LSTM, GRU and RNN are
-compiled loops.
+[If, Loop and Scan](models.md#control-flow) run their bodies through abut.
 
 ## In NumPy
 
-Between compiled stretches, on the host. Their results may have shapes that depend on data. A
-sequence that SequenceConstruct or SplitToSequence makes is taken apart at load where that can be,
-so that its ConcatFromSequence is a join like any other.
+These run on the host, and are mostly slower than in ONNX Runtime. Where it can, abut removes a
+sequence at load, so that its ConcatFromSequence is a join like any other.
 
 {numpy}
 
@@ -75,8 +70,8 @@ These become other operators at load. An option that a rewrite lacks is an `Unsu
 
 ## Through `onnx.reference`
 
-These are slow, and a [warning](models.md#fallbacks) names them. The reference is wrong in some of
-their corners, which are refused, at load or when the data shows them.
+These can be very slow, and an `abut.FallbackWarning` names them at load. Cases that the reference
+gets wrong are refused, at load or when the data shows them.
 
 | Operator | Served |
 |---|---|
