@@ -13,7 +13,10 @@ PAGES = {
 }
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 CODE = re.compile(r"```.*?```|`.*?`", re.DOTALL)
-LOCAL_LINK = re.compile(r"\]\(([^):#]+)[)#]")
+BLOCK = re.compile(r"```.*?```", re.DOTALL)
+HEADING = re.compile(r"^#+ (.*)$", re.MULTILINE)
+LOCAL_LINK = re.compile(r"\]\(([^):#]*)(?:#([^)]+))?\)")
+SOURCE_PATH = re.compile(r"`([\w/]+(?:\.py|/))`")
 
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if EXAMPLE.search(text)])
@@ -26,10 +29,25 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(source, ROOT / page, "exec"), namespace)
 
 
+def anchors(path):
+    headings = HEADING.findall(BLOCK.sub("", path.read_text(encoding="utf-8")))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    targets = LOCAL_LINK.findall(CODE.sub("", PAGES[page]))
-    assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
+    broken = []
+    for target, anchor in LOCAL_LINK.findall(CODE.sub("", PAGES[page])):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        if not path.exists() or (anchor and anchor not in anchors(path)):
+            broken.append((target, anchor))
+    assert broken == []
+
+
+def test_the_architecture_names_files_that_exist():
+    paths = SOURCE_PATH.findall(PAGES["docs/architecture.md"])
+    missing = [path for path in paths if not any((ROOT / "src").rglob(path.removeprefix("src/")))]
+    assert missing == []
 
 
 def test_the_page_of_operators_is_current():
