@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from abut.model.model import FallbackWarning, Model, load
     from abut.model.stream import Stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",
