@@ -93,7 +93,7 @@ def choices(layer, device):
     """Cuts of direct convolution, or else methods. None is the usual direct convolution."""
     work = convolution(layer)
     if layer.window > 1:
-        return [None, *winograd.possible_methods(work)]
+        return [None, *winograd.possible_variants(work)]
     sparse = sparse_cuts(layer.side**2, layer.channels, layer.outputs, device)
     dense = dense_cuts(dense_product(device, work), device)
     return [*dense.values(), *(sparse.values() if can_skip(device, work) else ())]
@@ -102,7 +102,7 @@ def choices(layer, device):
 def predicted(layer, choice, device):
     work = convolution(layer)
     if not isinstance(choice, Sharing):
-        own = winograd.method_cycles(work, choice, device) / device.threads
+        own = winograd.variant_cycles(work, choice, device) / device.threads
     elif choice.panels.chunk:
         own = sparse_cycles(costs.DENSITY, device, choice) * layer.channels
     else:
@@ -121,7 +121,7 @@ def timed(layers, backend, random):
         for choice in choices(layer, backend.target):
             context.steps = cases[layer, choice] = []
             lower_map_reduce(context, MapReduce(source=View.over(values), target=work.source))
-            if isinstance(choice, winograd.Method):
+            if isinstance(choice, winograd.Variant):
                 winograd.lower_winograd(context, work, choice)
             else:
                 lower_direct(context, work, choice)

@@ -7,6 +7,7 @@ With `--float16` all engines use 16 bits. `--batch N` sets the batch, and `--eng
 """
 
 import argparse
+import copy
 import functools
 import multiprocessing
 import statistics
@@ -78,6 +79,11 @@ def abut_on_cuda(path, x, precision):
     yield model(tensor).cpu().numpy(), lambda: (model(tensor), torch.cuda.synchronize())
 
 
+def tuned(network, tensor):
+    """In its first run on a shape, cuDNN times its algorithms and keeps the fastest."""
+    network(tensor)
+
+
 def pytorch(is_compiled, path, x, precision):
     """In a CUDA graph, with norms folded into convolutions, and with TF32 or in float16."""
     import export
@@ -88,28 +94,29 @@ def pytorch(is_compiled, path, x, precision):
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
     torch._inductor.config.freezing = True
-    network, dtype = (
-        export.calibrated(path.name.partition(".")[0], x.shape[-1]),
-        getattr(torch, precision),
-    )
-    network = network.fuse(verbose=False) if hasattr(network, "fuse") else fuse(network)
-    for layout in [torch.contiguous_format, torch.channels_last][is_compiled:]:
+    plain = export.calibrated(path.name.partition(".")[0], x.shape[-1])
+    folded = plain.fuse(verbose=False) if hasattr(plain, "fuse") else fuse(plain)
+    dtype = getattr(torch, precision)
+    # In float16 cuDNN works with channels last, and would convert any other order in each layer.
+    for layout in [torch.contiguous_format, torch.channels_last][precision == "float16" :]:
         tensor = torch.tensor(x).to("cuda", dtype).contiguous(memory_format=layout)
-        network, graph = network.to("cuda", dtype, memory_format=layout), torch.cuda.CUDAGraph()
+        network = copy.deepcopy(folded).to("cuda", dtype, memory_format=layout)
+        graph = torch.cuda.CUDAGraph()
         if hasattr(network, "fuse"):
             network.model[-1].shape = None  # or YOLO would keep its anchors on the CPU
         torch.compiler.reset()
         with torch.no_grad():
-            network(tensor)
+            tuned(network, tensor)
             call = torch.compile(network, dynamic=False) if is_compiled else network
             for _ in range(3):
                 call(tensor)
             with torch.cuda.graph(graph):
                 result = call(tensor)
         graph.replay()
+        kept = (graph, tensor, call)  # a graph does not own the tensors that it reads
         yield (
             result.float().cpu().numpy(),
-            lambda graph=graph: (graph.replay(), torch.cuda.synchronize()),
+            lambda kept=kept: (kept[0].replay(), torch.cuda.synchronize()),
         )
 
 

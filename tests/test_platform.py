@@ -21,7 +21,7 @@ from abut.joins.policy import Policy, policy
 
 @pytest.fixture
 def kernels():
-    with policy.replaced_by(Policy(tiny=-1, at_once=0, waking=0, planning=0, compiling=0)):
+    with policy.replaced_by(Policy(tiny=-1, at_once=0, loading=0, planning=0, compiling=0)):
         yield policy
 
 

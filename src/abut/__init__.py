@@ -1,4 +1,4 @@
-"""Fast tensor joins, and ONNX vision networks whose joins copy nothing."""
+"""Fast tensor joins, and ONNX networks whose joins copy nothing."""
 
 from typing import TYPE_CHECKING, Any
 

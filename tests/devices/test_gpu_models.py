@@ -70,7 +70,8 @@ def test_a_run_is_one_submission_and_weights_go_up_once(proto, gpu, queued):
     model(X)
     queued.clear()
     model(X[:1])
-    assert queued == [["convolve", "map_reduce"], "wait"]
+    (product, *rest), wait = queued
+    assert product.startswith("convolve") and rest == ["map_reduce"] and wait == "wait"
 
 
 def test_device_arrays_stay_on_the_device(proto, gpu, queued):

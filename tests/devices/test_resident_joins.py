@@ -245,7 +245,7 @@ def test_bad_joins_say_why_and_write_nothing(gpu):
     assert not out.numpy().any()
     with pytest.raises(abut.UnsupportedError, match="cannot cast"):
         abut.concatenate([placed], dtype=np.complex64)
-    with pytest.raises(abut.UnsupportedError, match="joins numbers"):
+    with pytest.raises(abut.UnsupportedError, match="holds numbers"):
         abut.concatenate([np.array(["a"])], device=gpu)
     for misuse in (np.asarray, pickle.dumps, lambda x: x[[0, 1]]):
         with pytest.raises(abut.DTypeError):

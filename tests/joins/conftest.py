@@ -9,15 +9,15 @@ from abut.backends.cpu.program import CpuProgram
 from abut.compute.move import lowering as moves
 from abut.joins.policy import Policy, policy
 
-ASLEEP = {"waking": math.inf, "waking_calls": math.inf}
-EAGER = {"tiny": -1, "at_once": 0, "waking": 0, "planning": 0, "compiling": 0, "weaving": 0}
+UNLOADED = {"loading": math.inf, "loading_calls": math.inf}
+EAGER = {"tiny": -1, "at_once": 0, "loading": 0, "planning": 0, "compiling": 0, "weaving": 0}
 POLICIES = {
-    "library": ASLEEP,
+    "library": UNLOADED,
     "kernels": EAGER | {"has_fast_path": False},
     "unplanned": EAGER,
     "at once": EAGER | {"at_once": 1 << 30},
     **{
-        gpu: ASLEEP | {"tiny": -1, "device": (f"{gpu}:0", "cpu")}
+        gpu: UNLOADED | {"tiny": -1, "device": (f"{gpu}:0", "cpu")}
         for gpu in ("vulkan", "opencl", "cuda")
     },
 }

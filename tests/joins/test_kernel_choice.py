@@ -85,7 +85,7 @@ def test_dense_inputs_need_no_plan(unplanned, prepared, launches, widths, rows):
 
 
 def test_every_pair_of_narrow_widths(choose):
-    choose(weaving=float("inf"), waking=0, compiling=0)
+    choose(weaving=float("inf"), loading=0, compiling=0)
     for left, right in itertools.product(range(1, 34), repeat=2):
         expected = random_array((4200, left + right), "u1")
         parts = [against_guard_page(part, "end") for part in np.split(expected, [left], 1)]

@@ -216,7 +216,7 @@ def test_a_loop_of_tiny_joins_leaves_numpy_and_keeps_nothing():
 
         arrays = [np.full((4, 8), value, np.dtype("f4").newbyteorder("=")) for value in (1, 2)]
         expected = np.concatenate(arrays, 1)
-        for _ in range(policy.waking_calls):
+        for _ in range(policy.loading_calls):
             abut.concatenate(arrays, 1)
         abut.joins.dispatch._NUMPYS, references = None, sys.getrefcount(arrays[0].dtype)
         tracemalloc.start()

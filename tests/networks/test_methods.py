@@ -32,7 +32,7 @@ def run_with(model, inputs, is_sparse, **options):
     with (
         mock.patch.object(costs, "SPARSE_COST", 0 if is_sparse else np.inf),
         mock.patch("abut.compute.product.direct.best_cut", return_value=(1e9, None)),
-        mock.patch("abut.compute.product.lowering.choose_method", return_value=None),
+        mock.patch("abut.compute.product.lowering.choose_variant", return_value=None),
     ):
         loaded = abut.load(model, **options)
         (result,) = loaded.run(inputs).values()

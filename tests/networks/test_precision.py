@@ -19,6 +19,7 @@ from abut.backends import registry
 from abut.backends.cpu import llvm, processor
 from abut.backends.cpu.backend import CpuBackend
 from abut.backends.cpu.extensions import render
+from abut.backends.gpu.program import recent_trace
 from abut.compute.attention import fragment_kernel
 from abut.compute.halves import BFLOAT16, multiplies_halves, stores_halves
 from abut.compute.lowering import lower, new_context
@@ -207,6 +208,7 @@ def test_a_file_in_16_bits_uses_its_own_type():
     assert [loaded(half, half) for half in TYPES.values()] == list(TYPES)
     assert loaded(np.float16, np.float32) == loaded(np.float32, np.float32) == "float32"
     assert loaded(np.float16, np.float16, precision="bfloat16") == "bfloat16"
+    assert loaded(np.float16, np.float16, precision="float32") == "float32"
 
 
 def test_pickles_with_its_precision():
@@ -216,7 +218,7 @@ def test_pickles_with_its_precision():
     np.testing.assert_array_equal(twin(x), model(x))
 
 
-@pytest.mark.parametrize("precision", ["half", "int8", None, 16])
+@pytest.mark.parametrize("precision", ["half", "int8", 16])
 def test_an_unknown_precision(precision):
     with pytest.raises(abut.ArgumentError, match=r"precision is .*'bfloat16', 'float16'"):
         abut.load(NETWORKS["pyramid"], precision=precision)
@@ -285,6 +287,9 @@ def matrix_units(request, require, monkeypatch):
     if name == "cuda" and "fragments" not in backend.target.features:
         pytest.skip("the card has no matrix units")
     if name != "cuda":
+        # An emulated kernel and a real one have the same name, so neither may reuse a trace.
+        recent_trace.cache_clear()
+        request.addfinalizer(recent_trace.cache_clear)
 
         def started(k, original=lang.Builder.__init__):
             original(k)

@@ -24,7 +24,11 @@ Device = Annotated[
     str, Option(help="cpu, cuda, vulkan, metal, directx or opencl; or several in order: cuda,cpu.")
 ]
 Precision = Annotated[
-    str, Option(help="float32, bfloat16 or float16: what products may round their operands to.")
+    str | None,
+    Option(
+        help="float32, bfloat16 or float16: what products may round their operands to.",
+        show_default="the file's own",
+    ),
 ]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads.", show_default="every core")]
 Shapes = Annotated[
@@ -50,7 +54,7 @@ def abut_command(
     context: typer.Context,
     version: Annotated[bool, Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Fast tensor joins, and ONNX vision networks whose joins copy nothing."""
+    """Fast tensor joins, and ONNX networks whose joins copy nothing."""
     if version:
         terminal.say(f"abut {abut.__version__}")
         raise typer.Exit
@@ -96,7 +100,7 @@ def run(
     bgr: Annotated[bool, Option("--bgr", help="Give the model blue first, not red.")] = False,
     device: Device = "cpu",
     threads: Threads = None,
-    precision: Precision = "float32",
+    precision: Precision = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a model on images or arrays."""
@@ -126,7 +130,7 @@ def explain(
     ] = None,
     device: Device = "cpu",
     threads: Threads = None,
-    precision: Precision = "float32",
+    precision: Precision = None,
     as_json: AsJson = False,
 ) -> None:
     """Say which joins are free, which copy and why, and how much memory a run takes."""
@@ -148,7 +152,7 @@ def bench(
     seconds: Annotated[float, Option(min=0.01, help="How long to time each runtime.")] = 2,
     device: Device = "cpu",
     threads: Threads = None,
-    precision: Precision = "float32",
+    precision: Precision = None,
     as_json: AsJson = False,
 ) -> None:
     """Time a model beside ONNX Runtime and OpenVINO, where they are installed.
@@ -158,7 +162,9 @@ def bench(
     from abut.cli import bench
 
     sizes = Sizes.parsed(shapes, named)
-    models = [_load(model, device, threads, one) for one in dict.fromkeys([precision, "float32"])]
+    models = [_load(model, device, threads, precision)]
+    if models[0].precision != "float32":
+        models.append(_load(model, device, threads, "float32"))
     result = bench.bench(models, model, sizes, threads, seconds)
     _print(result, bench.show, as_json)
 
@@ -191,7 +197,7 @@ def _print(result: dict[str, Any], show: Callable[[dict[str, Any]], None], as_js
         show(result)
 
 
-def _load(path: Path, device: str, threads: int | None, precision: str) -> "abut.Model":
+def _load(path: Path, device: str, threads: int | None, precision: str | None) -> "abut.Model":
     with terminal.working(f"Loading {path}"):
         return abut.load(path, device=device.split(","), threads=threads, precision=precision)
 

@@ -33,9 +33,9 @@ class Context:
     device: Target
     packed: PackedWeights  # weights in the kernels' layouts, of all plans
     map_reduce: Callable[[Context, MapReduce], None]  # its lowering, which in turn needs a context
-    may_smear: bool = True  # whether an output may feel inputs that it does not depend on
+    may_spread_nan: bool = True  # whether an output may feel inputs that it does not depend on
     precision: DType = FLOAT32  # what products by constant weights may round their operands to
-    has_smeared: bool = False
+    can_spread_nan: bool = False
     alarm: View | None = None  # of the screens so far
     copies: dict[View, View] = field(default_factory=dict)  # dense ones that later steps may use
     method: Method | None = None  # of the product that is being lowered

@@ -46,9 +46,9 @@ _LOWERINGS: dict[type[Operation], Callable[[Context, Any], None]] = {
 
 
 def new_context(
-    device: Target, packed: PackedWeights, may_smear: bool = True, precision: DType = FLOAT32
+    device: Target, packed: PackedWeights, may_spread_nan: bool = True, precision: DType = FLOAT32
 ) -> Context:
-    return Context(device, packed, lower_map_reduce, may_smear, precision)
+    return Context(device, packed, lower_map_reduce, may_spread_nan, precision)
 
 
 def lower(context: Context, block: Block[Operation]) -> Block[Step]:

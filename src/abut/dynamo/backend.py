@@ -29,9 +29,10 @@ def compile_graph(
     """The one option is "precision", as `load` takes it."""
     if unknown := [name for name in options or () if name != "precision"]:
         raise ArgumentError(f"options has {unknown}; expected only 'precision'")
-    precision = precision_named((options or {}).get("precision", "float32"))
+    if (precision := (options or {}).get("precision")) is not None:
+        precision_named(precision)  # a wrong name is reported now, not at the first run
     try:
-        return _Compiled(Capture(graph, example_inputs), precision.name)
+        return _Compiled(Capture(graph, example_inputs), precision)
     except Declined as reason:
         _warn(str(reason))
         return graph.forward  # type: ignore[no-any-return]
@@ -50,7 +51,7 @@ class _Loaded(NamedTuple):
 class _Compiled:
     """The graph is exported once, with its weights as inputs. Each set of weights is one model."""
 
-    def __init__(self, capture: Capture, precision: str) -> None:
+    def __init__(self, capture: Capture, precision: str | None) -> None:
         self._precision = precision
         self._capture, self._lock, self._is_declined = capture, threading.Lock(), False
         self._models: dict[Any, _Loaded] = {}

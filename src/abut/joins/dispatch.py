@@ -113,7 +113,7 @@ def _join_tiny_arrays(arrays: Any, axis: int | None, stacks: bool, out: Any) -> 
     if (nbytes > _FEW_BYTES or nbytes > policy.tiny) and not _are_tiny(arrays, axis, stacks):
         return None
     policy.tiny_calls += 1
-    if policy.tiny_calls == policy.waking_calls:
+    if policy.tiny_calls == policy.loading_calls:
         planned.load_readers(ndarray)
     if out is None:
         result = _NUMPYS[stacks](arrays, axis)

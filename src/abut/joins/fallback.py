@@ -1,4 +1,4 @@
-"""The library path: NumPy or PyTorch does what no kernel serves, or what would not repay one."""
+"""The fallback: NumPy or PyTorch does what no kernel serves, or what would not repay one."""
 
 from __future__ import annotations
 

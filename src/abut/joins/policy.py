@@ -35,8 +35,8 @@ class Policy:
     few_tensors: int = 256  # on a GPU, so many wait for their second time to be planned
     device: tuple[str, ...] = ()  # where arrays on the host are joined, if the call names none
     # Prices.
-    waking: float = 16 << 20  # spent in all, before the compiler is loaded
-    waking_calls: float = 1 << 13  # or so many tiny joins of arrays, which then take half as long
+    loading: float = 16 << 20  # spent in all, before the compiler is loaded
+    loading_calls: float = 1 << 13  # or so many tiny joins of arrays, which then take half as long
     compiling: int = 64 << 20  # spent on joins seen once, before a kernel is compiled for them
     planning: int = 16 << 20  # of one join, for it to be planned at first sight
 
@@ -69,8 +69,8 @@ class Policy:
         is_looping = nbytes >= result_pool.LEAST_BYTES and self.seen_before(
             (request, array_type, nbytes)
         )
-        effort = effort_of(request, parts, nbytes) + is_looping * Policy.waking / 2
-        return self.repays([array_type], effort, self.waking)
+        effort = effort_of(request, parts, nbytes) + is_looping * Policy.loading / 2
+        return self.repays([array_type], effort, self.loading)
 
     def seen_before(self, key: Hashable) -> bool:
         """Whether the key has been here lately."""

@@ -24,7 +24,7 @@ from abut.ir.errors import (
     UnsupportedError,
 )
 from abut.ir.network import Network, Node, Port, Value
-from abut.ir.spec import FLOAT32, Array, Spec
+from abut.ir.spec import Array, Spec
 from abut.model.collector import paused_collector
 from abut.model.devices import open_devices
 from abut.model.plan import PartitionPlan
@@ -60,7 +60,7 @@ def load(
     fallback: bool = True,
     elide: bool | Collection[str] = True,
     external_data: ExternalData = None,
-    precision: str = "float32",
+    precision: str | None = None,
 ) -> Model:
     """Loads an ONNX model from a path, bytes, an `onnx.ModelProto` or an `abut.Graph`.
 
@@ -70,7 +70,8 @@ def load(
         fallback: Whether nodes without a kernel may run through `onnx.reference`, with a warning.
         elide: Whether joins' inputs are written in place; or the names of the joins to do so for.
         external_data: The folder of the weight files, or their contents by name.
-        precision: "bfloat16" or "float16" lets products round their operands to that type.
+        precision: "bfloat16" or "float16" lets products round their operands to that type, and
+            "float32" does not. By default it is the type of the file's own products.
     """
     source = source.to_onnx() if isinstance(source, Graph) else source
     with paused_collector():
@@ -93,10 +94,10 @@ class Model:
         threads: int | None,
         fallback: bool,
         elide: bool | Collection[str],
-        precision: str = "float32",
+        precision: str | None = None,
     ) -> None:
         self._options = (device, threads, fallback, elide := _frozen(elide), precision)
-        asked = precision_named(precision)
+        asked = None if precision is None else precision_named(precision)
         with paused_collector():
             imported = _optimised(content, ())
         _check_joins(imported.network, elide)
@@ -105,7 +106,7 @@ class Model:
         self.outputs: tuple[Port, ...] = tuple(imported.outputs)
         self.defaults: tuple[Port, ...] = tuple(imported.defaults)
         self.metadata = {entry.key: entry.value for entry in content.model.metadata_props}
-        devices = open_devices(device, threads, imported.precision if asked == FLOAT32 else asked)
+        devices = open_devices(device, threads, imported.precision if asked is None else asked)
         self.device, self.precision = devices[0].backend.name, devices[0].precision.name
         usual = Signature(imported, Runner(imported.network, devices, elide))
         self._open: _Parts | None = _Parts(content, usual, {})

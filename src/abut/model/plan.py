@@ -79,7 +79,7 @@ class PartitionPlan:
         results: Collection[Value],
         device: ModelDevice,
         elide: bool | Collection[str],
-        may_smear: bool,
+        may_spread_nan: bool,
         rooms: Mapping[Value, Room],
     ) -> None:
         """The `results` of the network come in C order, and other values in their own."""
@@ -107,9 +107,9 @@ class PartitionPlan:
         mark_sparse(self.operations)
         narrow(self.operations, device.precision, target, [*given, *made])
         self.operations = in_bands(self.operations, target, [*given, *made])
-        context = new_context(target, device.packed, may_smear, device.precision)
+        context = new_context(target, device.packed, may_spread_nan, device.precision)
         program = lower(context, self.operations)
-        is_screened = context.has_smeared and context.alarm is not None
+        is_screened = context.can_spread_nan and context.alarm is not None
         self.has_alarm = is_screened and target.is_cpu  # a GPU's kernels heed it themselves
         program = program if is_screened else without(program, SCREEN)
         self._link(program, given, made + [alarm.buffer] * self.has_alarm)

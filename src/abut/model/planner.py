@@ -66,8 +66,10 @@ class Planner:
     It takes no locks, since a race can only make it plan twice or miscount.
     """
 
-    def __init__(self, partition: Partition, options: PlanOptions, may_smear: bool = True) -> None:
-        self.partition, self._options, self._may_smear = partition, options, may_smear
+    def __init__(
+        self, partition: Partition, options: PlanOptions, may_spread_nan: bool = True
+    ) -> None:
+        self.partition, self._options, self._may_spread_nan = partition, options, may_spread_nan
         self.device = options.devices[partition.device_index]
         self.exact: dict[Hashable, BoundPlan | Pieces] = {}  # least recently used first
         self.bound: dict[Hashable, BoundPlan | Pieces] = {}
@@ -78,7 +80,7 @@ class Planner:
 
     def direct(self) -> Planner:
         """The planner that uses only direct convolution, for inputs that have missing data."""
-        self._direct = self._direct or Planner(self.partition, self._options, may_smear=False)
+        self._direct = self._direct or Planner(self.partition, self._options, may_spread_nan=False)
         return self._direct
 
     def plan(
@@ -173,7 +175,7 @@ class Planner:
     def _planned(self, views: Mapping[Value, View], rooms: Mapping[Value, Room]) -> PartitionPlan:
         _, results, elide = self._options
         return PartitionPlan(
-            self.partition, views, results, self.device, elide, self._may_smear, rooms
+            self.partition, views, results, self.device, elide, self._may_spread_nan, rooms
         )
 
     def _views(

@@ -27,7 +27,7 @@ def with_screens(
     program: Block[Operation], given: Iterable[Buffer], alarm: View
 ) -> Block[Operation]:
     """Adds the steps that set `alarm` to 1 or 0, if some convolution may smear."""
-    if not (suspects := [work for work in leaves(program) if _may_smear(work)]):
+    if not (suspects := [work for work in leaves(program) if _may_spread_nan(work)]):
         return program
     quiet = MapReduce(source=View.over(np.zeros(1, INT32)), target=alarm, label=SCREEN)
     return [quiet, *_ScreenInserter(set(given), alarm, suspects[-1]).follow(program, set())]
@@ -67,7 +67,7 @@ def _is_float_product(work: Operation) -> TypeGuard[Convolution]:
     return isinstance(work, Convolution) and work.weights.dtype == FLOAT32
 
 
-def _may_smear(work: Operation) -> bool:
+def _may_spread_nan(work: Operation) -> bool:
     return (
         _is_float_product(work)
         and mean(math.prod(work.weights.shape[:3])) > 1

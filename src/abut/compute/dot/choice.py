@@ -6,7 +6,7 @@ from abut.compute.context import Context
 from abut.compute.costs import cpu as costs
 from abut.compute.dot.instruction import Dot
 from abut.compute.halves import is_layer, multiplies_halves
-from abut.compute.winograd.lowering import choose_method, method_cycles
+from abut.compute.winograd.lowering import choose_variant, variant_cycles
 from abut.ir.operations import Convolution
 from abut.ir.spec import round_up
 from abut.lang import FRAGMENT_WORDS
@@ -22,8 +22,8 @@ def choose_dot(context: Context, work: Convolution) -> Dot | None:
         return instruction if run >= FRAGMENT_WORDS else None
     if channels == 1:
         return None
-    if context.may_smear and (method := choose_method(context, work)):
+    if context.may_spread_nan and (variant := choose_variant(context, work)):
         gain = costs.DOT_GAIN * channels / round_up(channels, 2)
-        if method_cycles(work, method, device) * gain < method_cycles(work, None, device):
+        if variant_cycles(work, variant, device) * gain < variant_cycles(work, None, device):
             return None
     return instruction

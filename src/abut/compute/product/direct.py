@@ -23,7 +23,7 @@ from abut.compute.product.tables import TABLE_SLACK
 from abut.ir.operations import Convolution
 from abut.ir.sizes import is_multiple, is_open, mean, typical
 from abut.ir.spec import FLOAT32, round_up
-from abut.ir.step import Step
+from abut.ir.step import Method, Step
 from abut.ir.target import Target
 from abut.lang import F32, type_of
 
@@ -51,6 +51,7 @@ def lower_direct(context: Context, work: Convolution, sharing: Sharing | None = 
     staged_pitch, is_staged = odd_lines(channels), bool(work.before.formula.terms)
     scratch = wide_start = table_bytes + is_staged * taps * block * staged_pitch * 4
     if panels.chunk:
+        context.method = Method("direct, skipping zeros", dtype)
         kernel = convolve_sparse(panels, before, after)
         scratch = table_bytes + (block + TABLE_SLACK) * panels.width * 4
     else:

@@ -22,7 +22,7 @@ from abut.compute.product.reshaping import (
 from abut.compute.product.unpacked import try_unpacked
 from abut.compute.window.lowering import lower_depthwise
 from abut.compute.winograd import gpu_lowering as gpu_winograd
-from abut.compute.winograd.lowering import choose_method, lower_winograd
+from abut.compute.winograd.lowering import choose_variant, lower_winograd
 from abut.ir.operations import Chain, Convolution, MapReduce
 from abut.ir.sizes import always, mean
 from abut.ir.spec import FLOAT32
@@ -69,9 +69,9 @@ def _readable(context: Context, work: Convolution, can_stage: bool) -> Convoluti
 
 
 def _lower_for_cpu(context: Context, work: Convolution) -> None:
-    if context.may_smear:
+    if context.may_spread_nan:
         groups, work = work.source.shape[3], with_wide_groups(context, work)
-        context.has_smeared |= not always(work.source.shape[3], groups)
+        context.can_spread_nan |= not always(work.source.shape[3], groups)
     groups, channels = work.source.shape[3:]
     if instruction := choose_dot(context, work):
         lower_in_words(
@@ -79,12 +79,12 @@ def _lower_for_cpu(context: Context, work: Convolution) -> None:
         )
         return
     work = _readable(context, work, always(groups, 1) and not is_few(channels))
-    if is_few(channels) and context.may_smear and channels > 1:
+    if is_few(channels) and context.may_spread_nan and channels > 1:
         work = with_phases_as_channels(context, work)
-        context.has_smeared |= work.source.shape[4] > channels
-    if context.may_smear and (method := choose_method(context, work)):
-        context.has_smeared, context.method = True, Method("Winograd", FLOAT32)
-        lower_winograd(context, work, method)
+        context.can_spread_nan |= work.source.shape[4] > channels
+    if context.may_spread_nan and (variant := choose_variant(context, work)):
+        context.can_spread_nan, context.method = True, Method("Winograd", FLOAT32)
+        lower_winograd(context, work, variant)
     else:
         lower_direct(context, with_long_rows(work))
 
@@ -93,7 +93,7 @@ def _lower_for_gpu(context: Context, work: Convolution) -> None:
     operand = operand_of(context, work)
     if patch := gpu_winograd.choose_patch(work, context.device, operand):
         gpu_winograd.lower_winograd(context, work, patch)
-        context.has_smeared, context.method = True, Method("Winograd", FLOAT32)
+        context.can_spread_nan, context.method = True, Method("Winograd", FLOAT32)
         return
     work = with_long_rows(work)
     lower_tiled(context, work, has_window(work), operand)

@@ -27,7 +27,7 @@ UNROLL = 2  # input channels are padded to a multiple of this
 CHUNK = 64  # input channels whose weights are transformed at a time
 
 
-class Method(NamedTuple):
+class Variant(NamedTuple):
     patch: Patch
     # Transformed weights are up to four times the size. Where few patches share them, transforming
     # them again in every run takes less time than fetching them.
@@ -36,7 +36,12 @@ class Method(NamedTuple):
 
 @kernel
 def winograd(
-    k: Builder, method: Method, panels: Panels, is_ragged: bool, before: ChainForm, after: ChainForm
+    k: Builder,
+    variant: Variant,
+    panels: Panels,
+    is_ragged: bool,
+    before: ChainForm,
+    after: ChainForm,
 ) -> None:
     """Views are (image, y, x, channel).
 
@@ -44,7 +49,7 @@ def winograd(
     In scratch, `inputs` is (point, vector of channels, patch, lane) and `products` is
     (point, patch, panel's lane).
     """
-    cpu, patch, lanes, block = Cpu(k), method.patch, panels.lanes, k.size("block")
+    cpu, patch, lanes, block = Cpu(k), variant.patch, panels.lanes, k.size("block")
     input_pitch, _, product_pitch = k.sizes("pitches", 3)
     inputs = cpu.scratch(F32)
     products = inputs + input_pitch * patch.points
@@ -70,13 +75,13 @@ def winograd(
         prefetcher = PatchPrefetcher(
             k, patch, panels.width, task, before, after, (panel + 1).equals(k.grid(2))
         )
-        planes = patch.taps if method.transforms_weights else patch.points
+        planes = patch.taps if variant.transforms_weights else patch.points
         weights = k.reads("weights").at(group) + before_panel * k.size("depth") * planes
         # A last vector that is partly used counts as a whole one here.
         for vectors, _ in panels._replace(is_ragged=False).shapes(
             k, outputs - before_panel + (lanes - 1)
         ):
-            _multiply(k, method, panels, vectors, weights, task.size, scratch, prefetcher)
+            _multiply(k, variant, panels, vectors, weights, task.size, scratch, prefetcher)
 
         for number, corner in corners(k, patch, first, task.size):
             results = products + (number * panels.width - first_output)
@@ -92,7 +97,7 @@ class _Scratch(NamedTuple):
 
 def _multiply(
     k: Builder,
-    method: Method,
+    variant: Variant,
     panels: Panels,
     vectors: int,
     weights: Pointer,
@@ -101,16 +106,21 @@ def _multiply(
     prefetcher: PatchPrefetcher,
 ) -> None:
     """For each point, `count` rows of transformed inputs times a panel that is `vectors` wide."""
-    patch, depth, lanes, width = method.patch, k.size("depth"), panels.lanes, vectors * panels.lanes
+    patch, depth, lanes, width = (
+        variant.patch,
+        k.size("depth"),
+        panels.lanes,
+        vectors * panels.lanes,
+    )
     input_pitch, vector_pitch, product_pitch = k.sizes("pitches", 3)
     heights = panels.heights(vectors, TILE_HEIGHTS)
     tiles = (count + (heights[0] - 1)) // heights[0]
-    chunk = k.constant(CHUNK, depth.type) if method.transforms_weights else depth
-    lines = 1 if method.transforms_weights else -(-width // (2 * LINE))
+    chunk = k.constant(CHUNK, depth.type) if variant.transforms_weights else depth
+    lines = 1 if variant.transforms_weights else -(-width // (2 * LINE))
 
     for first in k.range(0, depth, chunk):
         channels = minimum(depth - first, chunk)
-        if method.transforms_weights:
+        if variant.transforms_weights:
             planes, pitch = scratch.weights, k.size("weight_pitch")
             size = patch.taps * width
             for channel in k.range(channels):
@@ -133,7 +143,7 @@ def _multiply(
                 results = scratch.products + (point * product_pitch + first_row * panels.width)
                 with k.when(first + channels >= depth):
                     prefetcher.prefetch(point, first_row, height)
-                if method.transforms_weights:
+                if variant.transforms_weights:
                     with k.when(first > 0):
                         sums.load(results, panels.width)
                 cells = k.variable(
