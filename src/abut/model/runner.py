@@ -185,10 +185,11 @@ class Runner:
             return False
         if plan.checked and fault[0]:
             raise bound.error(fault)
-        # A join has used its spare room, so any later one must copy it first.
+        # A join has written into the spare room. Marking a position there as shown makes any later
+        # join copy the array, rather than overwrite that result.
         for value in plan.filled:
             storage, axis, length, _ = values[value]
-            values[value] = Reserve(storage, axis, length, length + 1)
+            values[value] = Reserve(storage, axis, length, shown=length + 1)
         values.update(made)
         values.update(plan.constants)
         return True

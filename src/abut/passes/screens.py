@@ -1,7 +1,7 @@
 """Checks a model's inputs for missing data, before the first convolution reads them.
 
 Winograd convolution mixes all the pixels of a patch, and merged groups multiply each other's
-channels by zero. So both would smear a NaN, or a marker such as -9999, over its neighbours.
+channels by zero. So both would spread a NaN, or a marker such as -9999, over its neighbours.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _FEW = 16  # an operand with this many times fewer values than another is a fact
 def with_screens(
     program: Block[Operation], given: Iterable[Buffer], alarm: View
 ) -> Block[Operation]:
-    """Adds the steps that set `alarm` to 1 or 0, if some convolution may smear."""
+    """Adds the steps that set `alarm` to 1 or 0, if some convolution may spread a NaN."""
     if not (suspects := [work for work in leaves(program) if _may_spread_nan(work)]):
         return program
     quiet = MapReduce(source=View.over(np.zeros(1, INT32)), target=alarm, label=SCREEN)

@@ -1,1 +1,1 @@
-"""The search for values that fast convolution would smear over their neighbours."""
+"""The search for values that fast convolution would spread over their neighbours."""
