@@ -42,6 +42,7 @@ class Step:
     scratch: int = 0  # bytes that each CPU thread needs for itself
     label: str = ""  # the node that the step works for
     method: Method | None = None  # set if the step computes a product
+    may_overlap: bool = True  # whether a GPU may start it while the step before still runs
 
     @property
     def cost(self) -> int:

@@ -38,6 +38,7 @@ from abut.lang.values import (
     library,
     maximum,
     minimum,
+    native_exp2,
     rounded,
     select,
 )
@@ -80,6 +81,7 @@ __all__ = [
     "library",
     "maximum",
     "minimum",
+    "native_exp2",
     "rounded",
     "saturate",
     "select",

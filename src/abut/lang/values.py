@@ -200,6 +200,14 @@ def rounded(value: Expr) -> Expr:
     return value.recorder.record(Expr, "rounded", value.type, value)
 
 
+def native_exp2(exponent: Expr, portable: Expr) -> Expr:
+    """2 ** exponent, by the device's own instruction if it has one, and else `portable`.
+
+    The instruction is within two units in the last place, and gives zero for a subnormal.
+    """
+    return exponent.recorder.record(Expr, "exp2", exponent.type, portable, exponent)
+
+
 def library(function: str, *operands: Expr) -> Expr:
     """A function of floats from C's library, on a target that has a "math library"."""
     values = _unify(*operands)

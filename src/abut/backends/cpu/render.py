@@ -226,6 +226,8 @@ class LlvmRenderer:
         match op:
             case "rounded":  # LLVM merges nothing unless it is told to
                 return self.name(operands[0])
+            case "exp2":
+                return self.name(operands[0])
             case "negate":
                 return self.emit(f"fneg {self.typed(operands[0])}")
             case "select":

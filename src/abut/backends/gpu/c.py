@@ -33,6 +33,9 @@ _OPENCL_HELPERS = (
     "return bits; }\n",
 )
 _CUDA_HELPERS = (
+    'float quick_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }\n',
+    'float quotient(float x, float y) { asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); '
+    "return x; }\n",
     'float from_half(unsigned short bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : '
     '"h"(bits)); return x; }\n',
     'unsigned to_half(float x) { unsigned short bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : '
@@ -172,6 +175,7 @@ class CudaC(_C):
 
     GROUP, THREAD = "blockIdx.x", "threadIdx.x"
     ZERO, DIVIDES_EXACTLY, MERGES_FLOATS = "blockIdx.z", True, False
+    EXP2, QUOTIENT = "quick_exp2({})", "quotient({}, {})"
     BARRIER = "__syncthreads();"
     LONG, GLOBAL, SHARED, VECTOR = "long long", "", "", "make_{type}({words})"
     QUICK_CASTS: ClassVar = _C.QUICK_CASTS | {(F32, BF16): "to_bfloat({})"}

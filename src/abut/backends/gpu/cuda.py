@@ -247,11 +247,14 @@ class CudaBackend(GpuBackend):
             return _OpenLaunches(launches, arguments)
         if table is not None:
             return _Launches([_only_changing(launch, table) for launch in launches])
+        early = [overlaps and call.step.may_overlap for call in calls]
         with self._current():
             mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             _checked(driver.cuStreamBeginCapture(self._capturing, mode))
             try:
-                (_overlap_all if overlaps else _launch_all)(launches, self._capturing)
+                _capture(
+                    launches, early, self._capturing
+                )
             finally:
                 graph = _checked(driver.cuStreamEndCapture(self._capturing))
             replay = _checked(driver.cuGraphInstantiate(graph, 0))
@@ -348,15 +351,16 @@ def _launch_all(launches: Sequence[_Launch], stream: Any) -> None:
         _checked(driver.cuLaunchKernel(*launch.shape, stream, launch.parameters, 0))
 
 
-def _overlap_all(launches: Sequence[_Launch], stream: Any) -> None:
-    """As programmatic dependent launches: each may start before the one before it has ended."""
+def _capture(launches: Sequence[_Launch], overlaps: Sequence[bool], stream: Any) -> None:
+    """A launch that overlaps is a programmatic dependent one: it may start early."""
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
     config = driver.CUlaunchConfig()
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    config.hStream, config.attrs, config.numAttrs = stream, [attribute], 1
-    for launch in launches:
+    config.hStream, config.attrs = stream, [attribute]
+    for launch, is_early in zip(launches, overlaps, strict=True):
+        config.numAttrs = int(is_early)
         kernel, config.gridDimX, _, _, config.blockDimX, *_ = launch.shape
         _checked(driver.cuLaunchKernelEx(config, kernel, launch.parameters, 0))
 

@@ -35,7 +35,9 @@ class Dialect(ABC):
     BARRIER: str
     ZERO: str  # an unsigned word that no compiler knows to be 0
     QUICK_CASTS: ClassVar[dict[tuple[Type, Type], str]]  # the spelling of each that there is
-    DIVIDES_EXACTLY = False
+    EXP2 = ""  # the spelling of its instruction for 2 ** x, if that is known to be exact enough
+    QUOTIENT = "({}) / ({})"  # of float32, which may be off by a few units in the last place
+    DIVIDES_EXACTLY = False  # whether its `/` rounds to the nearest
     MERGES_FLOATS = True  # its compiler makes one operation of a product and a sum, unasked
     KEEPS_NAN = True  # where a selection picks the larger or the smaller of two floats
     HAS_SPARE_GROUPS = False  # a launch may have more groups than it needs

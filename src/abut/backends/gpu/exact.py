@@ -58,7 +58,7 @@ def replacement(
     if op == "cast" and target == F16:
         return lambda real: _narrow_to_half(real.cast(F32)).cast(U16).bitcast(F16)
     if op == "rounded" and instruction.operands[0].op == "divide" and source == F32:
-        return None if divides_exactly else _corrected
+        return _divided_again if divides_exactly else _corrected
     if is_exact and op == "not_equal" and source == F32 and instruction.operands[1].detail == 0:
         return lambda real, _: (real.bitcast(U32) & ~_SIGN).differs(0)
     others: dict[tuple[str, Type, Type], Callable[..., Expr]] = {
@@ -67,6 +67,10 @@ def replacement(
         ("cast", F64, F32): _narrow_to_single,
     }
     return others.get((op, source, target)) if is_exact else None
+
+
+def _divided_again(quotient: Expr) -> Expr:
+    return quotient.recorder.record(Expr, "exact_divide", quotient.type, *quotient.operands)
 
 
 def _widen_single(real: Expr) -> Expr:

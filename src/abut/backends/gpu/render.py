@@ -26,6 +26,7 @@ _OPERATORS = {
     "subtract": "-",
     "multiply": "*",
     "divide": "/",
+    "exact_divide": "/",
     "remainder": "%",
     "and": "&",
     "or": "|",
@@ -210,6 +211,10 @@ class Renderer(Dialect):
                 return self.select(*names)
             case "rounded":
                 return self._opaque(names[0], source) if self.MERGES_FLOATS else names[0]
+            case "exp2":
+                return self.EXP2.format(names[1]) if self.EXP2 else names[0]
+            case "divide" if source == F32:
+                return self.QUOTIENT.format(*names)
             case "negate":
                 return f"-({names[0]})"
             case "cast":

@@ -79,5 +79,7 @@ def lower_attention(context: Context, work: Attend) -> None:
             traffic=sum(view.distinct_bytes for view in work.views()),
             flops=2 * math.prod(heads) * length * count * (depth + value_depth),
             scratch=scratch,
+            # Its few long groups would all be put on the multiprocessors that happen to be idle.
+            may_overlap=False,
         )
     )

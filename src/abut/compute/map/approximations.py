@@ -1,4 +1,4 @@
-"""Transcendental functions of float32 vectors, the same on every device."""
+"""Transcendental functions of float32 vectors, for every device."""
 
 from __future__ import annotations
 
@@ -7,7 +7,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from abut.lang import F32, I32, U32, Builder, Expr, fma, maximum, minimum, rounded, select
+from abut.lang import (
+    F32,
+    I32,
+    U32,
+    Builder,
+    Expr,
+    fma,
+    maximum,
+    minimum,
+    native_exp2,
+    rounded,
+    select,
+)
 
 _SQUARINGS = 6
 # ln 2 in two parts; the first has few enough bits that its product with an exponent is exact.
@@ -45,24 +57,25 @@ def exp(x: Expr) -> Expr:
     return mantissa * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
 
-def _short_exp(exponent: Expr) -> tuple[Expr, Expr]:
-    """2 ** exponent, as two factors. An exponent of 128 gives infinity, and -127 gives zero."""
-    n = exponent.apply("round")
-    mantissa = _polynomial(exponent - n, [c * math.log(2) ** i for i, c in enumerate(_EXP_FIT)])
+def _exp2(exponent: Expr, clamped: Expr) -> Expr:
+    """`clamped` is the exponent, from -127, which gives zero, to 128, which gives infinity."""
+    n = clamped.apply("round")
+    mantissa = _polynomial(clamped - n, [c * math.log(2) ** i for i, c in enumerate(_EXP_FIT)])
     # Adding 2**23 leaves an integer in the low bits, even of a NaN, which a cast would not.
-    return mantissa, ((n + (2.0**23 + 127)).bitcast(I32) << 23).bitcast(F32)
+    scale = ((n + (2.0**23 + 127)).bitcast(I32) << 23).bitcast(F32)
+    return native_exp2(exponent, mantissa * scale)
 
 
 def sigmoid(x: Expr) -> Expr:
     """Uses as few operations as possible, since some networks apply it to every value."""
-    exponent = minimum(maximum(x * -math.log2(math.e), -126.0), 128.0)
-    return 1.0 / fma(*_short_exp(exponent), 1.0)
+    exponent = x * -math.log2(math.e)
+    return 1.0 / (_exp2(exponent, minimum(maximum(exponent, -126.0), 128.0)) + 1.0)
 
 
 def decay(x: Expr) -> Expr:
     """`exp` of what is not positive, in fewer operations, and zero where it would be subnormal."""
-    mantissa, scale = _short_exp(maximum(x * math.log2(math.e), -127.0))
-    return mantissa * scale
+    exponent = x * math.log2(math.e)
+    return _exp2(exponent, maximum(exponent, -127.0))
 
 
 def tanh(x: Expr) -> Expr:
