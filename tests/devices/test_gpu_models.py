@@ -133,7 +133,7 @@ def test_a_model_gives_back_its_memory_without_the_collector(proto, gpu, end):
         return sum(one.nbytes if type(one) is DeviceBlock else 1 for one in process._holders)
 
     abut.load(proto, device=gpu)(X)  # the staging stays with the device
-    gc.transform_outputs()
+    gc.collect()
     gc.disable()
     try:
         before, model = held(), abut.load(proto, device=gpu)
@@ -159,7 +159,7 @@ def test_a_forked_child_is_told_and_its_parent_goes_on(gpu):
                 except abut.DeviceError as error:
                     print(error, flush=True)
             del model, placed, use
-            gc.transform_outputs()
+            gc.collect()
             print(abut.load(g)(x).sum(), flush=True)
             os._exit(0)
         assert os.wait()[1] == 0
