@@ -7,6 +7,7 @@ import pytest
 from cases import CASES, after_relu, siblings
 from onnx import numpy_helper
 from oracle import assert_close, check, expected, model_of, node, normal, weights
+from support import against_guard_page
 from test_kernels import plan_of
 
 import abut
@@ -158,13 +159,15 @@ def test_open_sizes(name):
         (1, 7, 30),
     ]:
         shape[list(axes)] = sizes
-        given = {"x": normal(*shape)}
-        assert_close(loaded.run(given), expected(model, given))
+        wanted = expected(model, given := {"x": against_guard_page(normal(*shape), "end")})
+        out = {name: against_guard_page(x * np.nan, "end") for name, x in wanted.items()}
+        assert_close(loaded.run(given, out), wanted)
 
 
 def test_siblings_become_one_step(device):
-    steps = check(*CASES["siblings"], device).steps
-    assert [name for name in ("c0", "c1", "c2", "c3") if name in steps] == ["c0", "c2"]
+    report, names = check(*CASES["siblings"], device), ("c0", "c1", "c2", "c3")
+    assert [name for name in names if name in report.steps] == ["c0", "c2"]
+    assert not report.joins and set(names) <= report.placement.keys()
 
 
 def test_siblings_that_differ_stay_apart():

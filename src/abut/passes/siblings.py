@@ -1,10 +1,11 @@
-"""Merges convolutions that read the same tensor in the same way, and splits their result.
+"""Merges convolutions that read the same tensor in the same way, and slices their result.
 
-The tensor is then read once, for a wider product in one step. The split is only views.
+The tensor is then read once, for a wider product in one step. The slices are only views.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -60,11 +61,14 @@ def _merged(members: Sequence[Node], keep: Keep) -> list[Node]:
     for one in filters:
         release(one)
     whole = Value(f"{name} merged", first.result.dtype, first.result.rank)
-    sizes = Value.of(name, np.array([len(one) for one in filters], np.int64))
-    results: list[Value | None] = [node.result for node in members]
-    return [
-        Node("Conv", name, [first.data, *constants], [whole], first.attributes, after=first.after),
-        Node(
-            "Split", members[1].name, [whole, sizes], results, {"axis": 1, "outputs": len(results)}
-        ),
-    ]
+    merged = Node(
+        "Conv", name, [first.data, *constants], [whole], first.attributes, after=first.after
+    )
+    bounds = itertools.pairwise(itertools.accumulate(map(len, filters), initial=0))
+    return [merged, *(_part(whole, x, *bound) for x, bound in zip(members, bounds, strict=True))]
+
+
+def _part(whole: Value, member: Node, start: int, stop: int) -> Node:
+    """A Split would be reported as a join, which the model does not have."""
+    numbers = (Value.of(member.name, np.array([x], np.int64)) for x in (start, stop, 1))
+    return Node("Slice", member.name, [whole, *numbers], [member.result])
