@@ -166,6 +166,12 @@ def test_tensors_between_layers(name, precision, device):
         assert precision in {product.operands for product in report.products}
 
 
+def test_a_join_is_reported_in_the_type_that_it_is_stored_in(device):
+    model = abut.load(NETWORKS["dense block"], device=device, precision="bfloat16", elide=False)
+    (join,) = model.explain({"x": (1, 3, 40, 36)}).joins
+    assert join.copied_bytes == join.bytes
+
+
 @pytest.mark.parametrize("precision", TYPES)
 def test_positions_and_masks_keep_float32(precision, device):
     proto = parsed(

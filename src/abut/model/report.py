@@ -171,12 +171,16 @@ def _joins(plan: PartitionPlan) -> list[JoinReport]:
         if (label := join_of.get(work.label)) and reads == [TRANSLATION]:
             copied[label] += work.target.nbytes
             reasons[label]["an input is also read in another scale"] = None
+    # A precision may have narrowed a result since its rule made it.
+    stored = {x.label: x.target.dtype for x in leaves(plan.operations) if isinstance(x, Copy)}
     sizes = Counter[Node]()
     for node, views in plan.applied:
         if node.op in JOINS and node.engine is Engine.KERNEL:
             # Of a Loop, only the stacks are joins.
             joined = views[node.attributes["carried"] : -1] if node.op == "Loop" else views
-            if joined:
+            if node.op == "Concat" and node.name in stored:
+                sizes[node] += views[0].size * stored[node.name].itemsize
+            elif joined:
                 sizes[node] += sum(view.nbytes for view in joined)
     found = []
     for node, nbytes in sizes.items():
