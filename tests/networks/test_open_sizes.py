@@ -3,6 +3,7 @@
 import functools
 import random
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -275,6 +276,19 @@ def test_threads_with_shapes_of_their_own(device):
     with ThreadPoolExecutor(4) as threads:
         for inputs, results in zip(calls, threads.map(model.run, calls), strict=True):
             assert_close(results, expected(proto, inputs))
+
+
+def test_threads_that_plan_side_by_side_count_as_one_try(plans, monkeypatch):
+    model, count = abut.load(model_named("joined convolutions")), planner.MOST_TRACES
+    barrier, plan = threading.Barrier(count, timeout=60), planner.PartitionPlan
+    with monkeypatch.context() as patch, ThreadPoolExecutor(count) as threads:
+        patch.setattr(planner, "PartitionPlan", lambda *x: (barrier.wait(), plan(*x))[1])
+        for first in (5, 20):  # plans for fixed sizes, and then for an open height
+            list(threads.map(model, [normal(1, 8, first + n, 9) for n in range(count)]))
+    plans.clear()
+    for width in range(10, 15):
+        model(normal(1, 8, 7, width))
+    assert len(plans) == 1 and not model.explain({"x": (1, 8, 7, 9)}).notes
 
 
 def test_arrays_on_a_gpu_and_targets(gpu, monkeypatch):

@@ -96,6 +96,8 @@ class Planner:
         key, numbers = _key_and_numbers(layouts, known)
         family = self.families[key] = self.families.pop(key, _Family())
         _trim(self.families, MOST_KEPT)
+        # Read before planning, so that threads that plan side by side count as one try.
+        traces, has_varied = family.traces, family.samples not in ([], [numbers])
         if is_new := found is None and not is_exact:
             self._last = (None, 0)
             if (found := self._from_open_plan(family, numbers, layouts, values)) is not None:
@@ -107,8 +109,8 @@ class Planner:
         self.bound.pop(layouts, None)
         family.pieces = found if isinstance(found, list) else None
         # The shapes are valid, but no open plan serves them. A few such failures end the tries.
-        if is_new and family.samples not in ([], [numbers]):
-            family.traces += MOST_TRACES // 3
+        if is_new and has_varied:
+            family.traces = traces + MOST_TRACES // 3
             self.replanning_reason = family.replanning_reason or "no one plan serves them"
         family.samples = family.samples or [numbers]
         return found
@@ -124,10 +126,11 @@ class Planner:
 
         None means that the caller must make an exact plan.
         """
+        traces = family.traces
         for plan in family.plans:
             if (bound := plan.bind(numbers)) is not None:
                 return bound
-        if family.pieces or not family.samples or family.traces >= MOST_TRACES:
+        if family.pieces or not family.samples or traces >= MOST_TRACES:
             return family.pieces
         if len(samples := [numbers, *(one for one in family.samples if one != numbers)]) == 1:
             return None
@@ -146,7 +149,7 @@ class Planner:
                 else str(error) or repr(error)
             )
             return None
-        family.samples, family.traces = samples, family.traces + 1
+        family.samples, family.traces = samples, traces + 1
         if (bound := plan.bind(numbers)) is not None:
             # An older plan is needed for a sample that this one does not serve. One for a single
             # row or token stays too, since it is far better at that.
