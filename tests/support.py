@@ -1,6 +1,7 @@
 """Helpers that make test data and catch a kernel that strays outside its operands."""
 
 import ctypes
+import itertools
 import math
 import mmap
 import subprocess
@@ -48,6 +49,27 @@ def against_guard_page(values, side):
     copy = np.ndarray(values.shape, values.dtype, block, offset)
     copy[...] = values
     return copy
+
+
+def interrupted_everywhere(make, act):
+    """Gives one new object after another, on which `act` met Ctrl-C at a later call each time."""
+
+    def interrupt(frame, event, argument):
+        # Python looks for signals as a function starts, and once a built-in one has returned.
+        if event in ("call", "c_return") and next(events) == position:
+            raise KeyboardInterrupt
+
+    for position in itertools.count():  # noqa: B007
+        subject, events = make(), itertools.count()
+        try:
+            sys.setprofile(interrupt)
+            act(subject)
+            return
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        yield subject
 
 
 def assert_same(actual, expected):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import assert_same, random_array
+from support import assert_same, interrupted_everywhere, random_array
 
 import abut
 
@@ -103,3 +103,19 @@ def test_threads_and_pickling():
         list(threads.map(grown.append, np.arange(2000).repeat(50).reshape(-1, 1, 50)))
     twin = pickle.loads(pickle.dumps(grown))
     assert_same(np.sort(twin.array, 0), np.arange(2000).repeat(50).reshape(-1, 50))
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.tensor])
+@pytest.mark.parametrize("count", [0, 1])
+def test_an_interrupted_append_adds_all_or_nothing(count, kind):
+    short, long = random_array((2, 1)), random_array((2, 3), seed=1)
+
+    def make():
+        grown = abut.Growing(-1, capacity=1)
+        for _ in range(count):
+            grown.append(kind(short))
+        return grown
+
+    for grown in interrupted_everywhere(make, lambda x: x.append(kind(long))):
+        parts = [short] * count + [long] * (len(grown) > count) + [short]
+        assert_same(np.array(grown.append(kind(short)).tolist(), "f"), np.concatenate(parts, 1))

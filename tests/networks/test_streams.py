@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from oracle import assert_close, copied, expected, normal, parsed, weights
-from support import against_guard_page
+from support import against_guard_page, interrupted_everywhere
 from test_open_sizes import plans  # noqa: F401
 
 import abut
@@ -178,6 +178,30 @@ def test_a_failed_or_interrupted_run_changes_nothing(device, monkeypatch):
         patch.setattr(runner.Runner, "_run_plan", interrupted)
         stream.run({"x": normal(1, 9, 32)})
     agree(stream, oracle, [1, 1])
+
+
+def test_an_interrupt_at_any_call_leaves_the_state_whole():
+    model, (first, oracle), x = abut.load(decoder()), decoding(), normal(1, 2, 32)
+    agree(first, oracle, [3])
+    start = first.state
+    wanted = {length: oracle.run({"x": x}) for length in (3, 5)}
+
+    def run(stream):
+        return stream.run({"x": x})
+
+    for _ in range(20):  # until no run plans any more
+        run(first := model.stream(initial=start)), run(first)
+    for stream in interrupted_everywhere(lambda: model.stream(initial=start), run):
+        length = stream.state["past_key"].shape[2]
+        assert_close(run(stream), wanted[length])
+
+
+def test_threads_take_turns_on_one_stream():
+    (stream, oracle), x = decoding(), normal(1, 1, 32)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(stream.run, [{"x": x}] * 20))
+    oracle.run({"x": x.repeat(20, 1)})
+    agree(stream, oracle, [1])
 
 
 def test_streams_in_threads_share_a_model(device):

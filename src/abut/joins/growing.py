@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import threading
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from abut.interop.host import is_tensor
 from abut.interop.libraries import as_array, library_of
 from abut.ir.dtypes import loaded_torch
 from abut.ir.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from abut.ir.forks import Locked
 from abut.ir.joining import normalize_axis
 from abut.ir.spec import Shape
 from abut.joins.reserve import Reserve, empty, resized, write
@@ -20,7 +20,7 @@ from abut.joins.reserve import Reserve, empty, resized, write
 _FIRST_BYTES = 128 << 10
 
 
-class Growing:
+class Growing(Locked):
     """Arrays, tensors or device arrays, end to end along `axis`, in storage that doubles when full.
 
     The first part fixes the kind, the device, the type and the other extents. `capacity` is the
@@ -28,6 +28,7 @@ class Growing:
     """
 
     def __init__(self, axis: int = 0, *, capacity: int | None = None) -> None:
+        super().__init__()
         self._axis, self._capacity = operator.index(axis), operator.index(capacity or 0)
         if self._capacity < 0:
             raise ArgumentError(f"capacity is {capacity}; expected 0 or more")
@@ -38,7 +39,6 @@ class Growing:
         self._dtype: object = None
         self._tensor_kind: object = None
         self._extent = 0
-        self._lock = threading.Lock()
 
     def append(self, part: Any) -> Any:
         """Gives a view of all so far. Views that were given earlier keep their values."""
@@ -89,11 +89,13 @@ class Growing:
         return f"<abut.Growing of length {self._length} along axis {self._axis}>"
 
     def _adopt(self, reserve: Reserve) -> None:
-        storage, self._axis, _, self._shown = reserve
-        self._storage, self._end = storage, reserve.capacity
-        self._before = (slice(None),) * self._axis
+        storage, axis, _, shown = reserve
+        end, before = reserve.capacity, (slice(None),) * axis
         # To autograd, an append must not count as a change to the views that it has saved.
-        self._writable = storage.data if is_tensor(storage) else storage
+        writable = storage.data if is_tensor(storage) else storage
+        # Ctrl-C and other threads get their turn at calls, so none comes between these stores.
+        self._storage, self._writable, self._end = storage, writable, end
+        self._axis, self._before, self._shown = axis, before, shown
 
     def _checked(self, given: Any) -> Any:
         part = as_array(given, "the part")
@@ -112,10 +114,10 @@ class Growing:
         if part.ndim != storage.ndim or self._others(part.shape) != self._others(storage.shape):
             wanted = resized(storage.shape, self._axis, "any")  # type: ignore[arg-type]
             raise ShapeError(f"the part has shape {tuple(part.shape)}; expected {wanted}")
-        self._shape, self._extent = part.shape, part.shape[self._axis]
-        self._dtype = part.dtype if type(part) is np.ndarray else None
-        is_plain = is_tensor(part) and not part.requires_grad
-        self._tensor_kind = _tensor_kind(part) if is_plain else None
+        shape, dtype = part.shape, part.dtype if type(part) is np.ndarray else None
+        kind = _tensor_kind(part) if is_tensor(part) and not part.requires_grad else None
+        extent = shape[self._axis]
+        self._shape, self._extent, self._dtype, self._tensor_kind = shape, extent, dtype, kind
         return part
 
     def _others(self, shape: Shape) -> Shape:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from abut.interop.device import Library, own_library
 from abut.ir.errors import ArgumentError, DTypeError, ShapeError
+from abut.ir.forks import Locked
 from abut.ir.network import Value
 from abut.joins.reserve import Reserve, copied, empty, resized, write
 from abut.model.carrying import first_value, state_inputs
@@ -34,7 +34,7 @@ class _State(NamedTuple):
     overwritten: frozenset[str] = frozenset()
 
 
-class Stream:
+class Stream(Locked):
     """A model with state, as `Model.stream` returns it. Calls from any thread take turns."""
 
     def __init__(
@@ -44,7 +44,8 @@ class Stream:
             raise DTypeError(
                 f"initial is a {type(initial).__name__}; expected a dictionary by name"
             )
-        self._signature, self._lock = signature, threading.Lock()
+        super().__init__()
+        self._signature = signature
         self._state_inputs = state_inputs(whole := signature(), carry, initial)
         carried = {entry.output for entry in self._state_inputs.values()}
         self._outputs = {name: x for name, x in whole.outputs.items() if name not in carried}
