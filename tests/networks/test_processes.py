@@ -9,9 +9,10 @@ import numpy as np
 import psutil
 import pytest
 from oracle import assert_close, expected, normal, weights
-from support import run_python
+from support import interrupted_everywhere, run_python
 
 import abut
+from abut.model.collector import paused_collector
 
 
 def network(width=32):
@@ -30,12 +31,14 @@ def in_fresh_process(tmp_path, program, graph=None):
     return run_python(header + program)
 
 
-def test_many_threads_on_one_model():
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 2e-5), ("bfloat16", 1.5e-2)])
+def test_many_threads_on_one_model(precision, tolerance):
     g, images = network(), [normal(1, 3, 20 + size, 40) for size in range(6)]
-    wanted, model = [expected(g, {"x": x}) for x in images], abut.load(g, threads=3)
+    wanted = [expected(g, {"x": x}) for x in images]
+    model = abut.load(g, threads=3, precision=precision)
     with ThreadPoolExecutor(8) as threads:
         for number, result in enumerate(threads.map(model, images * 40)):
-            assert_close({"y": result}, wanted[number % 6])
+            assert_close({"y": result}, wanted[number % 6], tolerance)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -65,18 +68,70 @@ def test_forks_while_another_thread_runs_the_model(tmp_path):
     assert in_fresh_process(tmp_path, program) == "0" * 20
 
 
-def test_an_interrupt_ends_a_long_run_and_leaves_the_model_usable(tmp_path):
+def test_forks_while_other_threads_are_inside_a_stream_and_a_growing(tmp_path):
+    g = abut.Graph()
+    past = g.input("past", (1,), free={0: "p"})
+    g.output(g.concat([past, g.input("x", (2,))], axis=0), "present")
+    program = """
+        import signal, threading
+        stream, grown, inside = abut.load(path).stream(), abut.Growing(), threading.Barrier(3)
+        uses = [grown.append, lambda part: stream.run({"x": part})]
+        class Endless:
+            def __array__(self, *arguments, **keywords):
+                inside.wait()
+                threading.Event().wait()
+        for use in uses:
+            use(np.float32([1, 2]))
+            threading.Thread(target=use, args=[Endless()], daemon=True).start()
+        inside.wait(30)
+        if os.fork() == 0:
+            signal.alarm(30)
+            for use in uses:
+                use(np.float32([3, 4]))
+            print(grown.array, stream.state["past"], flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert in_fresh_process(tmp_path, program, g) == "[1. 2. 3. 4.] [1. 2. 3. 4.]\n"
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_never_leaves_the_collector_paused():
+    for _ in interrupted_everywhere(lambda: paused_collector()(int), lambda paused: paused()):
+        was_enabled = gc.isenabled()
+        gc.enable()
+        assert was_enabled
+
+
+def test_a_run_beyond_a_memory_cap_leaves_the_model_usable(tmp_path):
+    program = """
+        import psutil, resource
+        model = abut.load(path, precision="bfloat16")
+        want, large = model(x), np.ones((1, 3, 900, 900), np.float32)
+        model(x[..., :9, :9])
+        cap = psutil.Process().memory_info().data + (32 << 20)
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+        try:
+            model(large)
+        except (MemoryError, abut.UnsupportedError):
+            print(np.array_equal(model(x), want))
+    """
+    assert in_fresh_process(tmp_path, program) == "True\n"
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_an_interrupt_ends_a_long_run_and_leaves_the_model_usable(precision, tmp_path):
     g = abut.Graph()
     x = g.conv(g.input("x", (1, 3, 8, 8), free={2: "h", 3: "w"}), weights(64, 3, 1, 1))
     g.output(g.conv(x, weights(64, 64, 31, 31), padding="same"))
     # The last step of this half-minute run would write `out`.
-    program = """
+    program = f"""
         import signal, threading
-        model, small = abut.load(path, threads=1), x[..., :9, :9]
+        model, small = abut.load(path, threads=1, precision="{precision}"), x[..., :9, :9]
         want, out = model(small), np.zeros((1, 64, 1000, 1000), np.float32)
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
-            model(np.ones((1, 3, 1000, 1000), np.float32), out={model.outputs[0].name: out})
+            model(np.ones((1, 3, 1000, 1000), np.float32), out=out)
         except KeyboardInterrupt:
             print(np.array_equal(model(small), want) and not out.any())
     """

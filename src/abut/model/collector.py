@@ -19,9 +19,9 @@ def paused_collector() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
-    _pauses.append(None)
-    gc.disable()
-    try:
+    try:  # Ctrl-C may come just as `disable` returns
+        _pauses.append(None)
+        gc.disable()
         yield
     finally:
         gc.enable()
