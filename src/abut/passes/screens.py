@@ -1,7 +1,7 @@
 """Checks a model's inputs for missing data, before the first convolution reads them.
 
 Winograd convolution mixes all the pixels of a patch, and merged groups multiply each other's
-channels by zero. So both would smear a NaN, or a marker such as -9999, over its neighbours.
+channels by zero. So both would spread a NaN, or a marker such as -9999, over its neighbours.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ _FEW = 16  # an operand with this many times fewer values than another is a fact
 def with_screens(
     program: Block[Operation], given: Iterable[Buffer], alarm: View
 ) -> Block[Operation]:
-    """Adds the steps that set `alarm` to 1 or 0, if some convolution may smear."""
-    if not (suspects := [work for work in leaves(program) if _may_smear(work)]):
+    """Adds the steps that set `alarm` to 1 or 0, if some convolution may spread a NaN."""
+    if not (suspects := [work for work in leaves(program) if _may_spread_nan(work)]):
         return program
     quiet = MapReduce(source=View.over(np.zeros(1, INT32)), target=alarm, label=SCREEN)
     return [quiet, *_ScreenInserter(set(given), alarm, suspects[-1]).follow(program, set())]
@@ -67,7 +67,7 @@ def _is_float_product(work: Operation) -> TypeGuard[Convolution]:
     return isinstance(work, Convolution) and work.weights.dtype == FLOAT32
 
 
-def _may_smear(work: Operation) -> bool:
+def _may_spread_nan(work: Operation) -> bool:
     return (
         _is_float_product(work)
         and mean(math.prod(work.weights.shape[:3])) > 1
