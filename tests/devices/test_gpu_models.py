@@ -135,6 +135,7 @@ def test_a_model_gives_back_its_memory_without_the_collector(proto, gpu, end):
 
     abut.load(proto, device=gpu)(X)  # the staging stays with the device
     gc.collect()
+    abut.release_memory()  # or an idle block of an earlier test could be swept in between
     gc.disable()
     try:
         before, model = held(), abut.load(proto, device=gpu)
