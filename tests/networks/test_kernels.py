@@ -93,9 +93,7 @@ def test_the_cases_reach_every_method():
     assert {"convolve", "winograd", "slide_window", "map_reduce", "resample", "sample"} <= {
         k.name for k in kernels
     }
-    methods = {k.structure[0] for k in kernels if k.name == "winograd"}
-    assert len({method.patch for method in methods}) >= 5
-    assert {method.transforms_weights for method in methods} == {False, True}
+    assert len({k.structure[0].patch for k in kernels if k.name == "winograd"}) >= 5
 
 
 SAMPLE = (

@@ -15,6 +15,7 @@ from abut.backends.cpu.backend import CpuBackend
 from abut.compute.costs import cpu as costs
 from abut.compute.lowering import lower, new_context
 from abut.compute.packing import PackedWeights
+from abut.compute.winograd.lowering import possible_variants
 from abut.ir.operations import Convolution
 from abut.ir.target import Target
 
@@ -50,6 +51,15 @@ def test_the_cases_reach_the_sparse_kernel(name):
 @pytest.mark.parametrize("name", ["long rows", "dilated", "channels last"])
 def test_the_cases_reach_the_image_kernel(name):
     assert "convolve_image" in kernels_of(CASES[f"first layer, {name}"][0])
+
+
+@pytest.mark.parametrize("name", ["3x3, small and deep", "sparse, small map"])
+def test_weights_that_each_run_transforms(name):
+    def transforming(context, work):
+        return [one for one in possible_variants(work) if one.transforms_weights][-1]
+
+    with mock.patch("abut.compute.product.lowering.choose_variant", transforming):
+        assert check(*CASES[name], "cpu").products[0].method == "Winograd"
 
 
 def test_the_cases_reach_paired_channels():

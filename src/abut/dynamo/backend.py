@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from abut.frontends.onnx.reading import Content
 from abut.interop.storage import borrowed
 from abut.interop.store import Store
 from abut.ir.errors import ArgumentError, DeviceError, ModelError, ShapeError, UnsupportedError
+from abut.ir.forks import Locked
 from abut.model.model import FallbackWarning, Model
 
 _MOST_MODELS = 8  # of one graph, which modules that are alike share
@@ -48,12 +48,13 @@ class _Loaded(NamedTuple):
     watch: Watch
 
 
-class _Compiled:
+class _Compiled(Locked):
     """The graph is exported once, with its weights as inputs. Each set of weights is one model."""
 
     def __init__(self, capture: Capture, precision: str | None) -> None:
+        super().__init__()
         self._precision = precision
-        self._capture, self._lock, self._is_declined = capture, threading.Lock(), False
+        self._capture, self._is_declined = capture, False
         self._models: dict[Any, _Loaded] = {}
 
     def __call__(self, *arguments: Any) -> Any:

@@ -252,9 +252,7 @@ class CudaBackend(GpuBackend):
             mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             _checked(driver.cuStreamBeginCapture(self._capturing, mode))
             try:
-                _capture(
-                    launches, early, self._capturing
-                )
+                _capture(launches, early, self._capturing)
             finally:
                 graph = _checked(driver.cuStreamEndCapture(self._capturing))
             replay = _checked(driver.cuGraphInstantiate(graph, 0))

@@ -40,7 +40,8 @@ class Dot(NamedTuple):
         size = self.operand.itemsize
         dtype = np.dtype(f"i{size}") if self.total == INT32 else self.operand
         padded = np.zeros((*outer, round_up(terms, unit * 4 // size), outputs), dtype)
-        padded[..., :terms, :] = signed(weights)
+        with np.errstate(invalid="ignore"):  # weights may be NaN
+            padded[..., :terms, :] = signed(weights)
         by_word = padded.reshape(*outer, -1, 4 // size, outputs).swapaxes(-1, -2)
         return np.ascontiguousarray(by_word).view(INT32)[..., 0]
 

@@ -53,7 +53,8 @@ def patches_per_image(work: Convolution, patch: Patch) -> tuple[int, ...]:
 def transformed(weights: Array, patch: Patch) -> Array:
     """From (group, y, x, channel, output) to (group, point, channel, output)."""
     groups, _, _, channels, outputs = weights.shape
-    points: Array = _weight_matrix(patch) @ weights.reshape(groups, patch.taps, -1)
+    with np.errstate(invalid="ignore"):  # weights may be infinite
+        points: Array = _weight_matrix(patch) @ weights.reshape(groups, patch.taps, -1)
     return points.reshape(groups, -1, channels, outputs)
 
 
