@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel elsewhere on-arm on-windows on-oldest
+.PHONY: demo test test-drivers lint wheel elsewhere on-arm on-windows on-oldest
 
 demo: .venv/installed
 	$(BIN)/abut demo
 
 test: .venv/installed-test
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow and not drivers"
+
+test-drivers: .venv/installed-test
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow and drivers"
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .

@@ -40,6 +40,15 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_itemcollected(item):
+    """Software drivers take long to compile, PoCL most of all. `make test` leaves these to CI."""
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names, file = {value for value in values if isinstance(value, str)}, item.path
+    is_network = file.parent.name == "networks" and file.name != "test_kernels.py"
+    if ("opencl" in names and is_network) or ("vulkan" in names and "onnx_suite" in file.name):
+        item.add_marker("drivers")
+
+
 @pytest.fixture
 def require():
     """Gives a device's name if it is present. CI has software drivers for all but CUDA."""

@@ -17,7 +17,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: sudo apt-get update && sudo apt-get install --yes libvulkan1 mesa-vulkan-drivers pocl-opencl-icd
-      - run: make lint test wheel on-oldest
+      - run: make lint test test-drivers wheel on-oldest
 
   others:
     strategy:

@@ -15,7 +15,7 @@ MAP = np.random.default_rng(0).random((1, 12, 64, 64), np.float32)
 @pytest.fixture(autouse=True)
 def winograd_on_gpus(monkeypatch):
     """A small map would not repay it."""
-    monkeypatch.setattr(gpu_lowering, "least_cycles", lambda product, _: 1e9 * product.has_window)
+    monkeypatch.setattr(gpu_lowering, "least_cycles", lambda product, *_: 1e9 * product.has_window)
 
 
 def layers(x, first=(), size=3, **attributes):
