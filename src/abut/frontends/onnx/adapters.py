@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from abut.frontends.onnx.schemas import element_name
 from abut.frontends.onnx.vetted import (
     Attributes,
     dtype_named,
@@ -128,7 +129,7 @@ def _features(node: Reference, x: Array, indices: Array) -> Sequence[Array]:
 
 def _dict_vectorizer(node: Reference, x: dict[Any, Any]) -> Sequence[Array]:
     expect(isinstance(x, dict), "a dict")
-    return [node.run(x)[0].astype(_element_name(*node.types.values()))[None]]
+    return [node.run(x)[0].astype(element_name(*node.types.values()))[None]]
 
 
 def _feature_vectorizer(node: Reference, *inputs: Array) -> Sequence[Array]:

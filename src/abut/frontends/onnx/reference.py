@@ -78,7 +78,7 @@ class Reference:
         return schema
 
     def _check_types(self, types: Mapping[str, onnx.TypeProto]) -> None:
-        self._vetted.check_node(self.given, *(_element_name(types[x]) for x in self._inputs))
+        self._vetted.check_node(self.given, *(schemas.element_name(types[x]) for x in self._inputs))
 
     def _results(self, feeds: dict[str, Any]) -> Sequence[Any]:
         arrays = {name: _tensor(x) for name, x in feeds.items() if not isinstance(x, dict)}
@@ -87,7 +87,9 @@ class Reference:
         types = self.types | {
             name: schemas.tensor_type(x.dtype, x.shape) for name, x in arrays.items()
         }
-        if any(_element_name(types[x]) != _element_name(self.types[x]) for x in types):
+        if any(
+            schemas.element_name(types[x]) != schemas.element_name(self.types[x]) for x in types
+        ):
             self._check_types(types)  # they were not known at first
         inputs = [arrays.get(name, feeds[name]) for name in self._inputs]
         self._vetted.check_inputs(self.given, *inputs)
@@ -123,14 +125,6 @@ def _attributes(node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> Attributes:
             expect(value.ndim == 1, f"a vector as {attribute.name}")
             given[attribute.name] = value if value.size else []
     return given
-
-
-def _element_name(type: onnx.TypeProto) -> str:
-    """The element type of a tensor, or of a map's values. It is empty if that is not known."""
-    dtype = schemas.port_of(
-        "", type.map_type.value_type if type.HasField("map_type") else type
-    ).dtype
-    return "" if dtype is None else dtype.name
 
 
 def _tensor(value: Any) -> Array:

@@ -294,3 +294,9 @@ def _constrained_types(
         if len(choices) == 1 and choices[0] in numbers:
             results[name] = helper.make_tensor_type_proto(numbers[choices[0]], None)
     return results
+
+
+def element_name(type: onnx.TypeProto) -> str:
+    """The element type of a tensor, or of a map's values. It is empty if that is not known."""
+    dtype = port_of("", type.map_type.value_type if type.HasField("map_type") else type).dtype
+    return "" if dtype is None else dtype.name
