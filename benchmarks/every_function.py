@@ -5,17 +5,22 @@ of a model is ONNX Runtime on the CPU. Each cell is abut's microseconds, then it
 """
 
 import functools
+import itertools
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import torch
 from engines import onnx_runtime
 from networks import wait_until_idle
+from torch.utils.data import default_collate
 
 import abut
+import abut.ort
 
 ROWS = {"tiny": 3, "usual": 2900, "ten times": 29_000}
 SIDES = {"tiny": 12, "usual": 150, "ten times": 474}
@@ -34,7 +39,7 @@ def microseconds(call, wait=lambda: None):
     return statistics.median(turn(count) for _ in range(5)) * 1e6
 
 
-def joins(parts, whole):
+def joins(parts, whole, is_host):
     """For each function: abut's call, and the peer's as a function of its module."""
     rows, edges = len(whole), range(0, WIDTH * COUNT, WIDTH)
     plan = abut.plan(abut.concatenate, [abut.Spec((rows, WIDTH), "f4")] * COUNT, axis=1)
@@ -52,7 +57,27 @@ def joins(parts, whole):
         )
         for name in ("concatenate", "stack", "hstack", "vstack", "dstack", "column_stack")
     }
+
+    def appended():
+        grown = abut.Growing(1)
+        return [grown.append(part) for part in parts]
+
+    if is_host:
+        calls |= {
+            "tile": (lambda: abut.tile(whole, (1, 2)), lambda m: m.tile(whole, (1, 2))),
+            "repeat": (
+                lambda: abut.repeat(whole, 2, 1),
+                lambda m: (np.repeat if m is np else torch.repeat_interleave)(whole, 2, 1),
+            ),
+            "ascontiguousarray": (
+                lambda: abut.ascontiguousarray(whole.T),
+                lambda m: copies(m, [whole.T]),
+            ),
+            "collate": (lambda: abut.collate(parts), lambda m: default_collate(parts)),
+        }
     return calls | {
+        "cat": (lambda: abut.cat(parts, dim=1), side_by_side),
+        "Growing": (appended, lambda m: [m.hstack(parts[: n + 1]) for n in range(COUNT)]),
         "plan": (lambda: plan(parts), side_by_side),
         "assemble": (lambda: abut.assemble(parts, [(0, x) for x in edges]), side_by_side),
         "split": (lambda: abut.split(whole, COUNT, 1), lambda m: m.hsplit(whole, COUNT)),
@@ -77,11 +102,11 @@ def time_joins(kind, rows):
         (lambda: None) if is_host else torch.cuda.synchronize,
     )
     peers = {torch: tensors, np: arrays} if is_host else {torch: tensors}
-    theirs = {module: (joins(data[:-1], data[-1]), wait) for module, data in peers.items()}
+    theirs = {module: (joins(data[:-1], data[-1], is_host), wait) for module, data in peers.items()}
     if kind in ("vulkan", "opencl"):
         ours = [abut.to_device(x, kind) for x in arrays]
         wait = ours[0].library.backend.synchronize
-    for name, (call, _) in joins(ours[:-1], ours[-1]).items():
+    for name, (call, _) in joins(ours[:-1], ours[-1], is_host).items():
         best = min(
             microseconds(functools.partial(calls[name][1], module), sync)
             for module, (calls, sync) in theirs.items()
@@ -92,7 +117,7 @@ def time_joins(kind, rows):
 
 def time_model(device, side):
     g, x = abut.Graph(), RANDOM.random((1, 3, side, side), np.float32)
-    y = g.conv(g.input("x", x.shape), RANDOM.normal(size=(20, 3, 3, 3)))
+    y = g.conv(g.input("x", x.shape, free={2: "height"}), RANDOM.normal(size=(20, 3, 3, 3)))
     for _ in range(4):
         grown = g.conv(g.relu(y), RANDOM.normal(size=(20, y.shape[1], 3, 3)), padding=1)
         y = g.concat([y, grown])
@@ -102,6 +127,40 @@ def time_model(device, side):
         engines = (lambda: abut.load(path, device=device), lambda: onnx_runtime(path, x.shape, 0))
         yield f"load and one run, {device}", *(microseconds(lambda e=e: e()(x)) for e in engines)
         yield f"run, {device}", *(microseconds(functools.partial(e(), x)) for e in engines)
+        peer = engines[1]()
+        for precision in ("bfloat16", "float16"):
+            calls = (abut.load(path, device=device, precision=precision), peer)
+            yield f"{precision}, {device}", *(microseconds(functools.partial(e, x)) for e in calls)
+        crops = [x[:, :, :height].copy() for height in RANDOM.integers(side // 2, side, 12)]
+        calls = (functools.partial(in_turn, e, crops) for e in (engines[0](), peer))
+        yield f"changing shapes, {device}", *(microseconds(e) / len(crops) for e in calls)
+        if device == "cpu":
+            sessions = (front.InferenceSession(path) for front in (abut.ort, onnxruntime))
+            calls = (functools.partial(one.run, None, {"x": x}) for one in sessions)
+            yield "abut.ort", *map(microseconds, calls)
+    wait_until_idle()
+
+
+def in_turn(call, inputs):
+    for x in inputs:
+        call(x)
+
+
+def time_stream(device, length):
+    """One query attends to a cache, to which it is appended."""
+    proto = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
+    main (float[1, 6, 1, 48] x, float[1, 6, length, 48] past) => (y, present) {
+        present = Concat<axis = 2>(past, x) keys = Transpose<perm = [0, 1, 3, 2]>(present)
+        scores = MatMul(x, keys) shares = Softmax(scores) y = MatMul(shares, present)
+    }""")
+    x, past = (RANDOM.random((1, 6, extent, 48), np.float32) for extent in (1, length))
+    stream = abut.load(proto, device=device).stream(initial={"past": past})
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    calls = (
+        lambda: (stream.run({"x": x}), stream.truncate(length)),
+        lambda: session.run(None, {"x": x, "past": past}),
+    )
+    yield f"stream, {device}", *map(microseconds, calls)
     wait_until_idle()
 
 
@@ -110,8 +169,10 @@ if __name__ == "__main__":
         {one.name.partition(":")[0] for one in abut.devices() if not one.is_software} - {"cpu"}
     )
     kinds = ["arrays", "tensors", *(gpus if torch.cuda.is_available() else [])]
+    models = [(time_model, SIDES), (time_stream, ROWS)]
     jobs = [(time_joins, kind, ROWS) for kind in kinds] + [
-        (time_model, one, SIDES) for one in ("cpu", *gpus)
+        (measure, device, sizes)
+        for device, (measure, sizes) in itertools.product(("cpu", *gpus), models)
     ]
     print(f"{'':28}", *(f"{size:>18}" for size in ROWS))
     for measure, where, sizes in jobs:
