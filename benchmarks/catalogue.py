@@ -33,7 +33,17 @@ JOINLESS = {
     "vit_small_patch16_224": 224,
 }
 
-SIZES = SUITE | OTHERS | JOINLESS
+# From timm too, and chosen only after the kernels and their costs were tuned.
+UNSEEN = {
+    "resnext50_32x4d": 224,
+    "regnety_016": 224,
+    "efficientnet_lite0": 224,
+    "rexnet_100": 224,
+    "hrnet_w18_small": 224,
+    "swin_tiny_patch4_window7_224": 224,
+}
+
+SIZES = SUITE | OTHERS | JOINLESS | UNSEEN
 
 # With trained weights, from fetch.py, each with the height and width of its input.
 TRAINED = {
@@ -49,5 +59,6 @@ TRAINED = {
 
 def chosen(names):
     """Networks by their own names, or by those of their sets. No name means the suite."""
-    sets = {"suite": SUITE, "others": OTHERS, "joinless": JOINLESS, "trained": TRAINED}
+    sets = {"suite": SUITE, "others": OTHERS, "joinless": JOINLESS, "unseen": UNSEEN}
+    sets["trained"] = TRAINED
     return [one for name in names or ["suite"] for one in sets.get(name, [name])]
