@@ -100,7 +100,8 @@ def pytorch(is_compiled, path, x, precision):
     # In float16 cuDNN works with channels last, and would convert any other order in each layer.
     for layout in [torch.contiguous_format, torch.channels_last][precision == "float16" :]:
         tensor = torch.tensor(x).to("cuda", dtype).contiguous(memory_format=layout)
-        network = copy.deepcopy(folded).to("cuda", dtype, memory_format=layout)
+        network = copy.deepcopy(folded).to("cuda", dtype)
+        torch.nn.utils.convert_conv2d_weight_memory_format(network, layout)
         graph = torch.cuda.CUDAGraph()
         if hasattr(network, "fuse"):
             network.model[-1].shape = None  # or YOLO would keep its anchors on the CPU

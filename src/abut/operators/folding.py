@@ -42,6 +42,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "not": np.invert,
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
+    "decay": np.exp,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": lambda x: np.vectorize(math.erf, otypes=[x.dtype])(x),
     "power": _power,

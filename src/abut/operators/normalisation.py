@@ -127,7 +127,8 @@ def softmax(
     axes = range(axis, len(x.shape) if takes_later_axes else axis + 1)
     finite = Chain.of(lambda top: select(top.equals(-math.inf), 0, top))
     top = scope.reduce("maximum", x, axes, after=finite if allows_empty_rows else NO_CHAIN)
-    weigh = Chain.of(lambda x, top: apply("exp", x - top), top)
+    # A mask of -100 would make `exp` subnormal, which slows a CPU down many times over.
+    weigh = Chain.of(lambda x, top: apply("decay", x - top), top)
     if op == "LogSoftmax":
         # The largest elements each add 1, which would swamp the rest, so they are counted apart.
         ties = scope.reduce(

@@ -206,5 +206,5 @@ def _fraction_of_a_turn(bits: Expr) -> Expr:
 
 APPROXIMATIONS: dict[str, Callable[..., Expr]] = {
     function.__name__: function
-    for function in (exp, expm1, sigmoid, tanh, erf, log, log1p, power, sin, cos, atan)
+    for function in (exp, expm1, decay, sigmoid, tanh, erf, log, log1p, power, sin, cos, atan)
 }

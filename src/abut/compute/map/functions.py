@@ -119,7 +119,7 @@ def _real(name: str) -> Callable[..., Expr]:
             return 1.0 / (library("exp", -x) + 1.0)
         if name == "power" and x.type.kind != "float":
             return _integer_power(x, *others)
-        return library("pow" if name == "power" else name, x, *others)
+        return library({"power": "pow", "decay": "exp"}.get(name, name), x, *others)
 
     return function
 
