@@ -45,7 +45,7 @@ def pytest_itemcollected(item):
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
     names, file = {value for value in values if isinstance(value, str)}, item.path
     is_network = file.parent.name == "networks" and file.name != "test_kernels.py"
-    if ("opencl" in names and is_network) or ("vulkan" in names and "onnx_suite" in file.name):
+    if is_network and not names.isdisjoint({"opencl", "vulkan", "emulated"}):
         item.add_marker("drivers")
 
 
