@@ -79,11 +79,6 @@ def abut_on_cuda(path, x, precision):
     yield model(tensor).cpu().numpy(), lambda: (model(tensor), torch.cuda.synchronize())
 
 
-def tuned(network, tensor):
-    """In its first run on a shape, cuDNN times its algorithms and keeps the fastest."""
-    network(tensor)
-
-
 def pytorch(is_compiled, path, x, precision):
     """In a CUDA graph, with norms folded into convolutions, and with TF32 or in float16."""
     import export
@@ -107,7 +102,7 @@ def pytorch(is_compiled, path, x, precision):
             network.model[-1].shape = None  # or YOLO would keep its anchors on the CPU
         torch.compiler.reset()
         with torch.no_grad():
-            tuned(network, tensor)
+            network(tensor)  # cuDNN searches for its algorithms in this run
             call = torch.compile(network, dynamic=False) if is_compiled else network
             for _ in range(3):
                 call(tensor)

@@ -73,7 +73,7 @@ def share(product: Product, device: Target, held: Sequence[Panels] = ()) -> Shar
 
 
 def best_cut(product: Product, device: Target) -> tuple[float, Sharing]:
-    """At the typical sizes, after its cycles."""
+    """The fewest cycles at the typical sizes, and the cut that takes them."""
     usual = _typical(product)
     cut = _cut(usual, device, *_choose(usual, device, ()))
     return dense_cycles(usual, device, cut), cut

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from abut.compute.costs import cpu as costs
-from abut.compute.halves import pieces
+from abut.compute.halves import is_within
 from abut.compute.product.reshaping import is_dilated, unpadded_share
 from abut.compute.product.sharing import (
     Sharing,
@@ -20,7 +20,6 @@ from abut.compute.product.sharing import (
 )
 from abut.compute.product.sparse_kernel import MASK_BITS, sparse_heights
 from abut.compute.product.tile import LINE, Panels, tile_cycles
-from abut.interop.store import release
 from abut.ir.operations import Convolution
 from abut.ir.sizes import always, derived, typical
 from abut.ir.spec import FLOAT32, ceil_divide, round_up
@@ -50,12 +49,7 @@ def can_skip(device: Target, work: Convolution) -> bool:
 
 def is_finite(weights: View) -> bool:
     """Zero times anything else is NaN, and must not be skipped."""
-    for piece in pieces(weights):
-        found = np.isfinite(piece.view(FLOAT32)).all()
-        release(piece)
-        if not found:
-            return False
-    return True
+    return is_within(weights, float(np.finfo(FLOAT32).max))
 
 
 def least_sparse_cycles(device: Target, work: Convolution) -> float:

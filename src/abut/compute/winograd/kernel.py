@@ -106,12 +106,8 @@ def _multiply(
     prefetcher: PatchPrefetcher,
 ) -> None:
     """For each point, `count` rows of transformed inputs times a panel that is `vectors` wide."""
-    patch, depth, lanes, width = (
-        variant.patch,
-        k.size("depth"),
-        panels.lanes,
-        vectors * panels.lanes,
-    )
+    patch, depth, lanes = variant.patch, k.size("depth"), panels.lanes
+    width = vectors * lanes
     input_pitch, vector_pitch, product_pitch = k.sizes("pitches", 3)
     heights = panels.heights(vectors, TILE_HEIGHTS)
     tiles = (count + (heights[0] - 1)) // heights[0]

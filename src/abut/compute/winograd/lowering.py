@@ -98,11 +98,8 @@ def variant_cycles(
 
 def _product(work: Convolution, variant: Variant, device: Target) -> Product:
     """The matrix product of one point."""
-    (groups, _, _, channels, outputs), patch, lanes = (
-        work.weights.shape,
-        variant.patch,
-        device.lanes,
-    )
+    groups, _, _, channels, outputs = work.weights.shape
+    patch, lanes = variant.patch, device.lanes
     patches = work.target.shape[0] * math.prod(patches_per_image(work, patch))
     # A block shares a core's cache with the weights if they fit. If they do not, it has to be
     # large enough for the products to hide the time that the weights take to arrive.
