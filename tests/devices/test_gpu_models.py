@@ -70,8 +70,8 @@ def test_a_run_is_one_submission_and_weights_go_up_once(proto, gpu, queued):
     model(X)
     queued.clear()
     model(X[:1])
-    (product, *rest), wait = queued
-    assert product.startswith("convolve") and rest == ["map_reduce"] and wait == "wait"
+    products = ["convolve", "convolve_fragments"] if gpu == "cuda" else ["convolve"]
+    assert queued in [[[product, "map_reduce"], "wait"] for product in products]
 
 
 def test_device_arrays_stay_on_the_device(proto, gpu, queued):

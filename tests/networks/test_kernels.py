@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import CASES, single, wild_grid
+from cases import CASES, convolution, single, wild_grid
 from oracle import assert_close, check, expected, normal, weights
 from support import against_guard_page, guard_bytes
 
@@ -81,9 +81,10 @@ def test_wild_positions_stay_inside_the_image(mode, padding, side):
 
 
 def test_the_cases_reach_every_method():
+    deep = convolution((1, 256, 14, 14), 256, (3, 3), pads=[1, 1, 1, 1])  # only lowered, never run
     target, plans = (
         Target("cpu", 64, 2, 32, 1 << 20, 32 << 20),
-        (plan_of(model) for model, _ in CASES.values()),
+        (plan_of(model) for model, _ in [*CASES.values(), deep]),
     )
     kernels = {
         step.kernel
@@ -93,7 +94,9 @@ def test_the_cases_reach_every_method():
     assert {"convolve", "winograd", "slide_window", "map_reduce", "resample", "sample"} <= {
         k.name for k in kernels
     }
-    assert len({k.structure[0].patch for k in kernels if k.name == "winograd"}) >= 5
+    variants = {k.structure[0] for k in kernels if k.name == "winograd"}
+    assert len({variant.patch for variant in variants}) >= 5
+    assert {variant.transforms_weights for variant in variants} == {False, True}
 
 
 SAMPLE = (
